@@ -1,0 +1,115 @@
+"""CSV files as people save them, read into clean cells; and clean cells written back."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from tuner.errors import InputError
+from tuner.files import read_text
+
+MAX_ROWS = 2_000_000
+_HEADER_WITHIN = 50
+_SEPARATORS = ",;\t|"
+# Three zeros are left out: "8.000" is eight thousand in much of the world.
+_WHOLE = re.compile(r"\+?(-?[0-9]{1,18})(\.0{1,2}|\.0{4,})?")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+(e[-+]?\d+)?%?", re.IGNORECASE)
+_FORMULA = re.compile(r"[=@].|[-+](?![\d.]+([eE][-+]?\d+)?%?$|inf$).", re.DOTALL)
+
+Cells = Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    line: int
+    cells: dict[str, str]
+    fault: str = ""  # set where the line has cells that no column names
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    header_line: int
+    columns: tuple[str, ...]
+    records: list[Record]
+
+    def require(self, columns: Iterable[str]) -> None:
+        if missing := [column for column in columns if column not in self.columns]:
+            raise InputError(
+                f"{self.path}:{self.header_line}: missing column {', '.join(missing)} "
+                f"(the header has {', '.join(self.columns)})"
+            )
+
+
+def read_sheet(path: Path, known: Collection[str]) -> Sheet:
+    """Read a CSV whose header names some of the `known` columns, in any order and letter case."""
+    text = read_text(path)
+    if text.count("\n") > MAX_ROWS + _HEADER_WITHIN:
+        raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} rows")
+    spelling = {name.lower(): name for name in known}
+    header_line, separator = _find_header(path, text, spelling)
+    lines = _split(path, islice(io.StringIO(text), header_line - 1, None), header_line, separator)
+    header = [spelling.get(name.lower(), name) for name in next(lines)[1]]
+    columns = tuple(filter(None, header))
+    if repeated := sorted({name for name in columns if columns.count(name) > 1}):
+        raise InputError(f"{path}:{header_line}: column {', '.join(repeated)} appears twice")
+
+    records = []
+    for line, values in lines:
+        if not any(values) or values[0].startswith("#") or values[0].lower() == header[0].lower() != "":
+            continue  # an empty row, a comment, or the header again where files were concatenated
+        if separator != ",":
+            values = [v.replace(",", ".") if _DECIMAL_COMMA.fullmatch(v) else v for v in values]
+        cells = dict(zip(header, values + [""] * (len(header) - len(values)), strict=False))
+        cells.pop("", None)
+        fault = f"{len(values)} cells under {len(header)} columns" if any(values[len(header) :]) else ""
+        records.append(Record(line, cells, fault))
+    return Sheet(path, header_line, columns, records)
+
+
+def _find_header(path: Path, text: str, known: Collection[str]) -> tuple[int, str]:
+    """The line and separator that yield the most known column names."""
+    best = (0, 0, "")
+    for number, line in enumerate(islice(io.StringIO(text), _HEADER_WITHIN), start=1):
+        for separator in _SEPARATORS:
+            count = sum(name.strip().strip('"').strip().lower() in known for name in line.split(separator))
+            if count > best[0]:
+                best = (count, number, separator)
+    if not best[0]:
+        cause = "no header row with aiter's column names, such as M,N,K" if text.strip() else "the file is empty"
+        raise InputError(f"{path}:1: {cause}")
+    return best[1:]
+
+
+def _split(path: Path, lines: Iterable[str], first: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    try:
+        for values in reader:
+            yield first + reader.line_num - 1, [value.strip() for value in values]
+    except csv.Error as error:
+        raise InputError(f"{path}:{first + reader.line_num - 1}: {error}") from None
+
+
+def whole_number(cells: Cells, column: str, minimum: int = 1) -> int:
+    """The cell as an integer, or ValueError. "4.0" is 4, as spreadsheets and pandas write it."""
+    match = _WHOLE.fullmatch(cells[column])
+    if not match or int(match[1]) < minimum:
+        kind = "a positive whole number" if minimum == 1 else "a whole number"
+        raise ValueError(f"{column} must be {kind}, not {cells[column][:40]!r}")
+    return int(match[1])
+
+
+def render_sheet(columns: Sequence[str], rows: Iterable[Cells]) -> str:
+    out = io.StringIO()
+    writer = csv.writer(out, lineterminator="\n")
+    writer.writerow(map(_as_text, columns))
+    writer.writerows([_as_text(row.get(column, "")) for column in columns] for row in rows)
+    return out.getvalue()
+
+
+def _as_text(cell: str) -> str:
+    """Keep a spreadsheet from running the cell as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell

@@ -1,0 +1,114 @@
+"""A tuned table in memory: reading, aiter's lookup, and writing."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from tuner.errors import InputError
+from tuner.shapes import MoeShape, Shape
+from tuner.shapes.padding import PadTokens, lookup_order, pad_tokens
+from tuner.sheets import Cells, Record, read_sheet, render_sheet, whole_number
+from tuner.tables.formats import FORMATS, GEMM, GFX_BY_CU_NUM, MOE, Format
+
+FALLBACK_TAG = "flydsl_fallback"
+KNOWN_COLUMNS = frozenset(column for fmt in FORMATS for column in fmt.columns + fmt.integer_columns)
+
+
+class Key(NamedTuple):
+    gfx: str
+    cu_num: int
+    shape: Shape
+    fallback: bool = False  # aiter keeps a second row under one key, for machines without FlyDSL
+
+    def cells(self) -> dict[str, str]:
+        return {"gfx": self.gfx, "cu_num": str(self.cu_num), **self.shape.cells()}
+
+    def order(self) -> tuple[object, ...]:
+        """Sorts each layer's rows together, by rising batch size."""
+        return (self.gfx, self.cu_num, self.shape.OP, self.shape.with_batch(0), self.shape.batch, self.fallback)
+
+    def __str__(self) -> str:
+        return f"{self.shape} on {self.gfx}"
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    key: Key
+    cells: Cells
+    origin: str = ""  # file:line
+
+
+@dataclass(frozen=True)
+class Table:
+    format: Format
+    rows: tuple[Row, ...] = ()
+
+    @cached_property
+    def by_key(self) -> dict[Key, Row]:
+        """The first row under each key, which is the one that aiter takes."""
+        return {row.key: row for row in reversed(self.rows)}
+
+    def lookup(self, gfx: str, cu_num: int, shape: Shape, pad: PadTokens = pad_tokens) -> Row | None:
+        """The row that aiter uses for a call of this shape."""
+        keys = (Key(gfx, cu_num, padded) for padded in lookup_order(shape, pad))
+        return next((self.by_key[key] for key in keys if key in self.by_key), None)
+
+    def updated(self, add: Iterable[Row] = (), drop: Iterable[Key] = ()) -> "Table":
+        rows = self.by_key | {row.key: row for row in add}
+        return Table(self.format, tuple(rows[key] for key in sorted(rows.keys() - set(drop), key=Key.order)))
+
+    def render(self) -> str:
+        columns = dict.fromkeys(self.format.columns)
+        for row in self.rows:
+            columns.update(dict.fromkeys(row.cells))
+        zeros = dict.fromkeys(self.format.integer_columns, "0")
+        return render_sheet(list(columns), ({**zeros, **row.cells} for row in self.rows))
+
+
+def read_table(path: Path, expected: Format | None = None) -> Table:
+    sheet = read_sheet(path, KNOWN_COLUMNS)
+    fmt = MOE if any(column in sheet.columns for column in MoeShape.SIZES) else GEMM
+    if expected and fmt is not expected:
+        raise InputError(f"{path}: a {fmt.op.upper()} table, where a {expected.op.upper()} table is needed")
+    sheet.require(("cu_num", *fmt.shape_type.COLUMNS, *fmt.choice_columns))
+    rows = []
+    for record in sheet.records:
+        origin = f"{path}:{record.line}"
+        try:
+            rows.append(parse_row(fmt, record, origin))
+        except ValueError as error:
+            raise InputError(f"{origin}: {error}") from None
+    return Table(fmt, tuple(rows))
+
+
+def read_table_in(directory: Path, fmt: Format) -> Table:
+    """The directory's table of this format, or an empty one."""
+    path = directory / fmt.file_name
+    return read_table(path, fmt) if path.exists() else Table(fmt)
+
+
+def parse_row(fmt: Format, record: Record, origin: str) -> Row:
+    """Raises ValueError. Cells that aiter reads correctly keep their spelling."""
+    if record.fault:
+        raise ValueError(record.fault)
+    cells = record.cells
+    cu_num = whole_number(cells, "cu_num")
+    gfx = cells.get("gfx", "").lower()
+    if gfx in ("", "0", "nan"):  # aiter's own merge fills an absent column with zeros
+        if cu_num not in GFX_BY_CU_NUM:
+            raise ValueError(f"no gfx, and cu_num = {cu_num} does not tell which GPU this is; add a gfx column")
+        gfx = GFX_BY_CU_NUM[cu_num]
+    key = Key(gfx, cu_num, fmt.shape_type.from_cells(cells), cells.get("_tag") == FALLBACK_TAG)
+    integers = {column: _integer(cells, column) for column in fmt.integer_columns if column in cells}
+    return Row(key, {**cells, **key.cells(), **integers}, origin)
+
+
+def _integer(cells: Cells, column: str) -> str:
+    word = cells[column].lower()
+    if word in ("", "false", "true"):
+        return str(int(word == "true"))
+    if column == "flat" and cells.get("run_1stage") == "0":
+        return cells[column]  # unread on two-stage rows, where aiter ships some with fractions
+    return str(whole_number(cells, column, minimum=-1))
