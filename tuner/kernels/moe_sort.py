@@ -1,0 +1,72 @@
+"""Groups routed tokens into blocks of one expert each, without the host learning any count."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tuner.kernels.launch import launch
+
+
+class Blocks(NamedTuple):
+    """A slot is `token * topk + choice`. Rows that only fill up a block hold -1."""
+
+    slots: Tensor  # [most blocks possible, block_m]
+    experts: Tensor  # one for each block
+    count: Tensor  # blocks in use
+
+
+@triton.jit(do_not_specialize=["total"])
+def _count(
+    ids_ptr: tl.tensor, counts_ptr: tl.tensor, total: tl.tensor, CHUNK: tl.constexpr, BACKEND: tl.constexpr
+) -> None:
+    expert = tl.program_id(0)
+    hits = tl.zeros((CHUNK,), tl.int32)
+    for start in range(0, total, CHUNK):
+        slots = start + tl.arange(0, CHUNK)
+        hits += (tl.load(ids_ptr + slots, mask=slots < total, other=-1) == expert).to(tl.int32)
+    tl.store(counts_ptr + expert, tl.sum(hits))
+
+
+@triton.jit(do_not_specialize=["total", "block_m"])
+def _place(
+    ids_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    used_ptr: tl.tensor,
+    total: tl.tensor,
+    block_m: tl.tensor,
+    EXPERTS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BACKEND: tl.constexpr,
+) -> None:
+    expert = tl.program_id(0)
+    others = tl.arange(0, EXPERTS)
+    earlier = tl.load(counts_ptr + others, mask=others < expert, other=0)
+    row = tl.sum((earlier + block_m - 1) // block_m) * block_m
+    lanes = tl.arange(0, CHUNK)
+    for start in range(0, total, CHUNK):
+        hits = tl.load(ids_ptr + start + lanes, mask=start + lanes < total, other=-1) == expert
+        rows = row + tl.cumsum(hits.to(tl.int32)) - 1
+        tl.store(slots_ptr + rows, start + lanes, mask=hits)
+        tl.store(experts_ptr + rows // block_m, expert, mask=hits & (rows % block_m == 0))
+        row += tl.sum(hits.to(tl.int32))
+    used = (row + block_m - 1) // block_m
+    tl.store(slots_ptr + row + lanes, -1, mask=row + lanes < used * block_m)
+    tl.store(used_ptr, used, mask=expert == tl.num_programs(0) - 1)
+
+
+def sort_into_blocks(topk_ids: Tensor, experts: int, block_m: int) -> Blocks:
+    total = topk_ids.numel()
+    most = min(total, total // block_m + experts)
+    counts, *blocks = (
+        torch.empty(size, dtype=torch.int32, device=topk_ids.device)
+        for size in ((experts,), (most, block_m), (most,), (1,))
+    )
+    launch(_count, (experts,), topk_ids, counts, total, CHUNK=1024)
+    padded = triton.next_power_of_2(experts)
+    launch(_place, (experts,), topk_ids, counts, *blocks, total, block_m, EXPERTS=padded, CHUNK=1024)
+    return Blocks(*blocks)

@@ -1,0 +1,153 @@
+"""The device code of our two-stage MoE. `moe.py` launches it."""
+
+import triton
+import triton.language as tl
+
+from tuner.kernels.tiles import multiply, store_activations, to_bf16, widen
+
+
+@triton.jit
+def _activate(gate: tl.tensor, up: tl.tensor, keep: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
+    """SiLU(gate) * up, rounded to bf16 as aiter's first stage leaves it."""
+    product = gate / (1 + tl.exp(tl.minimum(-gate, 80.0))) * up
+    return widen(to_bf16(tl.where(keep[None, :], product, 0.0), BACKEND), BACKEND)
+
+
+@triton.jit(do_not_specialize=["total", "topk", "steps"])
+def gate_up(
+    a_ptr: tl.tensor,
+    a_scales_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    w_scales_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    out_scales_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    used_ptr: tl.tensor,
+    total: tl.tensor,
+    topk: tl.tensor,
+    model_dim: tl.tensor,
+    inter_dim: tl.tensor,
+    inter_used: tl.tensor,
+    steps: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    SCALED: tl.constexpr,
+    BACKEND: tl.constexpr,
+) -> None:
+    """Writes the requantised activation or, into a float32 `out_ptr`, one split's sums of gate and up."""
+    HALF: tl.constexpr = BLOCK_N // 2
+    tiles = tl.cdiv(inter_dim, HALF)
+    block, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * HALF
+    if block >= tl.load(used_ptr):
+        return
+    slots = tl.load(slots_ptr + block * BLOCK_M + tl.arange(0, BLOCK_M))
+    # Eight gate rows, then their eight up rows: matrix units give both to the same thread.
+    lanes = tl.arange(0, BLOCK_N)
+    w_rows = tl.minimum(first + lanes // 16 * 8 + lanes % 8, inter_dim - 1)
+    w_rows += (2 * tl.load(experts_ptr + block) + lanes % 16 // 8) * inter_dim
+    acc = multiply(
+        a_ptr, a_scales_ptr, tl.maximum(slots, 0) // topk, w_ptr, w_scales_ptr, w_rows,
+        tl.program_id(1), steps, model_dim, BLOCK_K, EVEN_K, False, SCALED, BACKEND,
+    )  # fmt: skip
+    gate, up = acc.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(3, 0, 2, 1).reshape(BLOCK_M, HALF, 2).split()
+
+    columns = first + tl.arange(0, HALF)
+    if out_ptr.dtype.element_ty == tl.float32:
+        ptrs = out_ptr + (tl.program_id(1) * total + slots).to(tl.int64)[:, None] * (2 * inter_dim) + columns
+        mask = (slots >= 0)[:, None] & (columns < inter_dim)[None, :]
+        tl.store(ptrs, gate, mask=mask)
+        tl.store(ptrs + inter_dim, up, mask=mask)
+    else:
+        x = _activate(gate, up, columns < inter_used, BACKEND)
+        store_activations(x, out_ptr, out_scales_ptr, slots, slots >= 0, first, inter_dim, SCALED, BACKEND)
+
+
+@triton.jit(do_not_specialize=["total", "splits"])
+def finish_gate_up(
+    partials_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    out_scales_ptr: tl.tensor,
+    total: tl.tensor,
+    inter_dim: tl.tensor,
+    inter_used: tl.tensor,
+    splits: tl.tensor,
+    ROWS: tl.constexpr,
+    SCALED: tl.constexpr,
+    BACKEND: tl.constexpr,
+) -> None:
+    slots = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    first = tl.program_id(1) * 128
+    columns = first + tl.arange(0, 128)
+    mask = (slots < total)[:, None] & (columns < inter_dim)[None, :]
+    gate, up = tl.zeros((ROWS, 128), tl.float32), tl.zeros((ROWS, 128), tl.float32)
+    for split in range(splits):
+        ptrs = partials_ptr + (slots + split * total).to(tl.int64)[:, None] * (2 * inter_dim) + columns
+        gate += tl.load(ptrs, mask=mask, other=0)
+        up += tl.load(ptrs + inter_dim, mask=mask, other=0)
+    x = _activate(gate, up, columns < inter_used, BACKEND)
+    store_activations(x, out_ptr, out_scales_ptr, slots, slots < total, first, inter_dim, SCALED, BACKEND)
+
+
+@triton.jit(do_not_specialize=["steps"])
+def down(
+    a_ptr: tl.tensor,
+    a_scales_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    w_scales_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    used_ptr: tl.tensor,
+    model_dim: tl.tensor,
+    inter_dim: tl.tensor,
+    steps: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    SCALED: tl.constexpr,
+    BACKEND: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(model_dim, BLOCK_N)
+    block = tl.program_id(0) // tiles
+    if block >= tl.load(used_ptr):
+        return
+    slots = tl.load(slots_ptr + block * BLOCK_M + tl.arange(0, BLOCK_M))
+    columns = tl.program_id(0) % tiles * BLOCK_N + tl.arange(0, BLOCK_N)
+    w_rows = tl.load(experts_ptr + block) * model_dim + tl.minimum(columns, model_dim - 1)
+    acc = multiply(
+        a_ptr, a_scales_ptr, tl.maximum(slots, 0), w_ptr, w_scales_ptr, w_rows,
+        0, steps, inter_dim, BLOCK_K, EVEN_K, False, SCALED, BACKEND,
+    )  # fmt: skip
+    ptrs = out_ptr + slots.to(tl.int64)[None, :] * model_dim + columns[:, None]
+    tl.store(ptrs, to_bf16(acc, BACKEND), mask=(slots >= 0)[None, :] & (columns < model_dim)[:, None])
+
+
+@triton.jit(do_not_specialize=["tokens", "experts"])
+def weighted_sum(
+    outputs_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    tokens: tl.tensor,
+    experts: tl.tensor,
+    model_dim: tl.tensor,
+    model_used: tl.tensor,
+    TOPK: tl.constexpr,
+    ROWS: tl.constexpr,
+    BACKEND: tl.constexpr,
+) -> None:
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    columns = (tl.program_id(1) * 1024 + tl.arange(0, 1024))[None, :]
+    acc = tl.zeros((ROWS, 1024), tl.float32)
+    for choice in tl.static_range(TOPK):
+        slots = rows * TOPK + choice
+        ids = tl.load(ids_ptr + slots, mask=rows < tokens, other=-1)
+        routed = (ids >= 0) & (ids < experts)  # servers mark unused slots with an id out of range
+        output = tl.load(outputs_ptr + slots * model_dim + columns, mask=routed & (columns < model_used), other=0)
+        acc += widen(output, BACKEND) * widen(tl.load(weights_ptr + slots, mask=routed, other=0), BACKEND)
+    mask = (rows < tokens) & (columns < model_dim)
+    tl.store(out_ptr + rows * model_dim + columns, to_bf16(acc, BACKEND), mask=mask)

@@ -1,0 +1,54 @@
+"""Quantises activations in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tuner.kernels.launch import INTERPRETED, launch
+from tuner.kernels.mxfp4 import shuffled_scale_shape
+from tuner.kernels.tiles import store_activations, widen
+
+
+@triton.jit(do_not_specialize=["M"])
+def _quantise(
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    M: tl.tensor,
+    K: tl.tensor,
+    width: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    SCALED: tl.constexpr,
+    BACKEND: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    k0 = tl.program_id(1) * 256
+    columns = k0 + tl.arange(0, 256)
+    mask = (rows < M)[:, None] & (columns < width)[None, :]
+    x = tl.load(x_ptr + rows.to(tl.int64)[:, None] * K + columns[None, :], mask=mask, other=0)
+    store_activations(widen(x, BACKEND), values_ptr, scales_ptr, rows, rows < M, k0, K, SCALED, BACKEND)
+
+
+def activation_buffers(rows: int, k: int, device: torch.device, scaled: bool) -> tuple[Tensor, Tensor]:
+    """Room for what `store_activations` writes. Decoded values carry their scales in them."""
+    if not scaled:
+        values = torch.empty((rows, k), dtype=torch.bfloat16, device=device)
+        return values, values
+    return (
+        torch.empty((rows, k // 2), dtype=torch.uint8, device=device),
+        torch.empty(shuffled_scale_shape(rows, k), dtype=torch.uint8, device=device),
+    )
+
+
+def quantise_activations(x: Tensor, scaled: bool = True, pad: int = 0) -> tuple[Tensor, Tensor]:
+    """Contiguous [M, K] floats to MXFP4 bytes [M, K/2] and shuffled scales, by aiter's Triton rule.
+
+    The last `pad` columns count as zero.
+    """
+    m, k = x.shape
+    values, scales = activation_buffers(m, k, x.device, scaled)
+    block_m = 64 if INTERPRETED else 4 if m <= 1024 else 32
+    grid = (triton.cdiv(m, block_m), triton.cdiv(k, 256))
+    launch(_quantise, grid, x, values, scales, m, k, k - pad, BLOCK_M=block_m, SCALED=scaled)
+    return values, scales
