@@ -1,0 +1,1 @@
+"""The only code that imports aiter or knows how its releases differ."""

@@ -1,0 +1,53 @@
+"""The a4w4 GEMM kernels that an aiter tree holds."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from tuner.aiter.definitions import load_definitions
+from tuner.aiter.tree import AiterTree
+from tuner.sheets import read_sheet
+
+_CK = "csrc/ck_gemm_a4w4_blockscale/gemm_a4w4_blockscale_common.py"
+_ASM = "hsa/gfx950/f4gemm/f4gemm_bf16_per1x32Fp4.csv"
+
+
+@dataclass(frozen=True)
+class GemmKernel:
+    id: int
+    name: str
+    tile_m: int
+    tile_n: int
+    tile_k: int  # in elements
+    splits: bool  # whether it honours splitK
+
+
+def is_asm(kernel_name: str) -> bool:
+    return "_ZN" in kernel_name
+
+
+@cache
+def ck_kernels(tree: AiterTree) -> dict[str, GemmKernel]:
+    if not tree.path(_CK).is_file():
+        return {}
+    return {
+        # CK counts K in bytes of two values each.
+        k.name: GemmKernel(index, k.name, k.MPerBLOCK, k.NPerBLOCK, 2 * k.KPerBLOCK, splits=True)
+        for index, k in load_definitions(tree.path(_CK), ["kernels_list"])["kernels_list"].items()
+    }
+
+
+@cache
+def asm_kernels(tree: AiterTree) -> dict[str, GemmKernel]:
+    """Those for preshuffled weights. An id is only a label, numbered on from the CK kernels as aiter does."""
+    if not tree.path(_ASM).is_file():
+        return {}
+    sheet = read_sheet(tree.path(_ASM), ("tile_M", "tile_N", "splitK", "bpreshuffle", "knl_name"))
+    listed = sorted(
+        (int(cells["tile_M"]), int(cells["tile_N"]), cells["knl_name"], cells["splitK"] == "1")
+        for cells in (record.cells for record in sheet.records)
+        if cells["bpreshuffle"] == "1"
+    )
+    return {
+        name: GemmKernel(index, name, tile_m, tile_n, 256, splits)
+        for index, (tile_m, tile_n, name, splits) in enumerate(listed, start=len(ck_kernels(tree)) + 1)
+    }

@@ -1,0 +1,135 @@
+"""aiter's two families of native a4w4 GEMM kernels."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cached_property, partial
+
+from tuner.aiter.gemm_catalogue import GemmKernel, asm_kernels, ck_kernels, is_asm
+from tuner.candidate import Candidate
+from tuner.families.aiter_base import AiterFamily, matches
+from tuner.families.base import Launcher, Space, Unsupported
+from tuner.families.spaces import require_among
+from tuner.outcomes import Failed, Outcome
+from tuner.shapes import GemmShape, Shape
+from tuner.sheets import Cells
+from tuner.tables.formats import GEMM
+from tuner.tables.table import Row, Table
+
+_PROBE_SHAPE = GemmShape(32, 512, 1024)
+_MISSING = re.compile(r"is out of range|not find kernel|failed to open|No such file")
+
+
+class _AiterGemm(AiterFamily):
+    op = "gemm"
+    parameters = ("kernelName", "splitK")
+    missing: frozenset[str] = frozenset()
+
+    @property
+    @abstractmethod
+    def kernels(self) -> dict[str, GemmKernel]: ...
+
+    @abstractmethod
+    def accepts(self, kernel: GemmKernel, shape: GemmShape, splits: int) -> bool: ...
+
+    def unavailable(self) -> str | None:
+        return super().unavailable() or (None if self.kernels else "this aiter has no catalogue of them")
+
+    def check_space(self, space: Space) -> None:
+        require_among(space, "splitK", range(7))
+
+    def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
+        outcomes = {name: run(_PROBE_SHAPE, self._candidate(name, 0)) for name in self.kernels}
+        self.missing = frozenset(
+            name for name, outcome in outcomes.items() if isinstance(outcome, Failed) and _MISSING.search(outcome.detail)
+        )
+        return sorted(self.missing)
+
+    def candidates(self, shape: Shape, space: Space) -> list[Candidate]:
+        assert isinstance(shape, GemmShape)
+        return [
+            self._candidate(name, log2)
+            for name, kernel in self.kernels.items()
+            if name not in self.missing and (matches(name, space["kernelName"]) or kernel.id in space["kernelName"])
+            for log2 in map(int, space["splitK"])
+            if (kernel.splits or not log2) and self.accepts(kernel, shape, 1 << log2)
+        ]
+
+    def to_cells(self, candidate: Candidate) -> dict[str, str]:
+        cells = {key: str(value) for key, value in candidate.params}
+        return {**cells, "kernelId": str(self._kernel(candidate).id)}
+
+    def from_cells(self, cells: Cells) -> Candidate | None:
+        name = cells["kernelName"]
+        if not name or "/" in name or is_asm(name) != isinstance(self, AiterAsm):
+            return None
+        ignored = name in self.kernels and not self.kernels[name].splits
+        return self._candidate(name, 0 if ignored else int(cells.get("splitK", 0)))
+
+    def _candidate(self, name: str, log2_splits: int) -> Candidate:
+        return Candidate.of(self.name, {"kernelName": name, "splitK": log2_splits})
+
+    def _kernel(self, candidate: Candidate) -> GemmKernel:
+        name = str(candidate.values()["kernelName"])
+        if name not in self.kernels:
+            raise Unsupported(f"this aiter has no kernel {name}")
+        return self.kernels[name]
+
+
+class AiterAsm(_AiterGemm):
+    name = "aiter_asm"
+
+    @property
+    def kernels(self) -> dict[str, GemmKernel]:
+        return asm_kernels(self.tree)
+
+    def accepts(self, kernel: GemmKernel, shape: GemmShape, splits: int) -> bool:
+        if kernel.tile_n == 512 and kernel.tile_m == 128 and shape.n % 512:
+            return False  # aiter's own heuristic avoids this one there
+        # aiter rounds each split up to whole K tiles, so further splits would launch the same work.
+        return shape.k % splits == 0 and shape.k > splits // 2 * kernel.tile_k
+
+    def default(self, shape: Shape) -> Candidate:
+        return Candidate(self.name)
+
+    def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
+        from tuner.aiter.gemm_ops import asm_gemm, quantise
+
+        name = self._kernel(candidate).name if candidate.params else ""
+        run = partial(asm_gemm, name=name, log2_splits=candidate.integers().get("splitK", 0))
+        return Launcher(run, (("triton",),), quantise)
+
+
+class AiterCk(_AiterGemm):
+    name = "aiter_ck"
+
+    @property
+    def kernels(self) -> dict[str, GemmKernel]:
+        return ck_kernels(self.tree)
+
+    def accepts(self, kernel: GemmKernel, shape: GemmShape, splits: int) -> bool:
+        return shape.k % (splits * kernel.tile_k) == 0
+
+    def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
+        from tuner.aiter.gemm_ops import ck_gemm, quantise
+
+        run = partial(ck_gemm, kernel_id=self._kernel(candidate).id, log2_splits=candidate.integers()["splitK"])
+        return Launcher(run, (("triton",),), quantise)
+
+    @cached_property
+    def _shipped(self) -> Table:
+        return self.tree.shipped(GEMM)
+
+    def deployment_note(self, row: Row) -> str | None:
+        """aiter builds only the CK kernels that its table names at the time."""
+        name = row.cells["kernelName"]
+        if self.tree.ck_gemm_by_name:
+            built = any(shipped.cells["kernelName"] == name for shipped in self._shipped.rows)
+            otherwise = "raises an error"
+        else:
+            shipped = self._shipped.by_key.get(row.key)
+            built = shipped is not None and shipped.cells["kernelName"] == name
+            otherwise = "silently runs another kernel"
+        if built:
+            return None
+        return f"the CK winner needs one start with env.sh and AITER_REBUILD=1; until then aiter {otherwise}"

@@ -1,0 +1,94 @@
+"""aiter's two-stage MoE: pairs of CK and FlyDSL stage kernels, and the CKTile path behind `ksplit`."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from tuner.aiter.moe_catalogue import CKTILE, StageKernel, can_follow, needs_flydsl_off, stage_kernels
+from tuner.candidate import Candidate, parse_value
+from tuner.families.aiter_base import AiterFamily, matches
+from tuner.families.base import Launcher, Space
+from tuner.families.spaces import require_among
+from tuner.machine import Machine
+from tuner.shapes import MoeShape, Shape
+from tuner.sheets import Cells
+from tuner.tables.table import Row
+
+_ONE_STAGE = ("run_1stage", "xbf16", "flat")
+
+
+class AiterMoe(AiterFamily):
+    name = "aiter_moe"
+    op = "moe"
+    parameters = ("block_m", "ksplit", "kernelName1", "kernelName2")
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine)
+        self._pairs: dict[object, list[Candidate]] = {}  # tens of thousands, the same for every token count
+
+    def check_space(self, space: Space) -> None:
+        require_among(space, "block_m", (16, 32, 64, 128))
+        require_among(space, "ksplit", range(65))
+
+    def candidates(self, shape: Shape, space: Space) -> list[Candidate]:
+        assert isinstance(shape, MoeShape)
+        key = (shape.model_dim, shape.inter_dim, str(space))
+        if key not in self._pairs:
+            self._pairs[key] = list(self._stage_pairs(shape, space))
+        block_m = 16 if shape.token < 2048 else 32 if shape.token < 16384 else 64  # aiter's choice on that path
+        splits = [int(s) for s in space["ksplit"] if int(s) > 1 and shape.model_dim % (256 * int(s)) == 0]
+        return [*(self._candidate(block_m, s, CKTILE, CKTILE) for s in splits), *self._pairs[key]]
+
+    def _stage_pairs(self, shape: MoeShape, space: Space) -> Iterator[Candidate]:
+        if not {0, 1} & set(space["ksplit"]):
+            return
+
+        def stage(number: int) -> list[StageKernel]:
+            return [
+                kernel
+                for kernel in stage_kernels(self.tree).values()
+                if kernel.stage == number
+                and kernel.block_m in space["block_m"]
+                and kernel.fits(shape.model_dim, shape.inter_dim)
+                and matches(kernel.name, space[f"kernelName{number}"])
+                and (kernel.kind == "ck" or "flydsl" in self.machine.versions)
+            ]
+
+        for first, second in product(stage(1), stage(2)):
+            if can_follow(first, second):
+                yield self._candidate(first.block_m, 0, first.name, second.name)
+
+    def _candidate(self, block_m: int, ksplit: int, first: str, second: str) -> Candidate:
+        values = (block_m, first, second, ksplit)
+        return Candidate(self.name, tuple(zip(sorted(self.parameters), values, strict=True)))
+
+    def default(self, shape: Shape) -> Candidate:
+        return Candidate(self.name)
+
+    def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
+        from tuner.aiter.moe_ops import TrialRow
+        from tuner.kernels.mxfp4 import RULES
+
+        assert isinstance(shape, MoeShape)
+        row = TrialRow(self.machine.device, shape, self.to_cells(candidate))
+        # Which quantiser runs before a stage depends on the release, the token count and the kernel.
+        likeliest_first = sorted(product(RULES, repeat=2), key=lambda rules: rules[0] != rules[1])
+        return Launcher(row, tuple(likeliest_first) if row.quantises else ((None, None),))
+
+    def to_cells(self, candidate: Candidate) -> dict[str, str]:
+        return {key: str(value) for key, value in candidate.params}
+
+    def from_cells(self, cells: Cells) -> Candidate | None:
+        if "/" in cells["kernelName1"]:
+            return None
+        chosen = {key: parse_value(cells.get(key, "0")) for key in self.parameters}
+        if cells.get("run_1stage", "0") != "0":
+            chosen |= {key: int(cells[key]) for key in _ONE_STAGE if key in cells}
+        return Candidate.of(self.name, chosen)
+
+    def deployment_note(self, row: Row) -> str | None:
+        if self.tree.forces_flydsl and needs_flydsl_off(row):
+            return (
+                "the winner needs AITER_FLYDSL_FORCE=0, which env.sh, activate() and cfg_2stages.py set; "
+                "untuned shapes then default to CK too"
+            )
+        return None

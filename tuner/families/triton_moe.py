@@ -1,0 +1,74 @@
+from functools import partial
+
+from tuner.candidate import Candidate
+from tuner.families import triton_limits as limits
+from tuner.families.base import Family, Launcher, Space
+from tuner.families.spaces import grid, require_among
+from tuner.shapes import MoeShape, Shape
+from tuner.shapes.padding import next_power_of_two
+
+_ALLOWED = {
+    "block_m": limits.TILES_M,
+    "ksplit": limits.SPLITS,
+    "BLOCK_N1": limits.TILES_N[2:],  # half of it has to be a whole block of 32
+    "BLOCK_K1": limits.TILES_K,
+    "num_warps1": limits.WARPS,
+    "num_stages1": limits.STAGES,
+    "BLOCK_N2": limits.TILES_N,
+    "BLOCK_K2": limits.TILES_K,
+    "num_warps2": limits.WARPS,
+    "num_stages2": limits.STAGES,
+    "DOT_SCALED": (0, 1),
+}
+
+
+class TritonMoe(Family):
+    """Our own two-stage MoE."""
+
+    name = "triton_moe"
+    op = "moe"
+    parameters = tuple(_ALLOWED)
+    compiles = True
+
+    def check_space(self, space: Space) -> None:
+        for key, allowed in _ALLOWED.items():
+            require_among(space, key, allowed)
+
+    def candidates(self, shape: Shape, space: Space) -> list[Candidate]:
+        assert isinstance(shape, MoeShape)
+        sizes = {
+            "block_m": shape.token,
+            "BLOCK_N1": 2 * shape.inter_dim,
+            "BLOCK_K1": shape.model_dim,
+            "BLOCK_N2": shape.model_dim,
+            "BLOCK_K2": shape.inter_dim,
+        }
+        space = {**space, **{key: limits.useful_tiles(space[key], size) for key, size in sizes.items()}}
+        fits = partial(limits.fits_registers, self.machine.device)
+        return [
+            Candidate.of(self.name, p)
+            for p in grid(space)
+            if limits.splits_exactly(shape.model_dim, p["BLOCK_K1"], p["ksplit"])
+            and (p["ksplit"] - 1) * shape.token * shape.topk * shape.inter_dim <= 2**23
+            and fits(p["block_m"], p["BLOCK_N1"], p["BLOCK_K1"], p["num_warps1"], p["DOT_SCALED"])
+            and fits(p["block_m"], p["BLOCK_N2"], p["BLOCK_K2"], p["num_warps2"], p["DOT_SCALED"])
+        ]
+
+    def default(self, shape: Shape) -> Candidate:
+        assert isinstance(shape, MoeShape)
+        per_expert = -(-shape.token * shape.topk // shape.expert)
+        stage = {"BLOCK_N": 128, "BLOCK_K": 256, "num_warps": 8, "num_stages": 2}
+        return Candidate.of(
+            self.name,
+            {
+                "block_m": min(max(next_power_of_two(per_expert), 16), 64),
+                "ksplit": 1,
+                "DOT_SCALED": int(limits.has_fp4_units(self.machine.device)),
+                **{f"{key}{number}": value for key, value in stage.items() for number in (1, 2)},
+            },
+        )
+
+    def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
+        from tuner.kernels.moe import MoeConfig, fused_moe
+
+        return Launcher(partial(fused_moe, config=MoeConfig(**candidate.integers())), (("triton", "triton"),))
