@@ -1,0 +1,1 @@
+"""Timing and numerics. All but `settings` import torch, and run in a worker process."""

@@ -1,0 +1,150 @@
+"""Validates and times launchers on this process's device."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.families.base import Launcher
+from tuner.machine import Machine
+from tuner.measure.case import Accuracy, Case
+from tuner.measure.data import Draw
+from tuner.measure.gemm_case import GemmCase
+from tuner.measure.guards import DIRTY_BYTE, NAN_BYTE, run_guarded
+from tuner.measure.moe_case import MoeCase
+from tuner.measure.settings import Settings
+from tuner.measure.timing import Call, Clock, NotCapturable, capture, clocks_for, interleave
+from tuner.outcomes import Measured
+from tuner.shapes import GemmShape, Shape
+from tuner.shapes.padding import served_extremes
+
+_FIRST_SAMPLES = 3
+_CLEARLY_LOST = 1.2
+_MOST_COPIES = 32
+_COPIES_BYTES = 2**28
+_COPIES_FLOPS = 2e11
+
+
+class Wrong(Exception):
+    def __init__(self, accuracy: Accuracy, where: str) -> None:
+        super().__init__(f"{accuracy.fault} {where}")
+        self.rel_err = accuracy.rel_err
+
+
+class Bench:
+    def __init__(self, machine: Machine, settings: Settings) -> None:
+        self._machine, self._settings = machine, settings
+        self._device = machine.device
+        self._cases: OrderedDict[tuple[Shape, bool], Case[Any]] = OrderedDict()
+
+    def trial(self, shape: Shape, launcher: Launcher, best_us: float | None = None) -> Measured:
+        """Raises Wrong or Trespass."""
+        plain = self.case(shape)
+        accuracy = _check(plain, launcher, NAN_BYTE, "on Gaussian data")
+        _check(self.case(shape, wide=True), launcher, DIRTY_BYTE, "with wide block scales and dirty buffers")
+
+        (clock,) = clocks = clocks_for([self.cold_calls(shape, launcher)], self._device)
+        (samples,) = self._sample(clocks, min(_FIRST_SAMPLES, self._settings.iters))
+        if self._device.kind != "cpu" and not (best_us and min(samples) > _CLEARLY_LOST * best_us):
+            samples += interleave(clocks, self._settings.iters - len(samples))[0]
+        return Measured(samples, accuracy.rel_err or 0.0, accuracy.err_ratio, timer=clock.name)
+
+    def audit(self, shape: Shape, launcher: Launcher) -> None:
+        """The further checks that a winner has to pass. Raises Wrong or Trespass."""
+        case = self._build(shape, Draw(self._settings.seed + 1, False, self._device.kind))
+        _check(case, launcher, DIRTY_BYTE, "on another seed")
+        if self._device.kind != "cpu":
+            _check_replay(case, launcher)
+        del case
+        for batch in served_extremes(shape, self._machine.pad_tokens):
+            served = self._build(shape.with_batch(batch), Draw(self._settings.seed, False, self._device.kind))
+            _check(served, launcher, NAN_BYTE, f"at batch size {batch}, which this row serves too")
+
+    def race(self, shape: Shape, launchers: Sequence[Launcher]) -> list[Measured]:
+        """Times them in turns. Those that quantise in a launch of its own are also timed without it."""
+        case = self.case(shape)
+        accuracies = [_check(case, launcher, NAN_BYTE, "in the final race") for launcher in launchers]
+        copies = self._copies(shape)
+        ops: list[list[Call]] = [[partial(launcher, *args) for args in copies] for launcher in launchers]
+        alone = {}
+        for index, launcher in enumerate(launchers):
+            if launcher.quantise:
+                quantised = launcher.quantise(case.args[0])
+                alone[index] = len(ops)
+                ops.append([partial(launcher.run, quantised, *args[1:]) for args in copies])
+        clocks = clocks_for(ops, self._device)
+        samples = self._sample(clocks, _FIRST_SAMPLES if self._device.kind == "cpu" else 2 * self._settings.iters + 1)
+        return [
+            Measured(
+                samples[index],
+                accuracy.rel_err or 0.0,
+                accuracy.err_ratio,
+                timer=clocks[index].name,
+                kernel_us=median(samples[alone[index]]) if index in alone else None,
+            )
+            for index, accuracy in enumerate(accuracies)
+        ]
+
+    def cold_calls(self, shape: Shape, op: Callable[..., Any]) -> list[Call]:
+        return [partial(op, *args) for args in self._copies(shape)]
+
+    def case(self, shape: Shape, wide: bool = False) -> Case[Any]:
+        """Kept between trials, since the reference costs more than the trial, until memory runs short."""
+        if (shape, wide) not in self._cases:
+            while self._cases and self._is_crowded():
+                self._cases.popitem(last=False)
+            self._cases[shape, wide] = self._build(shape, Draw(self._settings.seed, wide, self._device.kind))
+        self._cases.move_to_end((shape, wide))
+        return self._cases[shape, wide]
+
+    def _is_crowded(self) -> bool:
+        if self._device.kind == "cpu":
+            return len(self._cases) >= 64
+        return torch.cuda.memory_allocated() > self._device.memory / 4
+
+    def _build(self, shape: Shape, draw: Draw) -> Case[Any]:
+        if isinstance(shape, GemmShape):
+            return GemmCase(shape, draw, self._settings)
+        return MoeCase(shape, draw, self._settings)
+
+    def _copies(self, shape: Shape) -> list[tuple[Tensor, ...]]:
+        """The arguments over and over, each time with weights at another address, so every call finds them cold."""
+        case = self.case(shape)
+        size = sum(case.args[index].nbytes for index in case.WEIGHTS)
+        count = 1 if self._device.kind == "cpu" else min(_MOST_COPIES, _COPIES_BYTES // size, _COPIES_FLOPS // shape.flops)
+        copies = (
+            tuple(arg.clone() if index in case.WEIGHTS else arg for index, arg in enumerate(case.args))
+            for _ in range(int(count) - 1)
+        )
+        return [case.args, *copies]
+
+    def _sample(self, clocks: Sequence[Clock], rounds: int) -> list[tuple[float, ...]]:
+        warmup = 0 if self._device.kind == "cpu" else self._settings.warmup
+        return [samples[warmup:] for samples in interleave(clocks, warmup + rounds)]
+
+
+def _check(case: Case[Any], launcher: Launcher, fill: int, where: str) -> Accuracy:
+    accuracy = case.judge(run_guarded(launcher, case.args, fill), launcher.arithmetics)
+    if accuracy.fault:
+        raise Wrong(accuracy, where)
+    return accuracy
+
+
+def _check_replay(case: Case[Any], launcher: Launcher) -> None:
+    """Capture on other inputs, so that a kernel which bakes them into the graph is found out."""
+    args = [arg if index in case.WEIGHTS else arg.flip(0, 1) for index, arg in enumerate(case.args)]
+    try:
+        graph, out = capture([partial(launcher, *args)])
+    except NotCapturable:
+        return
+    graph.replay()
+    for index in set(range(len(args))) - set(case.WEIGHTS):
+        args[index].copy_(case.args[index])
+    out.fill_(torch.nan)
+    graph.replay()
+    if (accuracy := case.judge(out, launcher.arithmetics)).fault:
+        raise Wrong(accuracy, "after graph replay")

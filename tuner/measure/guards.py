@@ -1,0 +1,52 @@
+"""Catches kernels that read memory which nobody wrote, or write memory that is not theirs."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+NAN_BYTE = 0xFF  # NaN in every float type, E8M0 too
+DIRTY_BYTE = 0x47  # about 50,000 in bf16 and float32, for kernels that a NaN would not trouble
+_GUARD_BYTE = 0xA5
+_GUARD = 2**16
+
+
+class Trespass(Exception):
+    """The kernel wrote where it must not, so nothing in this process can be trusted any more."""
+
+
+def run_guarded(op: Callable[..., Any], args: Sequence[Tensor], fill: int) -> Any:
+    """Call `op` with its outputs and workspaces filled with `fill` and fenced on both sides.
+
+    aiter's ops allocate for themselves, inside custom ops that a torch function mode does not see into. So
+    the allocating functions are replaced for the length of the call.
+    """
+    empty, empty_like, device = torch.empty, torch.empty_like, args[0].device
+    arenas = []
+
+    def fenced(model: Tensor) -> Tensor:
+        if model.device != device or not model.numel() or not model.is_contiguous():
+            return model
+        arena = empty(model.nbytes + 2 * _GUARD, dtype=torch.uint8, device=device).fill_(_GUARD_BYTE)
+        arenas.append(arena)
+        return arena[_GUARD:-_GUARD].fill_(fill).view(model.dtype).view(model.shape)
+
+    before = _checksums(args)
+    with (
+        patch.object(torch, "empty", lambda *a, **k: fenced(empty(*a, **k))),
+        patch.object(torch, "empty_like", lambda *a, **k: fenced(empty_like(*a, **k))),
+    ):
+        out = op(*args)
+    if any(bool((torch.cat([arena[:_GUARD], arena[-_GUARD:]]) != _GUARD_BYTE).any()) for arena in arenas):
+        raise Trespass("wrote outside its buffers")
+    if _checksums(args) != before:
+        raise Trespass("wrote to its inputs")
+    return out
+
+
+def _checksums(tensors: Sequence[Tensor]) -> list[int]:
+    words = {8: torch.int64, 4: torch.int32}
+    return [int(t.flatten().view(words.get(math.gcd(t.nbytes, 8), torch.uint8)).sum()) for t in tensors]

@@ -1,0 +1,139 @@
+"""Clocks: each takes samples of one op, in microseconds a call. When to stop is up to the caller."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd import DeviceType
+
+from tuner.machine import Device
+
+Call = Callable[[], Any]
+
+
+class Clock(Protocol):
+    name: ClassVar[str]
+
+    def start(self) -> Callable[[], float]:
+        """Begin a sample, and return a function that waits for it."""
+
+
+class NotCapturable(Exception):
+    pass
+
+
+def capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """The graph, and where its last call leaves the result."""
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        out = calls[0]()
+        stream.synchronize()
+        try:
+            graph.capture_begin()
+            try:
+                for call in calls:
+                    out = call()
+            finally:
+                graph.capture_end()
+        except RuntimeError as error:
+            raise NotCapturable from error
+    return graph, out
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+
+@cache
+def _ballast(size: int) -> Tensor:
+    return torch.ones(size // 4, device="cuda")
+
+
+def _flush(device: Device) -> None:
+    # Reading, since a write would leave dirty lines for the op to pay for. It also keeps the GPU busy
+    # while the host queues the sample.
+    _ballast(max(4 * device.cache, 2**28)).sum()
+
+
+class GraphClock:
+    """Events around one replay of a graph that holds all the calls. No host time gets in."""
+
+    name: ClassVar[str] = "graph"
+
+    def __init__(self, calls: Sequence[Call], device: Device) -> None:
+        self._graph, _ = capture(calls)
+        self._calls, self._device = len(calls), device
+
+    def start(self) -> Callable[[], float]:
+        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        _flush(self._device)
+        begin.record()
+        self._graph.replay()
+        end.record()
+
+        def finish() -> float:
+            end.synchronize()
+            return float(1e3 * begin.elapsed_time(end) / self._calls)
+
+        return finish
+
+
+class ProfilerClock:
+    """The device time of the calls' kernels, for ops that cannot be captured."""
+
+    name: ClassVar[str] = "profiler"
+
+    def __init__(self, calls: Sequence[Call], device: Device) -> None:
+        self._calls, self._device = calls, device
+
+    def start(self) -> Callable[[], float]:
+        _flush(self._device)
+        torch.cuda.synchronize()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for call in self._calls:
+                call()
+            torch.cuda.synchronize()
+        total = sum(event.device_time for event in profile.events() or () if event.device_type == DeviceType.CUDA)
+        if not total:
+            raise RuntimeError("the op cannot be captured in a graph, and the profiler saw none of its kernels")
+        return lambda: float(total / len(self._calls))
+
+
+class WallClock:
+    """For the CPU, where a call returns when it is done."""
+
+    name: ClassVar[str] = "wall"
+
+    def __init__(self, calls: Sequence[Call], device: Device) -> None:
+        self._call = calls[0]
+
+    def start(self) -> Callable[[], float]:
+        begin = time.perf_counter()
+        self._call()
+        elapsed = 1e6 * (time.perf_counter() - begin)
+        return lambda: elapsed
+
+
+def clocks_for(ops: Sequence[Sequence[Call]], device: Device) -> list[Clock]:
+    """Clocks of one kind, so that their figures compare."""
+    if device.kind == "cpu":
+        return [WallClock(calls, device) for calls in ops]
+    try:
+        return [GraphClock(calls, device) for calls in ops]
+    except NotCapturable:
+        return [ProfilerClock(calls, device) for calls in ops]
+
+
+def interleave(clocks: Sequence[Clock], rounds: int) -> list[tuple[float, ...]]:
+    """A sample from each clock in every round. The order rotates, so that drift favours none."""
+    started: list[list[Callable[[], float]]] = [[] for _ in clocks]
+    for round_number in range(rounds):
+        for turn in range(len(clocks)):
+            index = (round_number + turn) % len(clocks)
+            started[index].append(clocks[index].start())
+    return [tuple(round(finish(), 4) for finish in samples) for samples in started]

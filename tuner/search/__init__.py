@@ -1,0 +1,1 @@
+"""The Optuna studies and samplers, the tuning loop and the final race."""

@@ -1,0 +1,66 @@
+"""The tuning state on disk: an Optuna journal that takes each trial in one write, as it ends."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.storages import JournalStorage
+from optuna.storages.journal import JournalFileBackend
+from optuna.trial import FrozenTrial
+
+from tuner.errors import InputError
+from tuner.files import read_text, write_text
+
+FORMAT_VERSION = 1
+
+optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+
+class _NoLock:
+    """The run holds the whole directory. Optuna's lock file would outlive a killed run and stall the next."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+class Journal:
+    def __init__(self, directory: Path) -> None:
+        version, log = directory / "format", directory / "journal.log"
+        if not version.exists():
+            write_text(version, f"{FORMAT_VERSION}\n")
+        if (found := read_text(version).strip()) != str(FORMAT_VERSION):
+            raise InputError(f"{version}: state format {found[:20]} is from a newer aiter-tuner; upgrade, or use another --out")
+        if log.exists():
+            # A killed run or a full disk can leave half a line, which the next write would run into.
+            os.truncate(log, log.read_bytes().rfind(b"\n") + 1)
+        try:
+            self._storage = JournalStorage(JournalFileBackend(str(log), _NoLock()))  # type: ignore[arg-type]
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{log}: damaged ({error}); move it away to tune afresh, the tables are kept") from None
+        self._studies = {study.study_name: study for study in self._storage.get_all_studies()}
+
+    def open(self, name: str) -> "StoredStudy":
+        if stored := self._studies.get(name):
+            return StoredStudy(self._storage, stored._study_id)
+        return StoredStudy(self._storage, self._storage.create_new_study([optuna.study.StudyDirection.MINIMIZE], name))
+
+
+class StoredStudy:
+    def __init__(self, storage: JournalStorage, study_id: int) -> None:
+        self._storage, self._id = storage, study_id
+
+    def trials(self) -> list[FrozenTrial]:
+        return self._storage.get_all_trials(self._id, deepcopy=False)
+
+    def add(self, trial: FrozenTrial) -> None:
+        self._storage.create_new_trial(self._id, trial)
+
+    def get(self, key: str) -> Any:
+        return self._storage.get_study_user_attrs(self._id).get(key)
+
+    def set(self, key: str, value: Any) -> None:
+        self._storage.set_study_user_attr(self._id, key, value)

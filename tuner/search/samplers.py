@@ -1,0 +1,52 @@
+"""Optuna samplers over a finite list of legal candidates.
+
+Optuna's own samplers draw each parameter freely, so they repeat configurations and propose illegal ones.
+"""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+from optuna import Study
+from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler
+from optuna.trial import FrozenTrial
+
+from tuner.candidate import Candidate
+from tuner.search.study import ShapeStudy
+
+
+class CandidateSampler(BaseSampler):
+    """One sampler serves all the studies of a run."""
+
+    def __init__(self, seed: int) -> None:
+        self.rng = np.random.default_rng(seed)
+        self.studies: dict[str, ShapeStudy] = {}
+
+    def enrol(self, study: ShapeStudy) -> None:
+        self.studies[study.study.study_name] = study
+
+    @abstractmethod
+    def choose(self, study: ShapeStudy, trial: FrozenTrial) -> Candidate:
+        """One of the study's candidates that is new to it."""
+
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        return self.studies[study.study_name].encoding.distributions
+
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]) -> dict[str, Any]:
+        ours = self.studies[study.study_name]
+        return ours.encoding.encode(self.choose(ours, trial))
+
+    def sample_independent(self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution) -> Any:
+        raise ValueError(f"{param_name} is not a parameter of any candidate")
+
+
+class RandomSampler(CandidateSampler):
+    """Draws a family and then a candidate, so that a large family does not crowd out a small one."""
+
+    def choose(self, study: ShapeStudy, trial: FrozenTrial) -> Candidate:
+        families: dict[str, list[Candidate]] = {}
+        for candidate in filter(study.is_new, study.candidates):
+            families.setdefault(candidate.family, []).append(candidate)
+        members = list(families.values())[self.rng.integers(len(families))]
+        return members[self.rng.integers(len(members))]

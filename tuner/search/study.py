@@ -1,0 +1,94 @@
+"""The search for one shape."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import optuna
+from optuna.trial import TrialState, create_trial
+
+from tuner import outcomes
+from tuner.candidate import Candidate
+from tuner.outcomes import Measured, Outcome
+from tuner.search.encoding import Encoding
+from tuner.search.journal import StoredStudy
+from tuner.shapes import Shape
+
+if TYPE_CHECKING:
+    from tuner.search.samplers import CandidateSampler
+
+
+class ShapeStudy:
+    """Asks an Optuna study in memory, and stores only finished trials, so a kill leaves nothing half done."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        candidates: Sequence[Candidate],
+        budget: int,
+        sampler: "CandidateSampler",
+        stored: StoredStudy | None = None,
+        first: Iterable[Candidate] = (),
+    ) -> None:
+        """`first` are tried before any others, even past the budget, and need not be among the candidates."""
+        self.shape, self.candidates, self.budget, self.stored = shape, candidates, budget, stored
+        self.outcomes: dict[Candidate, Outcome] = {
+            Candidate.parse(trial.user_attrs["candidate"]): outcomes.from_json(trial.user_attrs["outcome"])
+            for trial in (stored.trials() if stored else ())
+        }
+        self.pending: dict[Candidate, optuna.Trial] = {}
+        self._queue = [candidate for candidate in dict.fromkeys(first) if candidate not in self.outcomes]
+        others = {*self._queue, *self.outcomes}
+        self.encoding = Encoding([*candidates, *others])
+        self._size = len(others.union(candidates))
+
+        self.study = optuna.create_study(sampler=sampler)
+        for candidate, outcome in self.outcomes.items():
+            self.study.add_trial(self._finished(candidate, outcome))
+        sampler.enrol(self)
+
+    @property
+    def asked(self) -> int:
+        return len(self.outcomes) + len(self.pending)
+
+    @property
+    def remaining(self) -> int:
+        return max(min(self.budget, self._size) - self.asked, len(self._queue))
+
+    def is_new(self, candidate: Candidate) -> bool:
+        return candidate not in self.outcomes and candidate not in self.pending
+
+    def ranking(self) -> list[tuple[Candidate, Measured]]:
+        """Those that passed, fastest first."""
+        passed = [(c, outcome) for c, outcome in self.outcomes.items() if isinstance(outcome, Measured)]
+        return sorted(passed, key=lambda pair: pair[1].us)
+
+    @property
+    def best_us(self) -> float | None:
+        return min((o.us for o in self.outcomes.values() if isinstance(o, Measured)), default=None)
+
+    def ask(self) -> Candidate:
+        if self._queue:
+            self.study.enqueue_trial(self.encoding.encode(self._queue.pop(0)))
+        trial = self.study.ask(self.encoding.distributions)
+        candidate = self.encoding.decode(trial.params)
+        self.pending[candidate] = trial
+        return candidate
+
+    def tell(self, candidate: Candidate, outcome: Outcome) -> None:
+        if self.stored:
+            self.stored.add(self._finished(candidate, outcome))
+        self.outcomes[candidate] = outcome
+        trial = self.pending.pop(candidate)
+        if isinstance(outcome, Measured):
+            self.study.tell(trial, outcome.us)
+        else:
+            self.study.tell(trial, state=TrialState.FAIL)
+
+    def _finished(self, candidate: Candidate, outcome: Outcome) -> optuna.trial.FrozenTrial:
+        return create_trial(
+            state=TrialState.COMPLETE if isinstance(outcome, Measured) else TrialState.FAIL,
+            value=outcome.us if isinstance(outcome, Measured) else None,
+            params=self.encoding.encode(candidate),
+            distributions=self.encoding.distributions,
+            user_attrs={"candidate": str(candidate), "outcome": outcomes.to_json(outcome)},
+        )
