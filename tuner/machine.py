@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
 from tuner.shapes.padding import PadTokens, pad_tokens
@@ -21,12 +22,22 @@ class Device:
         return f"{self.name} ({self.gfx}, {self.cu_num} CU)".strip()
 
 
+def cpu_device(memory: int = 0) -> Device:
+    return Device("cpu", 1, "Triton's CPU interpreter", "cpu", memory)
+
+
+def may_have_gpu() -> bool:
+    """A quick look, without torch, for the driver of AMD, of NVIDIA, or of either under WSL."""
+    return any(Path("/dev", name).exists() for name in ("kfd", "nvidiactl", "dxg"))
+
+
 @dataclass(frozen=True)
 class Machine:
     device: Device
     versions: Mapping[str, str] = field(default_factory=dict)
     aiter: AiterTree | None = None
     aiter_fault: str = ""  # why an installed aiter does not import
+    has_flydsl: bool = False  # whether aiter can use the installed one
 
     @property
     def pad_tokens(self) -> PadTokens:

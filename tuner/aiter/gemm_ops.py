@@ -1,25 +1,36 @@
 """Calls into aiter's a4w4 GEMM kernels, made as its public `gemm_a4w4` makes them."""
 
+from importlib import import_module
+from typing import Any
+from unittest.mock import patch
+
 import aiter
 import torch
 from torch import Tensor
 
+from tuner.kernels.derived import Derived
 from tuner.kernels.quantise import quantise_activations
 
 Quantised = tuple[Tensor, Tensor]
 
 
-def as_fp4(values: Tensor, scales: Tensor) -> Quantised:
-    return values.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
+def _shuffled_fp4(weights: Tensor) -> Tensor:
+    view = weights.view(torch.float4_e2m1fn_x2)
+    view.is_shuffled = True  # type: ignore[attr-defined]  # without it, aiter dispatches as for plain weights
+    return view
+
+
+as_weights = Derived(_shuffled_fp4)
+as_scales = Derived(lambda scales: scales.view(torch.float8_e8m0fnu))
 
 
 def quantise(a: Tensor) -> Quantised:
-    return as_fp4(*quantise_activations(a))
+    values, scales = quantise_activations(a)
+    return values.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
 
 
 def _operands(a: Quantised, b: Tensor, b_scale: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    b, b_scale = as_fp4(b, b_scale)
-    return a[0], b, a[1], b_scale
+    return a[0], as_weights(b), a[1], as_scales(b_scale)
 
 
 def _output(a: Quantised, b: Tensor) -> Tensor:
@@ -44,3 +55,19 @@ def public_gemm(a: Quantised, b: Tensor, b_scale: Tensor) -> Tensor:
     """Whatever aiter's active table chooses."""
     out: Tensor = aiter.gemm_a4w4(*_operands(a, b, b_scale), dtype=torch.bfloat16, bpreshuffle=True)
     return out
+
+
+def launched(a: Quantised, b: Tensor, b_scale: Tensor) -> dict[str, str]:
+    """The table cells of the kernel that the public op starts, seen from its call into native code."""
+    module = import_module("aiter.ops.gemm_op_a4w4")
+    with (
+        patch.object(module, "gemm_a4w4_asm", wraps=module.gemm_a4w4_asm) as asm,
+        patch.object(module, "gemm_a4w4_blockscale", wraps=module.gemm_a4w4_blockscale) as ck,
+    ):
+        public_gemm(a, b, b_scale)
+    if asm.called:
+        return {"kernelName": asm.call_args.args[5], "splitK": str(asm.call_args.kwargs["log2_k_split"])}
+    # Older releases pass no name: their CK module has the row's kernel compiled in, or runs another.
+    row: dict[str, Any] = module.get_GEMM_config(len(a[0]), len(b), 2 * b.shape[1])
+    name = ck.call_args.kwargs.get("kernelName", row["kernelName"])
+    return {"kernelName": name, "splitK": str(ck.call_args.kwargs["splitK"])}

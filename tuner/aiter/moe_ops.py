@@ -3,8 +3,9 @@
 import importlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,9 +14,10 @@ import torch
 from torch import Tensor
 
 from tuner.aiter.caches import forget_tables
-from tuner.aiter.gemm_ops import as_fp4
+from tuner.aiter.gemm_ops import as_scales, as_weights
 from tuner.aiter.moe_catalogue import CKTILE
-from tuner.families.base import Unsupported
+from tuner.families.base import Launcher, Unsupported
+from tuner.kernels.mxfp4 import RULES
 from tuner.machine import Device
 from tuner.shapes import MoeShape
 from tuner.sheets import Cells
@@ -26,19 +28,35 @@ _moe = importlib.import_module("aiter.fused_moe")
 _INTERFERING = ("AITER_BYPASS_TUNE_CONFIG", "AITER_KSPLIT", "AITER_ONLINE_TUNE", "AITER_FLYDSL_FORCE")
 
 
+def has_flydsl() -> bool:
+    return hasattr(_moe, "is_flydsl_available") and bool(_moe.is_flydsl_available())
+
+
 def public_moe(
-    hidden: Tensor, w1: Tensor, w2: Tensor, w1_scale: Tensor, w2_scale: Tensor, weights: Tensor, ids: Tensor
+    hidden: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    w1_scale: Tensor,
+    w2_scale: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    hidden_pad: int = 0,
+    intermediate_pad: int = 0,
 ) -> Tensor:
-    (w1, w1_scale), (w2, w2_scale) = as_fp4(w1, w1_scale), as_fp4(w2, w2_scale)
-    # A view loses this mark, and aiter then dispatches as for plain weights.
-    w1.is_shuffled = w2.is_shuffled = True  # type: ignore[attr-defined]
-    out: Tensor = _moe.fused_moe(
-        *(hidden, w1, w2, weights, ids),
-        activation=aiter.ActivationType.Silu,
-        quant_type=aiter.QuantType.per_1x32,
-        w1_scale=w1_scale,
-        w2_scale=w2_scale,
+    """Whatever aiter's active table chooses."""
+    return fused_moe(
+        *(hidden, as_weights(w1), as_weights(w2), weights, ids),
+        w1_scale=as_scales(w1_scale),
+        w2_scale=as_scales(w2_scale),
+        hidden_pad=hidden_pad,
+        intermediate_pad=intermediate_pad,
     )
+
+
+def fused_moe(*args: Any, **options: Any) -> Tensor:
+    """aiter's own, with SiLU and MXFP4 as the defaults."""
+    defaults = {"activation": aiter.ActivationType.Silu, "quant_type": aiter.QuantType.per_1x32}
+    out: Tensor = _moe.fused_moe(*args, **defaults | options)
     return out
 
 
@@ -68,50 +86,79 @@ def launched(shape: MoeShape) -> Launched:
     fp4 = torch.float4_e2m1fn_x2
     chosen = _moe.get_2stage_cfgs(
         *(_moe.get_padded_M(shape.token), shape.model_dim, shape.inter_dim, shape.expert, shape.topk),
-        *(torch.bfloat16, fp4, fp4, aiter.QuantType.per_1x32, True, aiter.ActivationType.Silu, False, 0, 0, True),
+        *(
+            torch.bfloat16,
+            fp4,
+            fp4,
+            aiter.QuantType.per_1x32,
+            True,
+            aiter.ActivationType.Silu,
+            False,
+            0,
+            0,
+            True,
+        ),
     )
-    return Launched(int(chosen.block_m), int(chosen.ksplit), _kernel_name(chosen.stage1), _kernel_name(chosen.stage2))
+    return Launched(
+        int(chosen.block_m), int(chosen.ksplit), _kernel_name(chosen.stage1), _kernel_name(chosen.stage2)
+    )
 
 
 def _kernel_name(stage: Callable[..., Any] | None) -> str:
     function = getattr(getattr(stage, "func", stage), "__name__", "")
     if function.startswith(CKTILE):
         return CKTILE
-    names = [str(value) for key, value in getattr(stage, "keywords", {}).items() if key.startswith("kernelName")]
+    names = [
+        str(value) for key, value in getattr(stage, "keywords", {}).items() if key.startswith("kernelName")
+    ]
     name = names[0] if names else ""
     # Without FlyDSL, aiter hands a FlyDSL name to CK, which ignores it.
     ignored = name.startswith("flydsl_") and not any(word in function for word in ("flydsl", "mxfp4"))
     return name if name and not ignored else "the heuristic kernel"
 
 
-class TrialRow:
-    """`fused_moe` under a table that holds this one row, or no row if `cells` is empty."""
+class PinnedMoe:
+    """`fused_moe` under one table and one set of variables, whatever else has run in between."""
 
-    _active: ClassVar["TrialRow | None"] = None
+    _active: ClassVar["PinnedMoe | None"] = None
 
-    def __init__(self, device: Device, shape: MoeShape, cells: Cells) -> None:
+    def __init__(self, shape: MoeShape, table: str, variables: Mapping[str, str]) -> None:
+        self._shape, self._table, self._variables = shape, table, variables
+        self.launched = self._activate()
+
+    @classmethod
+    def with_row(cls, device: Device, shape: MoeShape, cells: Cells) -> "PinnedMoe":
+        """Under a table that holds this one row, or no row if `cells` is empty."""
         key = Key(device.gfx, device.cu_num, shape)
-        self._shape = shape
-        self._table = Table(MOE, (Row(key, {**key.cells(), **cells}),) if cells else ())
-        chosen = self._activate()
-        if cells and not chosen.obeys(cells):
-            raise Unsupported(f"aiter ran {chosen} instead")
-        self.quantises = chosen.ksplit <= 1
+        table = Table(MOE, (Row(key, {**key.cells(), **cells}),) if cells else ())
+        pinned = cls(shape, table.render(), {"AITER_FLYDSL_FORCE": "0"} if cells else {})
+        if cells and not pinned.launched.obeys(cells):
+            raise Unsupported(f"aiter ran {pinned.launched} instead")
+        return pinned
+
+    @classmethod
+    def as_deployed(cls, shape: MoeShape, environment: Mapping[str, str]) -> "PinnedMoe":
+        table = Path(environment[MOE.variable]).read_text()
+        return cls(shape, table, {name: environment[name] for name in _INTERFERING if name in environment})
+
+    @property
+    def launcher(self) -> Launcher:
+        # Which quantiser runs before a stage depends on the release, the token count and the kernel.
+        likeliest_first = sorted(product(RULES, repeat=2), key=lambda rules: rules[0] != rules[1])
+        return Launcher(self, tuple(likeliest_first) if self.launched.ksplit <= 1 else ((None, None),))
 
     def _activate(self) -> Launched:
         for variable in _INTERFERING:
             os.environ.pop(variable, None)
-        if self._table.rows:
-            os.environ["AITER_FLYDSL_FORCE"] = "0"
         with tempfile.TemporaryDirectory() as directory:
             path = Path(directory, MOE.file_name)
-            path.write_text(self._table.render())
-            os.environ[MOE.variable] = str(path)
+            path.write_text(self._table)
+            os.environ.update({**self._variables, MOE.variable: str(path)})
             forget_tables()
-            TrialRow._active = self
+            PinnedMoe._active = self
             return launched(self._shape)  # this also makes aiter read the file, while it is there
 
-    def __call__(self, *tensors: Tensor) -> Tensor:
-        if TrialRow._active is not self:
+    def __call__(self, *args: Any) -> Tensor:
+        if PinnedMoe._active is not self:
             self._activate()
-        return public_moe(*tensors)
+        return public_moe(*args)

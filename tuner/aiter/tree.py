@@ -22,9 +22,18 @@ _KERNEL_SOURCES = (
     MOE_OP,
     "aiter/_version.py",
     "aiter/ops/flydsl/moe_kernels.py",
+    "aiter/ops/flydsl/mxfp4_gemm*_kernels.py",
+    "aiter/ops/triton/**/gemm_a*wfp4.py",
     "csrc/ck_gemm_a4w4_blockscale/**/*",
     "csrc/ck_gemm_moe_2stages_codegen/*",
     "hsa/gfx950/f4gemm/*",
+)
+_CONFIGURATIONS = (
+    "aiter/__init__.py",
+    "aiter/configs/**/*a4w4*.csv",
+    "aiter/configs/**/*fmoe*.csv",
+    "aiter/ops/triton/configs/gemm/gfx950-GEMM-A*WFP4*.json",
+    "aiter/ops/triton/configs/gfx950/triton/gemm/gemm_a*wfp4*/*.json",
 )
 
 
@@ -63,13 +72,22 @@ class AiterTree:
 
     def version(self) -> str:
         """The release where the tree records one, and a digest that changes when its kernels do."""
-        digest = hashlib.sha256()
-        for pattern in _KERNEL_SOURCES:
-            for path in sorted(filter(Path.is_file, self._base(pattern).glob(pattern))):
-                digest.update(b"" if path.suffix == ".pyc" else path.read_bytes())
+        digest = hashlib.sha256(b"".join(self._contents(_KERNEL_SOURCES).values()))
         stamp = self.path("aiter/_version.py")
         release = re.search(r"\d+\.\d+[\w.+]*", stamp.read_text()) if stamp.is_file() else None
         return f"{release[0] if release else 'source'} ({digest.hexdigest()[:10]})"
+
+    def snapshot(self) -> dict[str, bytes]:
+        """Every file that we read, for a coordinator on another machine."""
+        return self._contents(_KERNEL_SOURCES + _CONFIGURATIONS)
+
+    def _contents(self, patterns: tuple[str, ...]) -> dict[str, bytes]:
+        return {
+            str(path.relative_to(self._base(pattern))): path.read_bytes()
+            for pattern in patterns
+            for path in sorted(self._base(pattern).glob(pattern))
+            if path.is_file() and path.suffix != ".pyc"
+        }
 
     @property
     def pad_tokens(self) -> PadTokens:

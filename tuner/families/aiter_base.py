@@ -7,13 +7,16 @@ from tuner.families.base import Family
 
 
 class AiterFamily(Family):
-    """Kernels that aiter launches when its table names them."""
+    """Kernels that come with aiter."""
 
     in_aiter = True
 
     def unavailable(self) -> str | None:
         if self.machine.device.gfx != "gfx950":
             return f"needs a gfx950 GPU, and this is {self.machine.device.gfx}"
+        return self._aiter_fault()
+
+    def _aiter_fault(self) -> str | None:
         if self.machine.aiter is None:
             return "needs AMD's aiter, which is not installed (PyPI's aiter is an unrelated package)"
         return self.machine.aiter_fault or None

@@ -41,7 +41,9 @@ class _AiterGemm(AiterFamily):
     def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
         outcomes = {name: run(_PROBE_SHAPE, self._candidate(name, 0)) for name in self.kernels}
         self.missing = frozenset(
-            name for name, outcome in outcomes.items() if isinstance(outcome, Failed) and _MISSING.search(outcome.detail)
+            name
+            for name, outcome in outcomes.items()
+            if isinstance(outcome, Failed) and _MISSING.search(outcome.detail)
         )
         return sorted(self.missing)
 
@@ -50,7 +52,8 @@ class _AiterGemm(AiterFamily):
         return [
             self._candidate(name, log2)
             for name, kernel in self.kernels.items()
-            if name not in self.missing and (matches(name, space["kernelName"]) or kernel.id in space["kernelName"])
+            if name not in self.missing
+            and (matches(name, space["kernelName"]) or kernel.id in space["kernelName"])
             for log2 in map(int, space["splitK"])
             if (kernel.splits or not log2) and self.accepts(kernel, shape, 1 << log2)
         ]
@@ -113,7 +116,9 @@ class AiterCk(_AiterGemm):
     def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
         from tuner.aiter.gemm_ops import ck_gemm, quantise
 
-        run = partial(ck_gemm, kernel_id=self._kernel(candidate).id, log2_splits=candidate.integers()["splitK"])
+        run = partial(
+            ck_gemm, kernel_id=self._kernel(candidate).id, log2_splits=candidate.integers()["splitK"]
+        )
         return Launcher(run, (("triton",),), quantise)
 
     @cached_property

@@ -34,7 +34,9 @@ class AiterMoe(AiterFamily):
         key = (shape.model_dim, shape.inter_dim, str(space))
         if key not in self._pairs:
             self._pairs[key] = list(self._stage_pairs(shape, space))
-        block_m = 16 if shape.token < 2048 else 32 if shape.token < 16384 else 64  # aiter's choice on that path
+        block_m = (
+            16 if shape.token < 2048 else 32 if shape.token < 16384 else 64
+        )  # aiter's choice on that path
         splits = [int(s) for s in space["ksplit"] if int(s) > 1 and shape.model_dim % (256 * int(s)) == 0]
         return [*(self._candidate(block_m, s, CKTILE, CKTILE) for s in splits), *self._pairs[key]]
 
@@ -50,7 +52,7 @@ class AiterMoe(AiterFamily):
                 and kernel.block_m in space["block_m"]
                 and kernel.fits(shape.model_dim, shape.inter_dim)
                 and matches(kernel.name, space[f"kernelName{number}"])
-                and (kernel.kind == "ck" or "flydsl" in self.machine.versions)
+                and (kernel.kind == "ck" or self.machine.has_flydsl)
             ]
 
         for first, second in product(stage(1), stage(2)):
@@ -65,14 +67,10 @@ class AiterMoe(AiterFamily):
         return Candidate(self.name)
 
     def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
-        from tuner.aiter.moe_ops import TrialRow
-        from tuner.kernels.mxfp4 import RULES
+        from tuner.aiter.moe_ops import PinnedMoe
 
         assert isinstance(shape, MoeShape)
-        row = TrialRow(self.machine.device, shape, self.to_cells(candidate))
-        # Which quantiser runs before a stage depends on the release, the token count and the kernel.
-        likeliest_first = sorted(product(RULES, repeat=2), key=lambda rules: rules[0] != rules[1])
-        return Launcher(row, tuple(likeliest_first) if row.quantises else ((None, None),))
+        return PinnedMoe.with_row(self.machine.device, shape, self.to_cells(candidate)).launcher
 
     def to_cells(self, candidate: Candidate) -> dict[str, str]:
         return {key: str(value) for key, value in candidate.params}

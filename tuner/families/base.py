@@ -40,7 +40,7 @@ class Family(ABC):
     name: ClassVar[str]
     op: ClassVar[str]
     parameters: ClassVar[tuple[str, ...]]  # what its search space lists
-    compiles: ClassVar[bool] = False  # whether launching on meta tensors fills Triton's cache
+    compiles: ClassVar[bool] = False  # whether launching in a process without a GPU fills Triton's cache
     in_aiter: ClassVar[bool] = False  # whether a row in aiter's table makes aiter launch it
 
     def __init__(self, machine: Machine) -> None:
@@ -49,6 +49,11 @@ class Family(ABC):
     def unavailable(self) -> str | None:
         """Why the family cannot run on this machine."""
         return None
+
+    @property
+    def is_opt_in(self) -> bool:
+        """Whether it runs here only when asked for."""
+        return False
 
     def check_space(self, space: Space) -> None:
         """Raise ValueError for a value that can never work."""
@@ -68,6 +73,10 @@ class Family(ABC):
 
     def default(self, shape: Shape) -> Candidate | None:
         """What runs when no table has a row. Without parameters, it is a heuristic that no row can name."""
+        return None
+
+    def configured(self, shape: Shape) -> Candidate | None:
+        """What the family's own configuration files choose, if it has any."""
         return None
 
     def to_cells(self, candidate: Candidate) -> dict[str, str]:

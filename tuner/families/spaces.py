@@ -37,7 +37,7 @@ def _read(path: Path, families: Mapping[str, Family]) -> tuple[Family, Space]:
     document = tomli.loads(read_text(path))
     name = str(document.pop("family", path.stem))
     if name not in families:
-        raise ValueError(f"family {name!r} is not one of {', '.join(families)}; name it with family = \"...\"")
+        raise ValueError(f'family {name!r} is not one of {", ".join(families)}; name it with family = "..."')
     family = families[name]
     for section, values in document.items():
         if not isinstance(values, dict) or not section.startswith(("parameters", "gfx", "sm", "cpu")):

@@ -39,8 +39,7 @@ class TritonGemm(Family):
             Candidate.of(self.name, p)
             for p in grid(space)
             if limits.splits_exactly(shape.k, p["BLOCK_K"], p["SPLIT_K"])
-            # Partial sums that dwarf the output cost more than any split can gain.
-            and (p["SPLIT_K"] - 1) * shape.m * shape.n <= 2**24
+            and limits.partials_are_affordable(shape, p["SPLIT_K"])
             and limits.fits_registers(
                 self.machine.device, p["BLOCK_M"], p["BLOCK_N"], p["BLOCK_K"], p["num_warps"], p["DOT_SCALED"]
             )
@@ -72,5 +71,7 @@ class TritonGemm(Family):
         from tuner.kernels.quantise import quantise_activations
 
         config = GemmConfig(**candidate.integers())
-        quantise = None if config.FUSE_QUANT else partial(quantise_activations, scaled=bool(config.DOT_SCALED))
+        quantise = (
+            None if config.FUSE_QUANT else partial(quantise_activations, scaled=bool(config.DOT_SCALED))
+        )
         return Launcher(partial(gemm, config=config), (("triton",),), quantise)

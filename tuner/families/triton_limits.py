@@ -1,10 +1,11 @@
-"""What our two Triton families share about tiles."""
+"""What the Triton families share about tiles."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 
 from tuner.candidate import Value
 from tuner.machine import Device
+from tuner.shapes import GemmShape
 
 TILES_M = (16, 32, 64, 128, 256)
 TILES_N = (16, 32, 64, 128, 256, 512)
@@ -28,6 +29,11 @@ def splits_exactly(k: int, block_k: int, splits: int) -> bool:
     """Whether every split gets work. If not, the kernel runs as it would with fewer."""
     steps = -(-k // (block_k * splits))
     return (splits - 1) * steps * block_k < k
+
+
+def partials_are_affordable(shape: GemmShape, splits: int) -> bool:
+    """Beyond this, partial sums cost more than any split can gain."""
+    return (splits - 1) * shape.m * shape.n <= 2**24
 
 
 def fits_registers(device: Device, block_m: int, block_n: int, block_k: int, warps: int, scaled: int) -> bool:

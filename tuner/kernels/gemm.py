@@ -1,18 +1,18 @@
 """Our MXFP4 GEMM on aiter's preshuffled weights."""
 
-from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tuner.kernels.launch import INTERPRETED, launch
+from tuner.kernels.launch import INTERPRETED, Launch
 from tuner.kernels.tiles import multiply, split_k, to_bf16
 
 
-@dataclass(frozen=True)
-class GemmConfig:
+class GemmConfig(NamedTuple):
     BLOCK_M: int
     BLOCK_N: int
     BLOCK_K: int
@@ -70,24 +70,19 @@ def _sum_splits(
 ) -> None:
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     split = tl.arange(0, SPLITS).to(tl.int64)[:, None]
-    partials = tl.load(partials_ptr + split * size + offsets, mask=(split < splits) & (offsets < size), other=0)
+    partials = tl.load(
+        partials_ptr + split * size + offsets, mask=(split < splits) & (offsets < size), other=0
+    )
     tl.store(out_ptr + offsets, to_bf16(tl.sum(partials, axis=0), BACKEND), mask=offsets < size)
 
 
-def gemm(activations: Tensor | tuple[Tensor, Tensor], w: Tensor, w_scales: Tensor, config: GemmConfig) -> Tensor:
-    """bf16 [M, N] from shuffled uint8 weights [N, K/2] and their scales.
-
-    The activations are bf16 [M, K] with FUSE_QUANT, and else what `quantise_activations` made of them.
-    """
-    a, a_scales = activations if isinstance(activations, tuple) else (activations, activations)
-    m, n, k = a.shape[0], w.shape[0], 2 * w.shape[1]
+@lru_cache(maxsize=4096)
+def _plan(m: int, n: int, k: int, config: GemmConfig) -> tuple[int, Launch, Launch]:
     splits, steps = split_k(k, config.BLOCK_K, config.SPLIT_K)
-    out = torch.empty((m, n), dtype=torch.bfloat16, device=a.device)
-    partials = out if splits == 1 else torch.empty((splits, m, n), dtype=torch.float32, device=a.device)
-    launch(
+    product = Launch(
         _gemm,
         (triton.cdiv(m, config.BLOCK_M) * triton.cdiv(n, config.BLOCK_N), splits),
-        *(a, a_scales, w, w_scales, partials, m, n, k, steps),
+        *(m, n, k, steps),
         BLOCK_M=config.BLOCK_M,
         BLOCK_N=config.BLOCK_N,
         BLOCK_K=config.BLOCK_K,
@@ -97,8 +92,30 @@ def gemm(activations: Tensor | tuple[Tensor, Tensor], w: Tensor, w_scales: Tenso
         num_warps=config.num_warps,
         num_stages=config.num_stages,
     )
-    if splits > 1:
-        block = 8192 if INTERPRETED else 512
-        grid = (triton.cdiv(m * n, block),)
-        launch(_sum_splits, grid, partials, out, m * n, splits, BLOCK=block, SPLITS=triton.next_power_of_2(splits))
+    block, padded = 8192 if INTERPRETED else 512, triton.next_power_of_2(splits)
+    return (
+        splits,
+        product,
+        Launch(_sum_splits, (triton.cdiv(m * n, block),), m * n, splits, BLOCK=block, SPLITS=padded),
+    )
+
+
+def gemm(
+    activations: Tensor | tuple[Tensor, Tensor], w: Tensor, w_scales: Tensor, config: GemmConfig
+) -> Tensor:
+    """bf16 [M, N] from shuffled uint8 weights [N, K/2] and their scales.
+
+    The activations are bf16 [M, K] with FUSE_QUANT, and else what `quantise_activations` made of them.
+    """
+    a, a_scales = activations if isinstance(activations, tuple) else (activations, activations)
+    m, (n, half_k), device = a.shape[0], w.shape, a.device
+    splits, product, sum_splits = _plan(m, n, 2 * half_k, config)
+    out = torch.empty((m, n), dtype=torch.bfloat16, device=device)
+    if splits == 1:
+        product(a, a_scales, w, w_scales, out)
+    else:
+        # From torch's caching allocator: a workspace that we kept would be shared by threads and streams.
+        partials = torch.empty((splits, m, n), dtype=torch.float32, device=device)
+        product(a, a_scales, w, w_scales, partials)
+        sum_splits(partials, out)
     return out

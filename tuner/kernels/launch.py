@@ -1,22 +1,44 @@
-"""Starts a Triton kernel on a GPU or in the CPU interpreter, or only compiles it."""
+"""Starts a Triton kernel, on a GPU or in the CPU interpreter."""
 
+from collections.abc import Callable
+from functools import cache
+from threading import Lock
 from typing import Any
+from unittest.mock import patch
 
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.runtime.interpreter import InterpretedFunction
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+_interpreter = Lock()  # it keeps its state in globals
+_interpreted = cache(InterpretedFunction)
 
 
-def backend() -> str:
-    """ "cuda", "hip" or "cpu"."""
-    return "cpu" if INTERPRETED else str(triton.runtime.driver.active.get_current_target().backend)
+class Launch:
+    """A kernel with all its arguments but the tensors, which come first in its signature."""
 
+    def __init__(self, kernel: Any, grid: tuple[int, ...], *sizes: int, **options: Any) -> None:
+        backend = "cpu" if INTERPRETED else triton.runtime.driver.active.get_current_target().backend
+        self._kernel, self._grid, self._sizes = kernel, (*grid, 1, 1)[:3], sizes
+        self._options = {**options, "BACKEND": backend}
+        self._rest = (*sizes, *(self._options[name] for name in kernel.arg_names if name in self._options))
+        self._runners: dict[object, Callable[..., None]] = {}
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
-    """Tensors on the meta device compile the kernel into Triton's cache, and run nothing."""
-    if INTERPRETED:
-        # With a recent NumPy, Triton 3.6's interpreter cannot loop up to a run-time integer.
-        args = tuple(tl.constexpr(arg) if type(arg) is int else arg for arg in args)
-    kernel.run(first, *args, grid=grid, warmup=first.is_meta, BACKEND=backend(), **options)
+    def __call__(self, *tensors: Tensor) -> None:
+        # All that Triton specialises a tensor on. Knowing it, later calls skip Triton's own lookup.
+        key = (tensors[0].get_device(), *[(tensor.dtype, tensor.data_ptr() % 16) for tensor in tensors])
+        if runner := self._runners.get(key):
+            runner(*tensors, *self._rest)
+        elif INTERPRETED:
+            self._interpret(tensors)
+        elif compiled := self._kernel[self._grid](*tensors, *self._sizes, **self._options):
+            self._runners[key] = compiled[self._grid]
+
+    def _interpret(self, tensors: tuple[Tensor, ...]) -> None:
+        # Where Triton was imported before we chose the interpreter, tl.sum and its kind expect the compiler.
+        library = patch.object(triton.JITFunction, "__call__", lambda f, *a, **k: _interpreted(f.fn)(*a, **k))
+        with _interpreter, library:
+            # With a recent NumPy, Triton 3.6's interpreter cannot loop up to a run-time integer.
+            self._kernel[self._grid](*tensors, *map(tl.constexpr, self._sizes), **self._options)

@@ -1,5 +1,6 @@
 """Groups routed tokens into blocks of one expert each, without the host learning any count."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tuner.kernels.launch import launch
+from tuner.kernels.launch import Launch
 
 
 class Blocks(NamedTuple):
@@ -59,14 +60,23 @@ def _place(
     tl.store(used_ptr, used, mask=expert == tl.num_programs(0) - 1)
 
 
+def most_blocks(total: int, experts: int, block_m: int) -> int:
+    return min(total, total // block_m + experts)
+
+
+@lru_cache(maxsize=4096)
+def _plan(total: int, experts: int, block_m: int) -> tuple[Launch, Launch]:
+    place = Launch(_place, (experts,), total, block_m, EXPERTS=triton.next_power_of_2(experts), CHUNK=1024)
+    return Launch(_count, (experts,), total, CHUNK=1024), place
+
+
 def sort_into_blocks(topk_ids: Tensor, experts: int, block_m: int) -> Blocks:
-    total = topk_ids.numel()
-    most = min(total, total // block_m + experts)
+    most = most_blocks(topk_ids.numel(), experts, block_m)
     counts, *blocks = (
         torch.empty(size, dtype=torch.int32, device=topk_ids.device)
         for size in ((experts,), (most, block_m), (most,), (1,))
     )
-    launch(_count, (experts,), topk_ids, counts, total, CHUNK=1024)
-    padded = triton.next_power_of_2(experts)
-    launch(_place, (experts,), topk_ids, counts, *blocks, total, block_m, EXPERTS=padded, CHUNK=1024)
+    count, place = _plan(topk_ids.numel(), experts, block_m)
+    count(topk_ids, counts)
+    place(topk_ids, counts, *blocks)
     return Blocks(*blocks)

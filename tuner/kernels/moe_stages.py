@@ -62,7 +62,9 @@ def gate_up(
         tl.store(ptrs + inter_dim, up, mask=mask)
     else:
         x = _activate(gate, up, columns < inter_used, BACKEND)
-        store_activations(x, out_ptr, out_scales_ptr, slots, slots >= 0, first, inter_dim, SCALED, BACKEND)
+        store_activations(
+            x, out_ptr, out_scales_ptr, slots, slots >= 0, first, inter_dim, SCALED, True, BACKEND
+        )
 
 
 @triton.jit(do_not_specialize=["total", "splits"])
@@ -88,7 +90,9 @@ def finish_gate_up(
         gate += tl.load(ptrs, mask=mask, other=0)
         up += tl.load(ptrs + inter_dim, mask=mask, other=0)
     x = _activate(gate, up, columns < inter_used, BACKEND)
-    store_activations(x, out_ptr, out_scales_ptr, slots, slots < total, first, inter_dim, SCALED, BACKEND)
+    store_activations(
+        x, out_ptr, out_scales_ptr, slots, slots < total, first, inter_dim, SCALED, True, BACKEND
+    )
 
 
 @triton.jit(do_not_specialize=["steps"])
@@ -147,7 +151,9 @@ def weighted_sum(
         slots = rows * TOPK + choice
         ids = tl.load(ids_ptr + slots, mask=rows < tokens, other=-1)
         routed = (ids >= 0) & (ids < experts)  # servers mark unused slots with an id out of range
-        output = tl.load(outputs_ptr + slots * model_dim + columns, mask=routed & (columns < model_used), other=0)
+        output = tl.load(
+            outputs_ptr + slots * model_dim + columns, mask=routed & (columns < model_used), other=0
+        )
         acc += widen(output, BACKEND) * widen(tl.load(weights_ptr + slots, mask=routed, other=0), BACKEND)
     mask = (rows < tokens) & (columns < model_dim)
     tl.store(out_ptr + rows * model_dim + columns, to_bf16(acc, BACKEND), mask=mask)

@@ -1,11 +1,13 @@
 """Quantises activations in one launch."""
 
+from functools import lru_cache
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tuner.kernels.launch import INTERPRETED, launch
+from tuner.kernels.launch import INTERPRETED, Launch
 from tuner.kernels.mxfp4 import shuffled_scale_shape
 from tuner.kernels.tiles import store_activations, widen
 
@@ -20,6 +22,7 @@ def _quantise(
     width: tl.tensor,
     BLOCK_M: tl.constexpr,
     SCALED: tl.constexpr,
+    SHUFFLED: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -27,28 +30,41 @@ def _quantise(
     columns = k0 + tl.arange(0, 256)
     mask = (rows < M)[:, None] & (columns < width)[None, :]
     x = tl.load(x_ptr + rows.to(tl.int64)[:, None] * K + columns[None, :], mask=mask, other=0)
-    store_activations(widen(x, BACKEND), values_ptr, scales_ptr, rows, rows < M, k0, K, SCALED, BACKEND)
+    store_activations(
+        widen(x, BACKEND), values_ptr, scales_ptr, rows, rows < M, k0, K, SCALED, SHUFFLED, BACKEND
+    )
 
 
-def activation_buffers(rows: int, k: int, device: torch.device, scaled: bool) -> tuple[Tensor, Tensor]:
+def activation_buffers(
+    rows: int, k: int, device: torch.device, scaled: bool, shuffled: bool = True
+) -> tuple[Tensor, Tensor]:
     """Room for what `store_activations` writes. Decoded values carry their scales in them."""
     if not scaled:
         values = torch.empty((rows, k), dtype=torch.bfloat16, device=device)
         return values, values
     return (
         torch.empty((rows, k // 2), dtype=torch.uint8, device=device),
-        torch.empty(shuffled_scale_shape(rows, k), dtype=torch.uint8, device=device),
+        torch.empty(
+            shuffled_scale_shape(rows, k) if shuffled else (rows, k // 32), dtype=torch.uint8, device=device
+        ),
     )
 
 
-def quantise_activations(x: Tensor, scaled: bool = True, pad: int = 0) -> tuple[Tensor, Tensor]:
-    """Contiguous [M, K] floats to MXFP4 bytes [M, K/2] and shuffled scales, by aiter's Triton rule.
+@lru_cache(maxsize=4096)
+def _plan(m: int, k: int, scaled: bool, shuffled: bool, pad: int) -> Launch:
+    block_m = 64 if INTERPRETED else 4 if m <= 1024 else 32
+    grid = (triton.cdiv(m, block_m), triton.cdiv(k, 256))
+    return Launch(_quantise, grid, m, k, k - pad, BLOCK_M=block_m, SCALED=scaled, SHUFFLED=shuffled)
+
+
+def quantise_activations(
+    x: Tensor, scaled: bool = True, shuffled: bool = True, pad: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Contiguous [M, K] floats to MXFP4 bytes [M, K/2] and their scales, by aiter's Triton rule.
 
     The last `pad` columns count as zero.
     """
     m, k = x.shape
-    values, scales = activation_buffers(m, k, x.device, scaled)
-    block_m = 64 if INTERPRETED else 4 if m <= 1024 else 32
-    grid = (triton.cdiv(m, block_m), triton.cdiv(k, 256))
-    launch(_quantise, grid, x, values, scales, m, k, k - pad, BLOCK_M=block_m, SCALED=scaled)
+    values, scales = activation_buffers(m, k, x.device, scaled, shuffled)
+    _plan(m, k, scaled, shuffled, pad)(x, values, scales)
     return values, scales

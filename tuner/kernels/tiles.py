@@ -87,6 +87,7 @@ def store_activations(
     k0: tl.tensor,
     K: tl.tensor,
     SCALED: tl.constexpr,
+    SHUFFLED: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
     """Quantise float32 `x` into columns from `k0` of a matrix K wide, in the form that `multiply` reads."""
@@ -96,18 +97,24 @@ def store_activations(
         columns = k0 // 2 + tl.arange(0, WIDTH // 2)
         mask = valid[:, None] & (columns < K // 2)[None, :]
         tl.store(values_ptr + rows.to(tl.int64)[:, None] * (K // 2) + columns[None, :], packed, mask=mask)
-        # The scales' padding is written too: aiter's ASM kernels read it.
         blocks = k0 // 32 + tl.arange(0, WIDTH // 32)
-        mask = valid[:, None] & (blocks < (K + 255) // 256 * 8)[None, :]
-        tl.store(scales_ptr + scale_offsets(rows, blocks, K), scales, mask=mask)
+        if SHUFFLED:  # the padding is written too: aiter's ASM kernels read it
+            offsets, width = scale_offsets(rows, blocks, K), (K + 255) // 256 * 8
+        else:
+            offsets, width = rows[:, None] * (K // 32) + blocks[None, :], K // 32
+        tl.store(scales_ptr + offsets, scales, mask=valid[:, None] & (blocks < width)[None, :])
     else:
         columns = k0 + tl.arange(0, WIDTH)
         mask = valid[:, None] & (columns < K)[None, :]
-        tl.store(values_ptr + rows.to(tl.int64)[:, None] * K + columns[None, :], round_tile(x, BACKEND), mask=mask)
+        tl.store(
+            values_ptr + rows.to(tl.int64)[:, None] * K + columns[None, :], round_tile(x, BACKEND), mask=mask
+        )
 
 
 @triton.jit
-def _decode_pair(words: tl.tensor, scale: tl.tensor, NIBBLE: tl.constexpr, BACKEND: tl.constexpr) -> tl.tensor:
+def _decode_pair(
+    words: tl.tensor, scale: tl.tensor, NIBBLE: tl.constexpr, BACKEND: tl.constexpr
+) -> tl.tensor:
     """Nibbles NIBBLE and NIBBLE + 4 of each word, scaled, along a new last dimension."""
     # Placed so, an E2M1 code is a bf16 that is 2**126 times too small. The multiplication copies each
     # nibble to both the magnitude's place and the sign's.

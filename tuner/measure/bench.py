@@ -77,7 +77,9 @@ class Bench:
                 alone[index] = len(ops)
                 ops.append([partial(launcher.run, quantised, *args[1:]) for args in copies])
         clocks = clocks_for(ops, self._device)
-        samples = self._sample(clocks, _FIRST_SAMPLES if self._device.kind == "cpu" else 2 * self._settings.iters + 1)
+        samples = self._sample(
+            clocks, _FIRST_SAMPLES if self._device.kind == "cpu" else 2 * self._settings.iters + 1
+        )
         return [
             Measured(
                 samples[index],
@@ -115,7 +117,11 @@ class Bench:
         """The arguments over and over, each time with weights at another address, so every call finds them cold."""
         case = self.case(shape)
         size = sum(case.args[index].nbytes for index in case.WEIGHTS)
-        count = 1 if self._device.kind == "cpu" else min(_MOST_COPIES, _COPIES_BYTES // size, _COPIES_FLOPS // shape.flops)
+        count = (
+            1
+            if self._device.kind == "cpu"
+            else min(_MOST_COPIES, _COPIES_BYTES // size, _COPIES_FLOPS // shape.flops)
+        )
         copies = (
             tuple(arg.clone() if index in case.WEIGHTS else arg for index, arg in enumerate(case.args))
             for _ in range(int(count) - 1)

@@ -35,7 +35,9 @@ class Draw:
     def shifts(self, k: int) -> Tensor:
         """The power of two by which each block of a dimension `k` long is raised in the activations."""
         span = _SPAN * self.wide
-        return torch.randint(-span, span + 1, (k // mxfp4.BLOCK,), generator=self.generator(0), device=self.device)
+        return torch.randint(
+            -span, span + 1, (k // mxfp4.BLOCK,), generator=self.generator(0), device=self.device
+        )
 
     def activations(self, rows: int, k: int) -> Tensor:
         generator = self.generator(1)
@@ -43,7 +45,9 @@ class Draw:
         exponents = self.shifts(k) + self._jitter(x.shape[:2], generator)
         return (x * torch.exp2(exponents)[..., None]).flatten(1).bfloat16()
 
-    def weights(self, stream: int, rows: int, k: int, std: float, row_shifts: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def weights(
+        self, stream: int, rows: int, k: int, std: float, row_shifts: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Shuffled values [rows, k/2] and scales. Shapes that differ only in batch size share them."""
         key = (self.seed, self.device, stream, rows, k, std)
         values, scales = _weights.get((*key, "values")), _weights.get((*key, "scales", self.wide))
@@ -62,12 +66,21 @@ class Draw:
         scales = torch.empty((rows, k // mxfp4.BLOCK), dtype=torch.uint8, device=self.device)
         step = rows_per_chunk(k)
         for part, part_scales in zip(values.split(step), scales.split(step), strict=True):
-            packed, part_scales[:] = mxfp4.quantise(std * torch.randn((len(part), k), generator=generator, device=self.device))
+            packed, part_scales[:] = mxfp4.quantise(
+                std * torch.randn((len(part), k), generator=generator, device=self.device)
+            )
             part[:] = mxfp4.shuffle_weights(packed)
         return values, scales
 
     def _jitter(self, size: torch.Size, generator: torch.Generator) -> Tensor:
-        return torch.randint(-int(self.wide), int(self.wide) + 1, size, generator=generator, device=self.device, dtype=torch.int16)
+        return torch.randint(
+            -int(self.wide),
+            int(self.wide) + 1,
+            size,
+            generator=generator,
+            device=self.device,
+            dtype=torch.int16,
+        )
 
     def routing(self, shape: MoeShape, settings: Settings) -> tuple[Tensor, Tensor]:
         """Softmax top-k weights and ids, then the shared experts, which come last and have weight 1."""

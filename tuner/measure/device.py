@@ -5,19 +5,18 @@ from importlib import import_module
 import psutil
 import torch
 
-from tuner import __version__
-from tuner.aiter.inspection import inspect_aiter
 from tuner.aiter.tree import AiterTree
-from tuner.machine import Device, Machine
+from tuner.machine import Device, Machine, cpu_device
+from tuner.versions import installed_versions
 
 # torch reports only the L2 of these GPUs, and the Infinity Cache sits behind it.
 _LAST_LEVEL_CACHE = {"gfx942": 256 * 2**20, "gfx950": 256 * 2**20}
 
 
-def detect_device(index: int | None = None) -> Device:
+def detect_device() -> Device:
     if not torch.cuda.is_available():
-        return Device("cpu", 1, "Triton's CPU interpreter", "cpu", psutil.virtual_memory().total)
-    gpu = torch.cuda.get_device_properties(index)
+        return cpu_device(psutil.virtual_memory().total)
+    gpu = torch.cuda.get_device_properties()
     gfx = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
     cache = _LAST_LEVEL_CACHE.get(gfx, gpu.L2_cache_size)
     return Device(gfx, gpu.multi_processor_count, gpu.name, "cuda", gpu.total_memory, cache, gpu.warp_size)
@@ -25,16 +24,11 @@ def detect_device(index: int | None = None) -> Device:
 
 def describe_machine() -> Machine:
     import_module("tuner.kernels")  # has to come before anything else imports Triton
-    device = detect_device()
-    versions = {
-        "aiter-tuner": __version__,
-        "torch": str(torch.__version__),
-        "triton": import_module("triton").__version__,
-        "rocm": torch.version.hip,
-        "cuda": torch.version.cuda,
-    }
-    tree, fault = AiterTree.installed(), ""
+    device, tree = detect_device(), AiterTree.installed()
+    fault, has_flydsl = "", False
     if tree and device.gfx == "gfx950":
-        found, fault = inspect_aiter(tree)
-        versions |= found
-    return Machine(device, {name: version for name, version in versions.items() if version}, tree, fault)
+        try:
+            has_flydsl = import_module("tuner.aiter.moe_ops").has_flydsl()
+        except Exception as error:
+            fault = f"aiter does not import: {type(error).__name__}: {error}"
+    return Machine(device, installed_versions(tree), tree, fault, has_flydsl)

@@ -24,7 +24,9 @@ class GemmCase(Case[Product]):
     WEIGHTS = range(1, 3)
 
     def __init__(self, shape: GemmShape, draw: Draw, settings: Settings) -> None:
-        super().__init__((draw.activations(shape.m, shape.k), *draw.weights(8, shape.n, shape.k, 1.0)), (shape.m, shape.n))
+        super().__init__(
+            (draw.activations(shape.m, shape.k), *draw.weights(8, shape.n, shape.k, 1.0)), (shape.m, shape.n)
+        )
         # aiter's measure has an absolute tolerance, so it means something only on its own kind of data.
         self._max_err_ratio = 1.0 if draw.wide else settings.err_ratio
 

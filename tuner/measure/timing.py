@@ -30,7 +30,8 @@ def capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, Any]:
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        out = calls[0]()
+        for call in calls:  # what a launcher sets up once must not get into the graph
+            out = call()
         stream.synchronize()
         try:
             graph.capture_begin()
@@ -98,9 +99,13 @@ class ProfilerClock:
             for call in self._calls:
                 call()
             torch.cuda.synchronize()
-        total = sum(event.device_time for event in profile.events() or () if event.device_type == DeviceType.CUDA)
+        total = sum(
+            event.device_time for event in profile.events() or () if event.device_type == DeviceType.CUDA
+        )
         if not total:
-            raise RuntimeError("the op cannot be captured in a graph, and the profiler saw none of its kernels")
+            raise RuntimeError(
+                "the op cannot be captured in a graph, and the profiler saw none of its kernels"
+            )
         return lambda: float(total / len(self._calls))
 
 

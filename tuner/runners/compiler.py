@@ -20,9 +20,13 @@ from tuner.shapes import GemmShape, Shape
 def aim_at(device: Device) -> None:
     """Make Triton compile for `device`, present or not."""
     is_amd = device.gfx.startswith("gfx")
-    target = GPUTarget("hip" if is_amd else "cuda", device.gfx if is_amd else int(device.gfx[2:]), device.warp_size)
+    target = GPUTarget(
+        "hip" if is_amd else "cuda", device.gfx if is_amd else int(device.gfx[2:]), device.warp_size
+    )
     triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
+        SimpleNamespace(
+            get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+        )
     )
 
 

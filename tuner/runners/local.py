@@ -22,7 +22,12 @@ from tuner.shapes import Shape
 
 DEFAULT_TIMEOUT_S = 120.0
 _MOST_COMPILERS = 64  # each holds torch and Triton in memory
-_NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
+_NO_GPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "0",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 def _station(*args: Any) -> object:
@@ -85,7 +90,9 @@ class LocalRunner:
 
         cores = 0 if machine.device.kind == "cpu" else min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)
         compiler = partial(_compiler, family_types, machine)
-        self._compilers = Pool([Worker(compiler, _NO_GPU, self._cancelled) for _ in range(cores)], self._cancelled)
+        self._compilers = Pool(
+            [Worker(compiler, _NO_GPU, self._cancelled) for _ in range(cores)], self._cancelled
+        )
         self.slots = cores + 1
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None = None) -> Outcome:

@@ -27,7 +27,9 @@ class Encoding:
             for name, values in sorted(seen.items())
         }
         self.distributions: dict[str, BaseDistribution] = {
-            name: CategoricalDistribution(choices) if len(choices) <= _MOST_CHOICES else IntDistribution(0, len(choices) - 1)
+            name: CategoricalDistribution(choices)
+            if len(choices) <= _MOST_CHOICES
+            else IntDistribution(0, len(choices) - 1)
             for name, choices in self._choices.items()
         }
 
@@ -43,4 +45,6 @@ class Encoding:
             name: params[name] if len(choices) <= _MOST_CHOICES else choices[params[name]]
             for name, choices in self._choices.items()
         }
-        return Candidate.of(values.pop("family"), {name: value for name, value in values.items() if value is not None})
+        return Candidate.of(
+            values.pop("family"), {name: value for name, value in values.items() if value is not None}
+        )

@@ -33,20 +33,26 @@ class Journal:
         if not version.exists():
             write_text(version, f"{FORMAT_VERSION}\n")
         if (found := read_text(version).strip()) != str(FORMAT_VERSION):
-            raise InputError(f"{version}: state format {found[:20]} is from a newer aiter-tuner; upgrade, or use another --out")
+            raise InputError(
+                f"{version}: state format {found[:20]} is from a newer aiter-tuner; upgrade, or use another --out"
+            )
         if log.exists():
             # A killed run or a full disk can leave half a line, which the next write would run into.
             os.truncate(log, log.read_bytes().rfind(b"\n") + 1)
         try:
             self._storage = JournalStorage(JournalFileBackend(str(log), _NoLock()))  # type: ignore[arg-type]
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{log}: damaged ({error}); move it away to tune afresh, the tables are kept") from None
+            raise InputError(
+                f"{log}: damaged ({error}); move it away to tune afresh, the tables are kept"
+            ) from None
         self._studies = {study.study_name: study for study in self._storage.get_all_studies()}
 
     def open(self, name: str) -> "StoredStudy":
         if stored := self._studies.get(name):
             return StoredStudy(self._storage, stored._study_id)
-        return StoredStudy(self._storage, self._storage.create_new_study([optuna.study.StudyDirection.MINIMIZE], name))
+        return StoredStudy(
+            self._storage, self._storage.create_new_study([optuna.study.StudyDirection.MINIMIZE], name)
+        )
 
 
 class StoredStudy:

@@ -9,7 +9,9 @@ from tuner.runners import Runner
 from tuner.search.study import ShapeStudy
 
 
-def search(studies: Sequence[ShapeStudy], runner: Runner, on_trial: Callable[[], None] = lambda: None) -> None:
+def search(
+    studies: Sequence[ShapeStudy], runner: Runner, on_trial: Callable[[], None] = lambda: None
+) -> None:
     """The studies take turns, so that each can use what the others have found."""
     flying: dict[Future[Outcome], tuple[ShapeStudy, Candidate]] = {}
     with ThreadPoolExecutor(runner.slots) as threads:
@@ -17,7 +19,10 @@ def search(studies: Sequence[ShapeStudy], runner: Runner, on_trial: Callable[[],
             while True:
                 while len(flying) < runner.slots and (study := _next_study(studies)):
                     candidate = study.ask()
-                    flying[threads.submit(runner.run, study.shape, candidate, study.best_us)] = study, candidate
+                    flying[threads.submit(runner.run, study.shape, candidate, study.best_us)] = (
+                        study,
+                        candidate,
+                    )
                 if not flying:
                     return
                 for future in wait(flying, return_when=FIRST_COMPLETED).done:
@@ -30,4 +35,6 @@ def search(studies: Sequence[ShapeStudy], runner: Runner, on_trial: Callable[[],
 
 
 def _next_study(studies: Sequence[ShapeStudy]) -> ShapeStudy | None:
-    return min((study for study in studies if study.remaining > 0), key=lambda study: study.asked, default=None)
+    return min(
+        (study for study in studies if study.remaining > 0), key=lambda study: study.asked, default=None
+    )

@@ -37,7 +37,9 @@ class Verdict:
         return outcome if isinstance(outcome, Measured) else None
 
 
-def final_race(study: ShapeStudy, runner: Runner, holders: Holders, fits_table: Callable[[Candidate], bool]) -> Verdict:
+def final_race(
+    study: ShapeStudy, runner: Runner, holders: Holders, fits_table: Callable[[Candidate], bool]
+) -> Verdict:
     """A race that these trials and holders have been through already is not run again."""
     stored = study.stored and study.stored.get("race")
     if stored and stored["trials"] == len(study.outcomes):
@@ -50,7 +52,9 @@ def final_race(study: ShapeStudy, runner: Runner, holders: Holders, fits_table: 
     def is_sound(candidate: Candidate) -> bool:
         if candidate not in results:
             outcome = study.outcomes.get(candidate) or runner.run(study.shape, candidate)
-            results[candidate] = (isinstance(outcome, Measured) and runner.audit(study.shape, candidate)) or outcome
+            results[candidate] = (
+                isinstance(outcome, Measured) and runner.audit(study.shape, candidate)
+            ) or outcome
         return isinstance(results[candidate], Measured)
 
     ranking = study.ranking()
@@ -67,7 +71,9 @@ def final_race(study: ShapeStudy, runner: Runner, holders: Holders, fits_table: 
     return verdict
 
 
-def _finalists(ranking: Iterable[tuple[Candidate, Measured]], is_sound: Callable[[Candidate], bool]) -> list[Candidate]:
+def _finalists(
+    ranking: Iterable[tuple[Candidate, Measured]], is_sound: Callable[[Candidate], bool]
+) -> list[Candidate]:
     finalists: list[Candidate] = []
     reach = float("inf")
     for candidate, measured in ranking:
@@ -85,13 +91,17 @@ def _race(study: ShapeStudy, runner: Runner, entrants: list[Candidate]) -> dict[
         return dict(zip(entrants, times, strict=True))
     # One of them fails only now and then. Run each alone to find it, and race the others.
     alone = {candidate: runner.race(study.shape, [candidate]) for candidate in entrants}
-    culprits: dict[Candidate, Outcome] = {c: failure for c, failure in alone.items() if isinstance(failure, Failed)}
+    culprits: dict[Candidate, Outcome] = {
+        c: failure for c, failure in alone.items() if isinstance(failure, Failed)
+    }
     if not culprits:
         return dict.fromkeys(entrants, Failed(times.fault, f"in the final race: {times.detail}"))
     return culprits | _race(study, runner, [candidate for candidate in entrants if candidate not in culprits])
 
 
-def _decide(results: dict[Candidate, Outcome], holders: Holders, fits_table: Callable[[Candidate], bool]) -> Verdict:
+def _decide(
+    results: dict[Candidate, Outcome], holders: Holders, fits_table: Callable[[Candidate], bool]
+) -> Verdict:
     times = {candidate: outcome for candidate, outcome in results.items() if isinstance(outcome, Measured)}
 
     def challenge(holder: Candidate | None, challengers: Iterable[Candidate]) -> Candidate | None:

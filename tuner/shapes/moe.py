@@ -8,8 +8,7 @@ _SIZES = ("token", "model_dim", "inter_dim", "expert", "topk")
 _TYPES = ("act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type")
 _FLAGS = ("use_g1u1", "doweight_stage1")
 _SPELLING = {
-    name.lower(): name
-    for name in ("ActivationType.Silu", "torch.bfloat16", FP4, "QuantType.per_1x32")
+    name.lower(): name for name in ("ActivationType.Silu", "torch.bfloat16", FP4, "QuantType.per_1x32")
 }
 
 
@@ -44,14 +43,16 @@ class MoeShape:
             values[column] = _SPELLING.get(cells[column].lower(), cells[column])
         for column in cells.keys() & _FLAGS:
             word = cells[column].lower()
-            values[column] = int(word == "true") if word in ("true", "false") else whole_number(cells, column, 0)
+            values[column] = (
+                int(word == "true") if word in ("true", "false") else whole_number(cells, column, 0)
+            )
         return cls(**values)  # type: ignore[arg-type]
 
     def cells(self) -> dict[str, str]:
         return {column: str(getattr(self, column)) for column in self.COLUMNS}
 
     def __str__(self) -> str:
-        return f"moe {self.token}x{self.model_dim}x{self.inter_dim} {self.topk}/{self.expert}"
+        return "x".join(str(getattr(self, size)) for size in _SIZES)
 
     @property
     def batch(self) -> int:

@@ -47,6 +47,8 @@ def _read_csv(path: Path, reading: Reading) -> None:
         try:
             if record.fault:
                 raise ValueError(record.fault)
-            reading.requests.append(Request((MoeShape if is_moe else GemmShape).from_cells(record.cells), origin))
+            reading.requests.append(
+                Request((MoeShape if is_moe else GemmShape).from_cells(record.cells), origin)
+            )
         except ValueError as error:
             reading.refusals.append(Refusal(origin, str(error)))
