@@ -39,6 +39,14 @@ class Machine:
     aiter_fault: str = ""  # why an installed aiter does not import
     has_flydsl: bool = False  # whether aiter can use the installed one
 
+    def measures_like(self, other: "Machine") -> bool:
+        """Whether figures from the two may be pooled. Where aiter lies, and the size of memory, do not count."""
+        return (str(self.device), self.versions, self.has_flydsl) == (
+            str(other.device),
+            other.versions,
+            other.has_flydsl,
+        )
+
     @property
     def pad_tokens(self) -> PadTokens:
         return self.aiter.pad_tokens if self.aiter else pad_tokens

@@ -8,6 +8,7 @@ import aiter
 import torch
 from torch import Tensor
 
+from tuner.families.base import Launcher
 from tuner.kernels.derived import Derived
 from tuner.kernels.quantise import quantise_activations
 
@@ -55,6 +56,9 @@ def public_gemm(a: Quantised, b: Tensor, b_scale: Tensor) -> Tensor:
     """Whatever aiter's active table chooses."""
     out: Tensor = aiter.gemm_a4w4(*_operands(a, b, b_scale), dtype=torch.bfloat16, bpreshuffle=True)
     return out
+
+
+PUBLIC = Launcher(public_gemm, (("triton",),), quantise)
 
 
 def launched(a: Quantised, b: Tensor, b_scale: Tensor) -> dict[str, str]:

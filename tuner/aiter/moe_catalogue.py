@@ -12,6 +12,7 @@ from tuner.tables.table import Row
 
 # Stands for both kernels of the ksplit path, where aiter ignores the names but fails on blank ones.
 CKTILE = "cktile"
+FLYDSL_OFF = {"AITER_FLYDSL_FORCE": "0"}
 _CK = "csrc/ck_gemm_moe_2stages_codegen/gemm_moe_ck2stages_common.py"
 _FLYDSL = "aiter/ops/flydsl/moe_kernels.py"
 _MXMOE = "aiter/ops/flydsl/mxfp4_gemm{stage}_kernels.py"

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tuner.aiter.caches import forget_tables
 from tuner.aiter.gemm_ops import as_scales, as_weights
-from tuner.aiter.moe_catalogue import CKTILE
+from tuner.aiter.moe_catalogue import CKTILE, FLYDSL_OFF
 from tuner.families.base import Launcher, Unsupported
 from tuner.kernels.mxfp4 import RULES
 from tuner.machine import Device
@@ -51,6 +51,10 @@ def public_moe(
         hidden_pad=hidden_pad,
         intermediate_pad=intermediate_pad,
     )
+
+
+# Which quantiser runs before a stage depends on the release, the token count and the kernel.
+PUBLIC = Launcher(public_moe, tuple(sorted(product(RULES, repeat=2), key=lambda rules: rules[0] != rules[1])))
 
 
 def fused_moe(*args: Any, **options: Any) -> Tensor:
@@ -131,7 +135,7 @@ class PinnedMoe:
         """Under a table that holds this one row, or no row if `cells` is empty."""
         key = Key(device.gfx, device.cu_num, shape)
         table = Table(MOE, (Row(key, {**key.cells(), **cells}),) if cells else ())
-        pinned = cls(shape, table.render(), {"AITER_FLYDSL_FORCE": "0"} if cells else {})
+        pinned = cls(shape, table.render(), FLYDSL_OFF if cells else {})
         if cells and not pinned.launched.obeys(cells):
             raise Unsupported(f"aiter ran {pinned.launched} instead")
         return pinned
@@ -143,9 +147,7 @@ class PinnedMoe:
 
     @property
     def launcher(self) -> Launcher:
-        # Which quantiser runs before a stage depends on the release, the token count and the kernel.
-        likeliest_first = sorted(product(RULES, repeat=2), key=lambda rules: rules[0] != rules[1])
-        return Launcher(self, tuple(likeliest_first) if self.launched.ksplit <= 1 else ((None, None),))
+        return Launcher(self, PUBLIC.arithmetics if self.launched.ksplit <= 1 else ((None, None),))
 
     def _activate(self) -> Launched:
         for variable in _INTERFERING:

@@ -98,7 +98,7 @@ class AiterTriton(AiterFamily):
         config = self.triton_op.installed_config(self.tree, shape)
         if (
             not config
-            or config.keys() < set(KEYS)
+            or set(KEYS) - config.keys()
             or self.is_opt_in
             or (self.triton_op.preshuffled and shape.k % 256)
         ):

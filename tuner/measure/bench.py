@@ -41,12 +41,14 @@ class Bench:
         self._device = machine.device
         self._cases: OrderedDict[tuple[Shape, bool], Case[Any]] = OrderedDict()
 
-    def trial(self, shape: Shape, launcher: Launcher, best_us: float | None = None) -> Measured:
-        """Raises Wrong or Trespass."""
-        plain = self.case(shape)
-        accuracy = _check(plain, launcher, NAN_BYTE, "on Gaussian data")
+    def check(self, shape: Shape, launcher: Launcher) -> Accuracy:
+        """Raises Wrong or Trespass, as all that follow do."""
+        accuracy = _check(self.case(shape), launcher, NAN_BYTE, "on Gaussian data")
         _check(self.case(shape, wide=True), launcher, DIRTY_BYTE, "with wide block scales and dirty buffers")
+        return accuracy
 
+    def trial(self, shape: Shape, launcher: Launcher, best_us: float | None = None) -> Measured:
+        accuracy = self.check(shape, launcher)
         (clock,) = clocks = clocks_for([self.cold_calls(shape, launcher)], self._device)
         (samples,) = self._sample(clocks, min(_FIRST_SAMPLES, self._settings.iters))
         if self._device.kind != "cpu" and not (best_us and min(samples) > _CLEARLY_LOST * best_us):
@@ -54,7 +56,7 @@ class Bench:
         return Measured(samples, accuracy.rel_err or 0.0, accuracy.err_ratio, timer=clock.name)
 
     def audit(self, shape: Shape, launcher: Launcher) -> None:
-        """The further checks that a winner has to pass. Raises Wrong or Trespass."""
+        """The further checks that a winner has to pass."""
         case = self._build(shape, Draw(self._settings.seed + 1, False, self._device.kind))
         _check(case, launcher, DIRTY_BYTE, "on another seed")
         if self._device.kind != "cpu":
@@ -64,15 +66,15 @@ class Bench:
             served = self._build(shape.with_batch(batch), Draw(self._settings.seed, False, self._device.kind))
             _check(served, launcher, NAN_BYTE, f"at batch size {batch}, which this row serves too")
 
-    def race(self, shape: Shape, launchers: Sequence[Launcher]) -> list[Measured]:
-        """Times them in turns. Those that quantise in a launch of its own are also timed without it."""
+    def race(self, shape: Shape, launchers: Sequence[Launcher], parts: bool = True) -> list[Measured]:
+        """Times them in turns. With `parts`, those that quantise in a launch of its own are also timed without it."""
         case = self.case(shape)
-        accuracies = [_check(case, launcher, NAN_BYTE, "in the final race") for launcher in launchers]
+        accuracies = [_check(case, launcher, NAN_BYTE, "on Gaussian data") for launcher in launchers]
         copies = self._copies(shape)
         ops: list[list[Call]] = [[partial(launcher, *args) for args in copies] for launcher in launchers]
         alone = {}
         for index, launcher in enumerate(launchers):
-            if launcher.quantise:
+            if parts and launcher.quantise:
                 quantised = launcher.quantise(case.args[0])
                 alone[index] = len(ops)
                 ops.append([partial(launcher.run, quantised, *args[1:]) for args in copies])

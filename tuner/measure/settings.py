@@ -17,3 +17,4 @@ class Settings:
     err_ratio: float = 0.05
     warmup: int = 1
     iters: int = 15
+    timeout_s: float = 120.0

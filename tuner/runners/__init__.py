@@ -1,13 +1,16 @@
 """Where a trial runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Protocol
 
 from tuner.candidate import Candidate
+from tuner.deploy.proof import Proof
 from tuner.families.base import Family
 from tuner.machine import Machine
 from tuner.outcomes import Failed, Measured, Outcome
 from tuner.shapes import Shape
+from tuner.tables.table import Key
 
 
 class Runner(Protocol):
@@ -27,7 +30,12 @@ class Runner(Protocol):
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed:
         """Time the candidates in turns on one device."""
 
+    def verify(self, directory: Path, keys: Collection[Key]) -> list[Proof]:
+        """Prove these rows of a directory in a fresh process. No other call may be in progress."""
+
     def cancel(self) -> None:
-        """End the calls in progress, whose results then mean nothing. The runner stays usable."""
+        """Until `resume`, calls in progress and new ones may end in CancelledError."""
+
+    def resume(self) -> None: ...
 
     def close(self) -> None: ...

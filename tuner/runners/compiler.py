@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import triton
@@ -11,14 +12,15 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from tuner.candidate import Candidate
+from tuner.families import families_on
 from tuner.families.base import Family
 from tuner.kernels.mxfp4 import shuffled_scale_shape
 from tuner.machine import Device, Machine
 from tuner.shapes import GemmShape, Shape
 
 
-def aim_at(device: Device) -> None:
-    """Make Triton compile for `device`, present or not."""
+def compile_only(device: Device) -> list[Any]:
+    """From now on, a launch compiles its kernel for `device`, present or not, and adds it to this list."""
     is_amd = device.gfx.startswith("gfx")
     target = GPUTarget(
         "hip" if is_amd else "cuda", device.gfx if is_amd else int(device.gfx[2:]), device.warp_size
@@ -28,37 +30,50 @@ def aim_at(device: Device) -> None:
             get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
         )
     )
+    compiled: list[Any] = []
+    run = triton.JITFunction.run
+    triton.JITFunction.run = lambda *args, **options: compiled.append(
+        run(*args, **{**options, "warmup": True})
+    )
+    return compiled
 
 
-def meta_args(shape: Shape) -> tuple[Tensor, ...]:
-    """A launcher's arguments, without data."""
+def blank_args(shape: Shape) -> tuple[Tensor, ...]:
+    """A launcher's arguments. Nothing touches their memory, so it costs nothing."""
 
-    def meta(size: tuple[int, ...], dtype: torch.dtype = torch.uint8) -> Tensor:
-        return torch.empty(size, dtype=dtype, device="meta")
+    def blank(size: tuple[int, ...], dtype: torch.dtype = torch.uint8) -> Tensor:
+        return torch.empty(size, dtype=dtype)
 
     if isinstance(shape, GemmShape):
         m, n, k = shape.m, shape.n, shape.k
-        return meta((m, k), torch.bfloat16), meta((n, k // 2)), meta(shuffled_scale_shape(n, k))
+        return blank((m, k), torch.bfloat16), blank((n, k // 2)), blank(shuffled_scale_shape(n, k))
     experts, model_dim, inter_dim = shape.expert, shape.model_dim, shape.inter_dim
     return (
-        meta((shape.token, model_dim), torch.bfloat16),
-        meta((experts, 2 * inter_dim, model_dim // 2)),
-        meta((experts, model_dim, inter_dim // 2)),
-        meta(shuffled_scale_shape(experts * 2 * inter_dim, model_dim)),
-        meta(shuffled_scale_shape(experts * model_dim, inter_dim)),
-        meta((shape.token, shape.topk), torch.float32),
-        meta((shape.token, shape.topk), torch.int32),
+        blank((shape.token, model_dim), torch.bfloat16),
+        blank((experts, 2 * inter_dim, model_dim // 2)),
+        blank((experts, model_dim, inter_dim // 2)),
+        blank(shuffled_scale_shape(experts * 2 * inter_dim, model_dim)),
+        blank(shuffled_scale_shape(experts * model_dim, inter_dim)),
+        blank((shape.token, shape.topk), torch.float32),
+        blank((shape.token, shape.topk), torch.int32),
     )
 
 
 class Compiler:
-    def __init__(self, family_types: Sequence[type[Family]], machine: Machine) -> None:
-        aim_at(machine.device)
-        self._families = {family.name: family(machine) for family in family_types}
+    def __init__(self, family_types: Sequence[type[Family]]) -> None:
+        self._family_types = family_types
+        self._families: dict[str, Family] = {}
+        triton.runtime.cache.triton_key()  # a second of hashing, best spent while the GPU is being opened
 
-    def compile(self, shape: Shape, candidate: Candidate) -> float:
+    def compile(self, machine: Machine, shape: Shape, candidate: Candidate) -> float:
         """Seconds taken. An error is left for the trial to meet and report."""
+        if not self._families:
+            self._families, self._compiled = (
+                families_on(machine, self._family_types),
+                compile_only(machine.device),
+            )
         started = time.perf_counter()
         with suppress(Exception):
-            self._families[candidate.family].bind(shape, candidate)(*meta_args(shape))
+            self._families[candidate.family].bind(shape, candidate)(*blank_args(shape))
+        self._compiled.clear()
         return time.perf_counter() - started

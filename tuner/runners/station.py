@@ -7,7 +7,8 @@ import torch
 
 from tuner.candidate import Candidate
 from tuner.families.base import Family, Launcher
-from tuner.machine import Machine
+from tuner.families import families_on
+from tuner.runners.local import Description
 from tuner.measure.bench import Bench, Wrong
 from tuner.measure.device import describe_machine
 from tuner.measure.guards import Trespass
@@ -18,27 +19,46 @@ from tuner.shapes import Shape
 
 
 class Station:
-    def __init__(self, family_types: Sequence[type[Family]], settings: Settings) -> None:
-        self._machine = describe_machine()
-        self._families = {family.name: family(self._machine) for family in family_types}
-        self._bench = Bench(self._machine, settings)
+    def __init__(self, family_types: Sequence[type[Family]], settings: Settings, gpu: int) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.set_device(gpu)
+        self.machine = describe_machine()
+        self.families = families_on(self.machine, family_types)
+        self.bench = Bench(self.machine, settings)
 
-    def describe(self) -> Machine:
-        return self._machine
+    def describe(self) -> Description:
+        if self.machine.device.kind == "cpu":
+            return Description(self.machine, 1)
+        free, total = torch.cuda.mem_get_info()
+        return Description(self.machine, torch.cuda.device_count(), total - free)
+
+    def probe(self) -> Any:
+        """None if the device can still add and multiply."""
+
+        def compute() -> Failed | None:
+            x = (torch.arange(256 * 256) % 7).view(256, 256).float()
+            there = x.to(self.machine.device.kind)
+            return (
+                None
+                if torch.equal((there @ there).cpu(), x @ x)
+                else Failed(Fault.WRONG, "a plain product is wrong")
+            )
+
+        return self.contained(compute)
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None) -> Any:
-        return self._contained(lambda: self._bench.trial(shape, self._bind(shape, candidate), best_us))
+        return self.contained(lambda: self.bench.trial(shape, self.bind(shape, candidate), best_us))
 
     def audit(self, shape: Shape, candidate: Candidate) -> Any:
-        return self._contained(lambda: self._bench.audit(shape, self._bind(shape, candidate)))
+        return self.contained(lambda: self.bench.audit(shape, self.bind(shape, candidate)))
 
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> Any:
-        return self._contained(lambda: self._bench.race(shape, [self._bind(shape, c) for c in candidates]))
+        return self.contained(lambda: self.bench.race(shape, [self.bind(shape, c) for c in candidates]))
 
-    def _bind(self, shape: Shape, candidate: Candidate) -> Launcher:
-        return self._families[candidate.family].bind(shape, candidate)
+    def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
+        return self.families[candidate.family].bind(shape, candidate)
 
-    def _contained(self, task: Callable[[], object]) -> object:
+    def contained(self, task: Callable[[], object]) -> object:
         try:
             result = task()
         except Wrong as error:
@@ -48,7 +68,7 @@ class Station:
         except Exception as error:
             exhausted = type(error).__name__ in ("OutOfMemoryError", "OutOfResources", "MemoryError")
             result = Failed(Fault.OUT_OF_RESOURCES if exhausted else Fault.UNSUPPORTED, _headline(error))
-        if self._machine.device.kind != "cpu":
+        if self.machine.device.kind != "cpu":
             try:
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()  # each graph's memory pool lingers until this

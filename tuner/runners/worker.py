@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from threading import Event
@@ -36,16 +37,32 @@ class Tainted:
     result: Any
 
 
+@dataclass(frozen=True)
+class Remote:
+    """A class or function, named so that only the worker has to import its module."""
+
+    module: str
+    name: str
+    args: tuple[object, ...] = ()
+
+    def __call__(self, *args: object) -> object:
+        return getattr(import_module(self.module), self.name)(*self.args, *args)
+
+
 class Worker:
     def __init__(self, factory: Callable[[], object], env: Mapping[str, str], cancelled: Event) -> None:
-        self._factory, self._env, self._cancelled = factory, env, cancelled
+        self._factory, self._env, self._cancelled = factory, dict(env), cancelled
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, method: str, *args: object, timeout: float) -> Any:
         """The method's result, or Failed if the process dies or hangs over it."""
         try:
             if self._process is None or self._process.poll() is not None:
-                self._start()
+                self.spawn()
+            if not self._is_ready and isinstance(reply := self._exchange(None, _START_LIMIT_S), Tainted):
+                raise SetupError(f"a worker process did not start: {reply.result.detail}")
+            self._is_ready = True
+            self._log.truncate(0)
             reply = self._exchange((method, args), timeout)
         except BaseException:
             self.close()
@@ -64,15 +81,17 @@ class Worker:
             self._connection.close()
             self._log.close()
 
-    def _start(self) -> None:
+    def spawn(self) -> None:
+        """Start the process without waiting for it."""
         self.close()
+        self._is_ready = False
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (lives as long as the process)
         command = [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), str(os.getpid()), *sys.path]
         self._process = _STARTER.submit(
             lambda: subprocess.Popen(
                 command,
-                env={**os.environ, **self._env},
+                env=self._env,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
@@ -81,12 +100,11 @@ class Worker:
             )
         ).result()
         theirs.close()
-        if isinstance(reply := self._exchange(self._factory, _START_LIMIT_S), Tainted):
-            raise SetupError(f"a worker process did not start: {reply.result.detail}")
+        with suppress(ConnectionError):
+            self._connection.send(self._factory)
 
     def _exchange(self, message: object, timeout: float) -> Any:
         assert self._process
-        self._log.truncate(0)
         started = time.monotonic()
         deadline, built = started + timeout, 0.0
         with suppress(EOFError, ConnectionError):
@@ -134,7 +152,7 @@ def serve() -> None:
         return
     connection = Connection(int(sys.argv[1]))
     target = connection.recv()()
-    connection.send(None)
+    connection.send(connection.recv())  # tells the parent that the object is made
     while True:
         method, args = connection.recv()
         connection.send(getattr(target, method)(*args))

@@ -16,20 +16,26 @@ _WITHIN_REACH = 1.15
 
 @dataclass(frozen=True)
 class Holders:
-    """What serves a shape before tuning."""
+    """What serves a shape before tuning. Each keeps its place unless it is clearly beaten."""
 
     default: Candidate | None = None
     row: Candidate | None = None  # by aiter's table
     dispatch: Candidate | None = None  # by dispatch.csv
+    configured: tuple[Candidate, ...] = ()  # by the files of families that have their own
 
     def all(self) -> list[Candidate]:
-        return [candidate for candidate in (self.row, self.dispatch, self.default) if candidate]
+        return [
+            candidate for candidate in (self.row, self.dispatch, self.default, *self.configured) if candidate
+        ]
 
 
 @dataclass(frozen=True)
 class Verdict:
     winner: Candidate | None
-    tabled: Candidate | None  # the best of those that the table can name; None for no row
+    served: (
+        Candidate | None
+    )  # through aiter's table: the kernel of a row, or the default where no row is best
+    configured: list[Candidate]  # the best of each family that has files of its own
     results: dict[Candidate, Outcome]  # of the race, and of the audits that failed
 
     def time_of(self, candidate: Candidate | None) -> Measured | None:
@@ -38,11 +44,15 @@ class Verdict:
 
 
 def final_race(
-    study: ShapeStudy, runner: Runner, holders: Holders, fits_table: Callable[[Candidate], bool]
+    study: ShapeStudy,
+    runner: Runner,
+    holders: Holders,
+    fits_table: Callable[[Candidate], bool],
+    places: int = FINALISTS,
 ) -> Verdict:
     """A race that these trials and holders have been through already is not run again."""
     stored = study.stored and study.stored.get("race")
-    if stored and stored["trials"] == len(study.outcomes):
+    if stored and stored["trials"] == len(study.outcomes) and stored["places"] >= places:
         earlier = {Candidate.parse(name): outcomes.from_json(outcome) for name, outcome in stored["results"]}
         if earlier.keys() >= set(holders.all()):
             return _decide(earlier, holders, fits_table)
@@ -57,46 +67,55 @@ def final_race(
             ) or outcome
         return isinstance(results[candidate], Measured)
 
-    ranking = study.ranking()
-    entrants = [
-        *_finalists(ranking, is_sound),
-        *_finalists([pair for pair in ranking if fits_table(pair[0])], is_sound),
-        *filter(is_sound, holders.all()),
-    ]
-    results |= _race(study, runner, list(dict.fromkeys(entrants)))
+    def finalists(belongs: Callable[[Candidate], bool], places: int) -> list[Candidate]:
+        chosen: list[Candidate] = []
+        reach = float("inf")
+        for candidate, measured in study.ranking():
+            if len(chosen) == places or measured.us > reach:
+                break
+            if belongs(candidate) and is_sound(candidate):
+                chosen.append(candidate)
+                reach = min(reach, _WITHIN_REACH * measured.us)
+        return chosen
+
+    def field() -> list[Candidate]:
+        entrants = [
+            *finalists(lambda _: True, places),
+            *finalists(fits_table, places),
+            *filter(is_sound, holders.all()),
+        ]
+        for holder in holders.configured:
+            entrants += finalists(_of_family(holder), 1)
+        return list(dict.fromkeys(entrants))
+
+    # An entrant that fails in the race itself makes room for the next in line.
+    while entrants := field():
+        raced = _race(study, runner, entrants)
+        results |= raced
+        if all(isinstance(outcome, Measured) for outcome in raced.values()):
+            break
     verdict = _decide(results, holders, fits_table)
     if study.stored and verdict.winner:
         encoded = [[str(candidate), outcomes.to_json(outcome)] for candidate, outcome in results.items()]
-        study.stored.set("race", {"trials": len(study.outcomes), "results": encoded})
+        study.stored.set("race", {"trials": len(study.outcomes), "places": places, "results": encoded})
     return verdict
 
 
-def _finalists(
-    ranking: Iterable[tuple[Candidate, Measured]], is_sound: Callable[[Candidate], bool]
-) -> list[Candidate]:
-    finalists: list[Candidate] = []
-    reach = float("inf")
-    for candidate, measured in ranking:
-        if len(finalists) == FINALISTS or measured.us > reach:
-            break
-        if is_sound(candidate):
-            finalists.append(candidate)
-            reach = min(reach, _WITHIN_REACH * measured.us)
-    return finalists
+def _of_family(member: Candidate) -> Callable[[Candidate], bool]:
+    return lambda candidate: candidate.family == member.family
 
 
 def _race(study: ShapeStudy, runner: Runner, entrants: list[Candidate]) -> dict[Candidate, Outcome]:
-    times = runner.race(study.shape, entrants) if entrants else []
+    """The times of all, or else the failures of those at fault."""
+    times = runner.race(study.shape, entrants)
     if not isinstance(times, Failed):
         return dict(zip(entrants, times, strict=True))
-    # One of them fails only now and then. Run each alone to find it, and race the others.
+    # One of them fails only now and then. Run each alone to find it; if none shows, none can be trusted.
     alone = {candidate: runner.race(study.shape, [candidate]) for candidate in entrants}
     culprits: dict[Candidate, Outcome] = {
         c: failure for c, failure in alone.items() if isinstance(failure, Failed)
     }
-    if not culprits:
-        return dict.fromkeys(entrants, Failed(times.fault, f"in the final race: {times.detail}"))
-    return culprits | _race(study, runner, [candidate for candidate in entrants if candidate not in culprits])
+    return culprits or dict.fromkeys(entrants, Failed(times.fault, f"in the final race: {times.detail}"))
 
 
 def _decide(
@@ -104,16 +123,16 @@ def _decide(
 ) -> Verdict:
     times = {candidate: outcome for candidate, outcome in results.items() if isinstance(outcome, Measured)}
 
-    def challenge(holder: Candidate | None, challengers: Iterable[Candidate]) -> Candidate | None:
-        best = min(challengers, key=lambda candidate: times[candidate].us, default=None)
+    def challenge(holder: Candidate | None, challengers: Iterable[Candidate | None]) -> Candidate | None:
+        sound = [candidate for candidate in challengers if candidate and candidate in times]
+        best = min(sound, key=lambda candidate: times[candidate].us, default=None)
         if holder is None or holder not in times:
             return best
         return best if best and speedup(times[best], times[holder]).is_worthwhile else holder
 
-    served = challenge(holders.row, filter(fits_table, times))
-    if holders.row is None and holders.default in times and holders.default:
-        served = challenge(served, [holders.default])  # with no row yet, writing none is a choice too
+    # Writing no row is a choice too.
+    served = challenge(challenge(holders.row, filter(fits_table, times)), [holders.default])
     rivals = [candidate for candidate in times if candidate.params and not fits_table(candidate)]
     rival = challenge(holders.dispatch if holders.dispatch in rivals else None, rivals)
-    winner = challenge(served, [rival] if rival else [])
-    return Verdict(winner, served if served and fits_table(served) else None, results)
+    configured = [challenge(holder, filter(_of_family(holder), times)) for holder in holders.configured]
+    return Verdict(challenge(served, [rival]), served, list(filter(None, configured)), results)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from optuna import Study
 from optuna.distributions import BaseDistribution
-from optuna.samplers import BaseSampler
+from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial
 
 from tuner.candidate import Candidate
@@ -46,11 +46,33 @@ class CandidateSampler(BaseSampler):
 
 
 class RandomSampler(CandidateSampler):
-    """Draws a family and then a candidate, so that a large family does not crowd out a small one."""
+    def choose(self, study: ShapeStudy, trial: FrozenTrial) -> Candidate:
+        return draw(study, self.rng)
+
+
+class TpeSampler(CandidateSampler):
+    """Optuna's TPE on each shape alone. Its proposal becomes the nearest candidate that is legal and new."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self._tpe = TPESampler(seed=seed)
 
     def choose(self, study: ShapeStudy, trial: FrozenTrial) -> Candidate:
-        families: dict[str, list[Candidate]] = {}
-        for candidate in filter(study.is_new, study.candidates):
-            families.setdefault(candidate.family, []).append(candidate)
-        members = list(families.values())[self.rng.integers(len(families))]
-        return members[self.rng.integers(len(members))]
+        wanted = {
+            name: self._tpe.sample_independent(study.study, trial, name, distribution)
+            for name, distribution in study.encoding.distributions.items()
+        }
+        proposal = study.encoding.decode(wanted)
+        params, untried = set(proposal.params), list(filter(study.is_new, study.candidates))
+        shared = [len(params.intersection(c.params)) + (c.family == proposal.family) for c in untried]
+        return untried[np.argmax(shared + self.rng.random(len(shared)))]
+
+
+def draw(study: ShapeStudy, rng: np.random.Generator) -> Candidate:
+    """Draws a family and then a candidate, so that a large family does not crowd out a small one."""
+    families: dict[str, list[Candidate]] = {}
+    for candidate in filter(study.is_new, study.candidates):
+        families.setdefault(candidate.family, []).append(candidate)
+    names = sorted(study.untried_families() or families)
+    members = families[names[rng.integers(len(names))]]
+    return members[rng.integers(len(members))]

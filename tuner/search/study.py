@@ -1,5 +1,6 @@
 """The search for one shape."""
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -28,18 +29,26 @@ class ShapeStudy:
         sampler: "CandidateSampler",
         stored: StoredStudy | None = None,
         first: Iterable[Candidate] = (),
+        hints: Iterable[Candidate] = (),
     ) -> None:
-        """`first` are tried before any others, even past the budget, and need not be among the candidates."""
+        """`first` are tried before all others, even past the budget, and need not be among the candidates.
+
+        `hints` are tried next, as far as the budget goes.
+        """
         self.shape, self.candidates, self.budget, self.stored = shape, candidates, budget, stored
         self.outcomes: dict[Candidate, Outcome] = {
             Candidate.parse(trial.user_attrs["candidate"]): outcomes.from_json(trial.user_attrs["outcome"])
             for trial in (stored.trials() if stored else ())
         }
         self.pending: dict[Candidate, optuna.Trial] = {}
-        self._queue = [candidate for candidate in dict.fromkeys(first) if candidate not in self.outcomes]
-        others = {*self._queue, *self.outcomes}
-        self.encoding = Encoding([*candidates, *others])
-        self._size = len(others.union(candidates))
+        self.best_us = min((o.us for o in self.outcomes.values() if isinstance(o, Measured)), default=None)
+        self._first = deque(filter(self.is_new, dict.fromkeys(first)))
+        self._hints = deque(hints)
+        listed = set(candidates)
+        self.outsiders = [c for c in (*self._first, *self.outcomes) if c not in listed]
+        self.encoding = Encoding([*candidates, *self.outsiders])
+        self.size = len(listed) + len(self.outsiders)
+        self._families = {candidate.family for candidate in candidates}
 
         self.study = optuna.create_study(sampler=sampler)
         for candidate, outcome in self.outcomes.items():
@@ -52,7 +61,7 @@ class ShapeStudy:
 
     @property
     def remaining(self) -> int:
-        return max(min(self.budget, self._size) - self.asked, len(self._queue))
+        return max(min(self.budget, self.size) - self.asked, len(self._first))
 
     def is_new(self, candidate: Candidate) -> bool:
         return candidate not in self.outcomes and candidate not in self.pending
@@ -62,13 +71,14 @@ class ShapeStudy:
         passed = [(c, outcome) for c, outcome in self.outcomes.items() if isinstance(outcome, Measured)]
         return sorted(passed, key=lambda pair: pair[1].us)
 
-    @property
-    def best_us(self) -> float | None:
-        return min((o.us for o in self.outcomes.values() if isinstance(o, Measured)), default=None)
+    def untried_families(self) -> set[str]:
+        return self._families - {candidate.family for candidate in (*self.outcomes, *self.pending)}
 
     def ask(self) -> Candidate:
-        if self._queue:
-            self.study.enqueue_trial(self.encoding.encode(self._queue.pop(0)))
+        while self._hints and not self.is_new(self._hints[0]):
+            self._hints.popleft()
+        if queue := self._first or self._hints:
+            self.study.enqueue_trial(self.encoding.encode(queue.popleft()))
         trial = self.study.ask(self.encoding.distributions)
         candidate = self.encoding.decode(trial.params)
         self.pending[candidate] = trial
@@ -80,6 +90,7 @@ class ShapeStudy:
         self.outcomes[candidate] = outcome
         trial = self.pending.pop(candidate)
         if isinstance(outcome, Measured):
+            self.best_us = min(outcome.us, self.best_us or outcome.us)
             self.study.tell(trial, outcome.us)
         else:
             self.study.tell(trial, state=TrialState.FAIL)

@@ -11,16 +11,18 @@ SHAPE_COLUMNS = GemmShape.COLUMNS + MoeShape.COLUMNS
 
 
 def shape_from_cells(cells: Cells) -> Shape:
-    """The shape of a row in a file that holds both kinds side by side."""
-    return (MoeShape if cells.get("token") else GemmShape).from_cells(cells)
+    """The shape of a row, in a file that may hold both kinds side by side. Raises ValueError."""
+    kind = MoeShape if cells.get("token") or ("token" in cells and "M" not in cells) else GemmShape
+    if missing := [column for column in kind.SIZES if column not in cells]:
+        raise ValueError(f"missing column {', '.join(missing)}")
+    return kind.from_cells(cells)
 
 
 def shape_from_sizes(sizes: Sequence[str]) -> Shape:
     """Three sizes are a GEMM's and five a MoE's, in the order of aiter's columns. Raises ValueError."""
-    if len(sizes) == len(GemmShape.COLUMNS):
-        return GemmShape.from_cells(dict(zip(GemmShape.COLUMNS, sizes, strict=True)))
-    if len(sizes) == len(MoeShape.SIZES):
-        return MoeShape.from_cells(dict(zip(MoeShape.SIZES, sizes, strict=True)))
+    for kind in (GemmShape, MoeShape):
+        if len(sizes) == len(kind.SIZES):
+            return kind.from_cells(dict(zip(kind.SIZES, sizes, strict=True)))
     raise ValueError("a shape is MxNxK, or for a MoE TOKENxMODEL_DIMxINTER_DIMxEXPERTxTOPK")
 
 

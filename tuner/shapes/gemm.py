@@ -9,7 +9,8 @@ class GemmShape:
     """bf16 [m, k], quantised to MXFP4, times MXFP4 [n, k], to bf16 [m, n]."""
 
     OP: ClassVar[str] = "gemm"
-    COLUMNS: ClassVar[tuple[str, ...]] = ("M", "N", "K")
+    SIZES: ClassVar[tuple[str, ...]] = ("M", "N", "K")
+    COLUMNS: ClassVar[tuple[str, ...]] = SIZES
 
     m: int
     n: int

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner.errors import InputError
-from tuner.shapes import MoeShape, Shape
+from tuner.shapes import MoeShape, Shape, shape_from_cells
 from tuner.shapes.padding import PadTokens, lookup_order, pad_tokens
-from tuner.sheets import Cells, Record, read_sheet, render_sheet, whole_number
+from tuner.sheets import Cells, Record, Sheet, read_sheet, render_sheet, whole_number
 from tuner.tables.formats import FORMATS, GEMM, GFX_BY_CU_NUM, MOE, Format
 
 FALLBACK_TAG = "flydsl_fallback"
@@ -74,9 +74,13 @@ class Table:
         return render_sheet(list(columns), ({**zeros, **row.cells} for row in self.rows))
 
 
+def format_of(sheet: Sheet) -> Format:
+    return MOE if any(column in sheet.columns for column in MoeShape.SIZES) else GEMM
+
+
 def read_table(path: Path, expected: Format | None = None) -> Table:
     sheet = read_sheet(path, KNOWN_COLUMNS)
-    fmt = MOE if any(column in sheet.columns for column in MoeShape.SIZES) else GEMM
+    fmt = format_of(sheet)
     if expected and fmt is not expected:
         raise InputError(f"{path}: a {fmt.op.upper()} table, where a {expected.op.upper()} table is needed")
     sheet.require(("cu_num", *fmt.shape_type.COLUMNS, *fmt.choice_columns))
@@ -90,17 +94,8 @@ def read_table(path: Path, expected: Format | None = None) -> Table:
     return Table(fmt, tuple(rows))
 
 
-def read_table_in(directory: Path, fmt: Format) -> Table:
-    """The directory's table of this format, or an empty one."""
-    path = directory / fmt.file_name
-    return read_table(path, fmt) if path.exists() else Table(fmt)
-
-
-def parse_row(fmt: Format, record: Record, origin: str) -> Row:
-    """Raises ValueError. Cells that aiter reads correctly keep their spelling."""
-    if record.fault:
-        raise ValueError(record.fault)
-    cells = record.cells
+def parse_key(cells: Cells) -> Key:
+    """Raises ValueError."""
     cu_num = whole_number(cells, "cu_num")
     gfx = cells.get("gfx", "").lower()
     if gfx in ("", "0", "nan"):  # aiter's own merge fills an absent column with zeros
@@ -109,7 +104,14 @@ def parse_row(fmt: Format, record: Record, origin: str) -> Row:
                 f"no gfx, and cu_num = {cu_num} does not tell which GPU this is; add a gfx column"
             )
         gfx = GFX_BY_CU_NUM[cu_num]
-    key = Key(gfx, cu_num, fmt.shape_type.from_cells(cells), cells.get("_tag") == FALLBACK_TAG)
+    return Key(gfx, cu_num, shape_from_cells(cells), cells.get("_tag") == FALLBACK_TAG)
+
+
+def parse_row(fmt: Format, record: Record, origin: str) -> Row:
+    """Raises ValueError. Cells that aiter reads correctly keep their spelling."""
+    if record.fault:
+        raise ValueError(record.fault)
+    cells, key = record.cells, parse_key(record.cells)
     integers = {column: _integer(cells, column) for column in fmt.integer_columns if column in cells}
     return Row(key, {**cells, **key.cells(), **integers}, origin)
 

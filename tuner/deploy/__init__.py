@@ -1,0 +1,1 @@
+"""From tuned tables to a process that uses them, and the proof that it does."""

@@ -1,0 +1,26 @@
+"""Writes MoE rows into a module that needs only aiter."""
+
+from pathlib import Path
+
+from tuner.aiter.moe_catalogue import needs_flydsl_off
+from tuner.candidate import parse_value
+from tuner.shapes import MoeShape
+from tuner.tables.formats import MOE
+from tuner.tables.table import Row, Table
+
+FILE_NAME = "cfg_2stages.py"
+_TEMPLATE = Path(__file__).parents[1] / "aiter" / "cfg_2stages_template.py"
+
+
+def render_overrides(table: Table) -> str:
+    rows = [row for key, row in reversed(table.by_key.items()) if not key.fallback]
+    lines = "".join(f"    {_literal(row)!r},\n" for row in rows)
+    return _TEMPLATE.read_text().replace(" = []\n", f" = [\n{lines}]\n", 1)
+
+
+def _literal(row: Row) -> tuple[object, ...]:
+    key, cells = row.key, {"ksplit": "0", "run_1stage": "0", **row.cells}
+    index = (key.gfx, key.cu_num, *(getattr(key.shape, column) for column in MoeShape.COLUMNS))
+    choice = {column: cells[column] for column in MOE.choice_columns}
+    integers = {column: parse_value(cells[column]) for column in MOE.integer_columns if column in cells}
+    return index, {**choice, **integers}, needs_flydsl_off(row)

@@ -1,0 +1,27 @@
+from dataclasses import dataclass
+
+from tuner.candidate import Candidate
+from tuner.tables.table import Key, Row
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That the public op runs this table row, or that `tuner.runtime` runs this kernel of dispatch.csv."""
+
+    key: Key
+    choice: Row | Candidate
+
+    @property
+    def source(self) -> str:
+        return "table" if isinstance(self.choice, Row) else "dispatch"
+
+
+@dataclass(frozen=True)
+class Proof:
+    key: Key
+    source: str
+    ran: str = ""
+    fault: str = ""  # empty for a pass
+    us: float | None = None
+    default_us: float | None = None
+    rel_err: float | None = None

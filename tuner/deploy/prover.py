@@ -1,0 +1,122 @@
+"""What runs in the fresh process of `verify`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tuner.candidate import Candidate
+from tuner.deploy.proof import Claim, Proof
+from tuner.families import available, chosen_by, default_for
+from tuner.families.base import Family, Launcher
+from tuner.measure.bench import Wrong
+from tuner.measure.settings import Settings
+from tuner.outcomes import Failed, Measured
+from tuner.runners.station import Station
+from tuner.runtime.router import Router, Served
+from tuner.search.speedup import speedup
+from tuner.shapes import GemmShape, MoeShape, Shape
+from tuner.tables.table import Row
+
+_RACES = 3  # a row counts as slower only if it loses them all
+
+
+class Prover(Station):
+    def __init__(self, family_types: Sequence[type[Family]], settings: Settings, gpu: int) -> None:
+        self._deployed = dict(os.environ)  # timing aiter's default MoE changes the variables
+        super().__init__(family_types, settings, gpu)
+        self._usable = available(self.families.values())
+
+    def prove(self, claim: Claim) -> Any:
+        return self.contained(lambda: self._prove(claim))
+
+    def _prove(self, claim: Claim) -> Proof:
+        shape, choice = claim.key.shape, claim.choice
+        expected = chosen_by(self._usable, choice) if isinstance(choice, Row) else choice
+        if isinstance(choice, Row) and self.machine.device.gfx == "gfx950":
+            launcher, ran, obeyed = self._through_aiter(shape, choice, expected)
+        else:
+            launcher, ran, obeyed = self._through_runtime(
+                shape, expected, detours=not isinstance(choice, Row)
+            )
+        proof = Proof(claim.key, claim.source, ran)
+        if not obeyed:
+            return replace(proof, fault=f"ignored: {ran} ran instead")
+        try:
+            return self._timed(proof, launcher, expected)
+        except Wrong as error:
+            return replace(proof, fault=f"wrong: {error}", rel_err=error.rel_err)
+
+    def _through_runtime(
+        self, shape: Shape, expected: Candidate | None, detours: bool
+    ) -> tuple[Launcher, str, bool]:
+        served = Served(Router(self.machine, self.families, self._deployed, detours), shape)
+        served(*self.bench.case(shape).args)  # a kernel that raises gives way to the default here
+        ran = str(served.candidate or "aiter's own choice")
+        return served.launcher, ran, served.is_tuned and served.candidate == expected
+
+    def _through_aiter(
+        self, shape: Shape, row: Row, expected: Candidate | None
+    ) -> tuple[Launcher, str, bool]:
+        from tuner.aiter import gemm_ops
+        from tuner.aiter.moe_ops import PinnedMoe
+
+        if isinstance(shape, MoeShape):
+            pinned = PinnedMoe.as_deployed(shape, self._deployed)
+            return pinned.launcher, str(pinned.launched), pinned.launched.obeys(row.cells)
+        a, b, b_scale = self.bench.case(shape).args
+        cells = gemm_ops.launched(gemm_ops.quantise(a), b, b_scale)
+        ran = chosen_by(self._usable, replace(row, cells=cells))
+        name = f"{cells['kernelName']} with splitK={cells['splitK']}" if ran else "aiter's heuristic kernel"
+        return gemm_ops.PUBLIC, name, ran is not None and ran == expected
+
+    def _timed(self, proof: Proof, launcher: Launcher, expected: Candidate | None) -> Proof:
+        shape = proof.key.shape
+        default = default_for(self._usable, shape)
+        rival = self._sound(shape, default) if default != expected else None
+        ours, theirs, is_slower = self._race(shape, launcher, rival)
+        proof = replace(
+            proof, us=ours.us, rel_err=ours.rel_err, default_us=ours.us if default == expected else theirs
+        )
+        if is_slower:
+            return replace(proof, fault="slower than the default")
+        if (
+            expected
+            and self._may_be_unbuilt(shape, expected)
+            and self._race(shape, launcher, self._sound(shape, expected))[2]
+        ):
+            return replace(
+                proof, fault="ignored: aiter runs a slower kernel; verify again with AITER_REBUILD=1"
+            )
+        return proof
+
+    def _may_be_unbuilt(self, shape: Shape, candidate: Candidate) -> bool:
+        """An older aiter does not say which CK kernel it runs, so only the time can tell."""
+        tree = self.machine.aiter
+        return (
+            isinstance(shape, GemmShape)
+            and candidate.family == "aiter_ck"
+            and not (tree and tree.ck_gemm_by_name)
+        )
+
+    def _sound(self, shape: Shape, candidate: Candidate | None) -> Launcher | None:
+        """A rival that is wrong or raises has no time to compare with."""
+        if candidate is None:
+            return None
+        try:
+            launcher = self.bind(shape, candidate)
+            self.bench.check(shape, launcher)
+        except Exception:
+            return None
+        return launcher
+
+    def _race(
+        self, shape: Shape, ours: Launcher, rival: Launcher | None
+    ) -> tuple[Measured, float | None, bool]:
+        if rival is None:
+            return self.bench.race(shape, [ours], parts=False)[0], None, False
+        for _ in range(_RACES):
+            mine, theirs = self.bench.race(shape, [ours, rival], parts=False)
+            if not (is_slower := speedup(theirs, mine).is_worthwhile):
+                break
+        return mine, theirs.us, is_slower

@@ -1,0 +1,90 @@
+"""Checks a directory's rows in a fresh process that has only its env.sh applied."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Collection, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from threading import Event
+
+from tuner.aiter.tree import AiterTree
+from tuner.deploy.files import ENV_FILE, write_deployment
+from tuner.deploy.proof import Claim, Proof
+from tuner.errors import InputError, SetupError
+from tuner.families import FAMILIES
+from tuner.families.base import Family
+from tuner.measure.settings import Settings
+from tuner.outcomes import Failed
+from tuner.runners.worker import Remote, Worker
+from tuner.shapes import MoeShape
+from tuner.tables.directory import Tuned
+from tuner.tables.table import Key
+
+_CHOOSING = (
+    "AITER_CONFIG_",
+    "AITER_TUNER_",
+    "AITER_FLYDSL_FORCE",
+    "AITER_BYPASS_",
+    "AITER_KSPLIT",
+    "AITER_ONLINE_",
+)
+_TRIALS_WORTH = 5  # how much longer than a trial a proof may take
+
+
+def verify_directory(
+    directory: Path,
+    settings: Settings,
+    keys: Collection[Key] | None = None,
+    gpu: int = 0,
+    family_types: Sequence[type[Family]] = FAMILIES,
+) -> list[Proof]:
+    """A proof for each row of this machine's device, or for those under `keys`."""
+    tuned = Tuned.require(directory)
+    claims = [claim for claim in _claims(tuned) if keys is None or claim.key in keys]
+    if not claims:
+        return []
+    with tempfile.TemporaryDirectory() as scratch:
+        if not (directory / ENV_FILE).exists():  # as in a directory that was committed
+            write_deployment(directory := Path(scratch), tuned, AiterTree.installed())
+        prover = partial(Remote("tuner.deploy.prover", "Prover"), family_types, settings, gpu)
+        with closing(Worker(prover, _sourced(directory / ENV_FILE), Event())) as worker:
+            description = worker.call("describe", timeout=settings.timeout_s)
+            if isinstance(description, Failed):
+                raise SetupError(f"the device could not be opened: {description.detail}")
+            device = description.machine.device
+            proofs = []
+            for claim in (claim for claim in claims if claim.key[:2] == (device.gfx, device.cu_num)):
+                proof = worker.call("prove", claim, timeout=_TRIALS_WORTH * settings.timeout_s)
+                proofs.append(
+                    Proof(claim.key, claim.source, fault=str(proof)) if isinstance(proof, Failed) else proof
+                )
+            return proofs
+
+
+def _claims(tuned: Tuned) -> list[Claim]:
+    """MoE rows of other types than ours are passed over: we have no reference for them."""
+    claims = [
+        *(Claim(key, row) for table in tuned.tables.values() for key, row in table.by_key.items()),
+        *(Claim(key, route.detour) for key, route in tuned.routes.items() if route.detour),
+    ]
+    return [
+        claim
+        for claim in sorted(claims, key=lambda claim: claim.key.order())
+        if not claim.key.fallback
+        and not (isinstance(claim.key.shape, MoeShape) and claim.key.shape.foreign_types())
+    ]
+
+
+def _sourced(script: Path) -> dict[str, str]:
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(_CHOOSING)}
+    command = ["bash", "-c", 'source "$0" >&2 && env -0', str(script.resolve())]
+    done = subprocess.run(command, env=clean, capture_output=True, check=False)
+    if done.returncode:
+        raise InputError(f"{script}: bash cannot source it: {os.fsdecode(done.stderr).strip()}")
+    return {
+        name: value
+        for name, _, value in (pair.partition("=") for pair in os.fsdecode(done.stdout).split("\0"))
+        if name
+    }

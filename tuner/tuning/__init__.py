@@ -1,0 +1,1 @@
+"""A tuning run from end to end, and the jobs that repeat it."""

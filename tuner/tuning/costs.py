@@ -1,0 +1,42 @@
+"""Rough costs in seconds, for --dry-run and for keeping time back under --time-budget. No result rests on them."""
+
+from tuner.machine import Device
+from tuner.shapes import GemmShape, Shape
+
+COMPILE_S = 2.5
+START_S = 8.0  # of a process that imports torch and opens the device
+_INTERPRETER_LIMIT = 2**23  # elements
+_GPU_FLOPS, _GPU_BYTES_PER_S, _DRAWN_PER_S = 1e14, 1e12, 5e9
+
+
+def too_large(shape: Shape, device: Device) -> str | None:
+    """Why the shape does not fit the device."""
+    if device.kind == "cpu" and shape.weight_elements + 4 * shape.activation_elements > _INTERPRETER_LIMIT:
+        return f"too large for the CPU interpreter, whose limit is about {_INTERPRETER_LIMIT:,} weights; it needs a GPU"
+    needed = 2 * shape.weight_elements + 24 * shape.activation_elements
+    if device.memory and needed > 0.8 * device.memory:
+        return f"too large: checking it takes about {needed / 2**30:,.0f} GiB, and the device has {device.memory / 2**30:.0f}"
+    return None
+
+
+def call_seconds(shape: Shape, device: Device) -> float:
+    if device.kind == "cpu":
+        return (0.1 if isinstance(shape, GemmShape) else 0.5) + shape.weight_elements * -(
+            -shape.batch // 64
+        ) / 1e6
+    return shape.flops / _GPU_FLOPS + shape.weight_elements / 2 / _GPU_BYTES_PER_S
+
+
+def trial_seconds(shape: Shape, device: Device) -> float:
+    return (
+        5 * call_seconds(shape, device) if device.kind == "cpu" else 0.06 + 20 * call_seconds(shape, device)
+    )
+
+
+def finish_seconds(shape: Shape, device: Device, places: int, call_s: float | None = None) -> float:
+    """Audits, the race and the proof, with this many finalists and the default."""
+    call_s, entrants = call_s or call_seconds(shape, device), places + 1
+    if device.kind == "cpu":
+        return (10 * entrants + 12) * call_s
+    references = 4 * entrants + 3
+    return references * (0.04 + shape.weight_elements / _DRAWN_PER_S) + 70 * (entrants + 2) * call_s

@@ -1,0 +1,62 @@
+"""The families that take part in a run, and what their results depend on."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+from tuner.candidate import Candidate
+from tuner.errors import InputError
+from tuner.families import available
+from tuner.families.base import Family
+from tuner.families.spaces import load_spaces
+from tuner.machine import Machine
+from tuner.shapes import Shape
+from tuner.tables.table import Key
+from tuner.tuning.job import Job
+
+_STALE_WITH = ("aiter", "rocm", "cuda", "triton", "flydsl", "recording")
+
+
+class Lineup:
+    def __init__(self, job: Job, machine: Machine, families: Mapping[str, Family]) -> None:
+        self.machine, self.families = machine, families
+        self.searched = _chosen(job, families)
+        # A family that is not searched can still hold a row or be the default.
+        self.usable = [f for f in available(families.values()) if f in self.searched or not f.is_opt_in]
+        self.spaces = {name: {} for name in families} if job.replay else load_spaces(families, job.spaces)
+
+    def key(self, shape: Shape) -> Key:
+        return Key(self.machine.device.gfx, self.machine.device.cu_num, shape)
+
+    def candidates(self, shape: Shape) -> dict[Family, list[Candidate]]:
+        return {f: list(f.candidates(shape, self.spaces[f.name])) for f in self.searched if f.op == shape.OP}
+
+    def fits_table(self, candidate: Candidate) -> bool:
+        """A gfx950 row names only what aiter can launch. Elsewhere our runtime reads the tables."""
+        return bool(candidate.params) and (
+            self.families[candidate.family].in_aiter or self.machine.device.gfx != "gfx950"
+        )
+
+    def conditions(self, shape: Shape) -> dict[str, str]:
+        spaces = {family.name: self.spaces[family.name] for family in self.searched if family.op == shape.OP}
+        versions = {
+            name: self.machine.versions[name] for name in _STALE_WITH if name in self.machine.versions
+        }
+        return {"device": self.machine.device.name, **versions, "search space": digest(spaces)}
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def _chosen(job: Job, families: Mapping[str, Family]) -> list[Family]:
+    chosen = [] if job.families else [f for f in available(families.values()) if not f.is_opt_in]
+    for pattern in (*job.families, *(["aiter_triton_*"] if job.aiter_triton else ())):
+        named = [family for name, family in families.items() if fnmatchcase(name, pattern.lower())]
+        if not named:
+            raise InputError(f"no family is called {pattern}; there are {', '.join(families)}")
+        if not available(named):
+            raise InputError(f"{named[0].name} cannot run here: {named[0].unavailable()}")
+        chosen += available(named)
+    return [family for family in families.values() if family in chosen]

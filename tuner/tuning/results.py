@@ -1,0 +1,132 @@
+"""From a shape's verdict to its rows."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tuner.candidate import Candidate
+from tuner.families import chosen_by
+from tuner.outcomes import Failed, Fault, Measured, Outcome
+from tuner.search.race import Verdict
+from tuner.search.speedup import speedup
+from tuner.tables.directory import Tuned
+from tuner.tables.dispatch import Route
+from tuner.tables.formats import FORMATS, format_for
+from tuner.tables.manifest import Entry, Manifest
+from tuner.tables.rates import measured_cells
+from tuner.tables.table import Key, Row
+from tuner.tables.trials import Trial
+from tuner.tuning.lineup import Lineup
+from tuner.tuning.plan import Plan
+
+
+@dataclass(frozen=True)
+class Result:
+    key: Key
+    entry: Entry | None  # None where nothing passed
+    row: Row | None  # what our table holds for the key from now on
+    route: Route | None
+    notes: list[str]
+
+
+def judge(
+    plan: Plan,
+    outcomes: Mapping[Candidate, Outcome],
+    verdict: Verdict,
+    lineup: Lineup,
+    tuned: Tuned,
+    complete: bool,
+) -> Result:
+    key, holders = lineup.key(plan.shape), plan.holders
+    existing = tuned.table(format_for(plan.shape)).by_key.get(key)
+    notes = []
+    for role, holder in (("the default kernel", holders.default), ("the row that served it", holders.row)):
+        if holder and isinstance(failure := verdict.results.get(holder), Failed):
+            notes.append(f"{role} is not sound here: {failure}")
+    best, served = verdict.time_of(verdict.winner), verdict.time_of(verdict.served)
+    if not best or not verdict.winner:
+        return Result(
+            key, None, existing, tuned.routes.get(key), [_why_nothing({**outcomes, **verdict.results})]
+        )
+
+    row = None
+    if verdict.served and served and lineup.fits_table(verdict.served):
+        family = lineup.families[verdict.served.family]
+        figures = measured_cells(plan.shape, served.kernel_us or served.us, served.err_ratio)
+        row = Row(key, {**key.cells(), **family.to_cells(verdict.served), **figures})
+        if existing and chosen_by(lineup.usable, existing) == verdict.served:
+            row = existing
+        notes += filter(None, [family.deployment_note(row)])
+    elif served:
+        notes.append("nothing that aiter's table can name beats its default, so there is no row")
+    else:
+        notes.append(
+            "no kernel that aiter can launch is right here, so there is no row; serve it with tuner.runtime"
+        )
+
+    default = verdict.time_of(holders.default)
+    gain = speedup(best, default) if default else None
+    entry = Entry(
+        conditions=lineup.conditions(plan.shape),
+        complete=complete,
+        trials=len(outcomes),
+        winner=str(verdict.winner),
+        us=round(best.us, 4),
+        rel_err=float(f"{best.rel_err:.3g}"),
+        timer=best.timer,
+        default=str(holders.default) if holders.default else None,
+        default_us=round(default.us, 4) if default else None,
+        speedup=[1.0] * 3
+        if default is best
+        else [round(x, 3) for x in vars(gain).values()]
+        if gain
+        else None,
+        triton={candidate.family: str(candidate) for candidate in verdict.configured},
+    )
+    route = Route(
+        entry.winner, str(entry.us), str(verdict.served or ""), str(round(served.us, 4)) if served else ""
+    )
+    before = tuned.routes.get(key)
+    is_same = before and (before.kernel, before.table_kernel) == (route.kernel, route.table_kernel)
+    return Result(key, entry, row, before if is_same else route, notes)
+
+
+def _why_nothing(outcomes: Mapping[Candidate, Outcome]) -> str:
+    failures = [outcome for outcome in outcomes.values() if isinstance(outcome, Failed)]
+    if not failures:
+        return "no candidate fits this shape"
+    faults = Counter(failure.fault for failure in failures)
+    example = next(failure for failure in failures if failure.fault is faults.most_common(1)[0][0])
+    if set(faults) == {Fault.WRONG}:
+        return f"all {len(failures)} candidates are wrong, so the reference or the set-up is suspect: {example.detail}"
+    counts = ", ".join(f"{count} {fault.value}" for fault, count in faults.most_common())
+    return f"no candidate passed ({counts}), for example: {example}"
+
+
+def trials_of(
+    plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: Verdict | None, lineup: Lineup
+) -> list[Trial]:
+    """A candidate that passed its trial and then failed an audit counts as failed."""
+    key, trials = lineup.key(plan.shape), []
+    failures = {c: o for c, o in verdict.results.items() if isinstance(o, Failed)} if verdict else {}
+    for candidate, outcome in {**outcomes, **failures}.items():
+        family = lineup.families[candidate.family]
+        is_numbered = family.in_aiter and candidate.params and isinstance(outcome, Measured)
+        kernel_id = family.to_cells(candidate).get("kernelId", "") if is_numbered else ""
+        trials.append(
+            Trial(key, candidate, outcome, bool(verdict and candidate == verdict.winner), kernel_id)
+        )
+    return trials
+
+
+def with_results(tuned: Tuned, results: Iterable[Result], run: dict[str, Any]) -> Tuned:
+    done = [result for result in results if result.entry]
+    tables = dict(tuned.tables)
+    for fmt in FORMATS:
+        if ours := [result for result in done if format_for(result.key.shape) is fmt]:
+            dropped = [result.key for result in ours if not result.row]
+            tables[fmt] = tuned.table(fmt).updated((result.row for result in ours if result.row), dropped)
+    routes = tuned.routes | {result.key: result.route for result in done if result.route}
+    entries = tuned.manifest.entries | {result.key: result.entry for result in done if result.entry}
+    return replace(tuned, tables=tables, routes=routes, manifest=Manifest(run, entries))

@@ -1,0 +1,209 @@
+"""Search, race, write, verify."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tuner.deploy.proof import Proof
+from tuner.errors import SetupError
+from tuner.files import write_text
+from tuner.machine import Machine
+from tuner.runners import Runner
+from tuner.search.journal import Journal
+from tuner.search.loop import search
+from tuner.search.race import FINALISTS, Verdict, final_race
+from tuner.search.samplers import CandidateSampler, RandomSampler, TpeSampler
+from tuner.search.study import ShapeStudy
+from tuner.shapes.reading import Refusal, Request
+from tuner.tables.trials import render_trials
+from tuner.tuning import costs
+from tuner.tuning.job import Job, Sampler
+from tuner.tuning.lineup import Lineup, digest
+from tuner.tuning.output import Output
+from tuner.tuning.plan import Plan, make_plans, screen
+from tuner.tuning.results import Result, judge, trials_of, with_results
+
+Progress = Callable[[str, int, int | None], None]  # the phase, its steps done, and how many it has
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Summary:
+    machine: Machine
+    mode: str
+    directory: Path
+    refusals: list[Refusal]
+    results: list[Result] = field(default_factory=list)
+    proofs: list[Proof] = field(default_factory=list)
+    interrupted: bool = False
+
+    @property
+    def is_clean(self) -> bool:
+        return (
+            not self.refusals and all(r.entry for r in self.results) and not any(p.fault for p in self.proofs)
+        )
+
+
+class Run:
+    """The caller holds the output directory."""
+
+    def __init__(
+        self, job: Job, runner: Runner, progress: Progress = lambda *_: None, started: float | None = None
+    ) -> None:
+        self._job, self._runner, self._progress = job, runner, progress
+        self._deadline = (started or time.monotonic()) + job.time_budget_s if job.time_budget_s else None
+        self.lineup, self.output = Lineup(job, runner.machine, runner.families), Output(job.out)
+
+    def plan(self, requests: Sequence[Request], probe: bool = True) -> tuple[list[Plan], list[Refusal]]:
+        usable, refusals = screen(requests, self.lineup, self._job.replay is not None)
+        self.output.accept(self._runner.mode, [request.shape for request in usable])
+        for family in self.lineup.searched:
+            is_needed = probe and any(request.shape.OP == family.op for request in usable)
+            if is_needed and (missing := family.probe(self._runner.run)):
+                log.warning(
+                    "this build of aiter lacks %d %s kernels: %s",
+                    len(missing),
+                    family.name,
+                    ", ".join(missing),
+                )
+        return make_plans(self._job, usable, self.lineup, self.output), refusals
+
+    def tune(self, requests: Sequence[Request]) -> Summary:
+        """The first KeyboardInterrupt ends the search, and the second the races. What is validated is written."""
+        plans, refusals = self.plan(requests)
+        summary = Summary(self._runner.machine, self._runner.mode, self.output.directory, refusals)
+        if not plans:
+            return summary
+        studies = self._studies(plans)
+        verdicts: dict[ShapeStudy, Verdict] = {}
+        try:
+            try:
+                self._search(list(studies))
+            except KeyboardInterrupt:
+                summary.interrupted = True
+                log.warning("interrupted: validating the best so far; interrupt again to stop at once")
+            self._race(studies, verdicts, summary.interrupted)
+        except KeyboardInterrupt:
+            summary.interrupted = True
+        except SetupError:
+            self._write(studies, verdicts, is_complete=True)
+            raise
+        summary.results = self._write(studies, verdicts, is_complete=not summary.interrupted)
+        if not summary.interrupted and (keys := {result.key for result in summary.results if result.entry}):
+            self._progress("verifying", 0, None)
+            summary.proofs = self._runner.verify(self.output.directory, keys)
+        return summary
+
+    def _studies(self, plans: Sequence[Plan]) -> dict[ShapeStudy, Plan]:
+        job, journal = self._job, Journal(self.output.directory / "state")
+        sampler, studies = _sampler(job, self._runner.machine), {}
+        for plan in plans:
+            # Trials count as measurements only under everything that could have changed them.
+            setting = {**self._description(), **self.lineup.conditions(plan.shape), "search_spaces": None}
+            setting["settings"] |= {"timeout_s": None, "trials": None, "time_budget_s": None}
+            stored = journal.open(f"{plan.shape} {digest([setting, plan.shape.cells()])}")
+            study = ShapeStudy(
+                plan.shape, plan.candidates, plan.budget, sampler, stored, plan.first, plan.hints
+            )
+            studies[study] = plan
+        return studies
+
+    def _search(self, studies: Sequence[ShapeStudy]) -> None:
+        is_open_ended = self._deadline and not self._job.trials
+        total = None if is_open_ended else sum(study.asked + study.remaining for study in studies)
+
+        def on_trial() -> None:
+            self._progress("searching", sum(len(study.outcomes) for study in studies), total)
+
+        on_trial()
+        has_time = (
+            (lambda: self._spare_seconds(studies, self._places(studies)) > 0) if self._deadline else None
+        )
+        search(studies, self._runner, on_trial, has_time, stop_early=not self._job.exhaustive)
+
+    def _places(self, studies: Sequence[ShapeStudy]) -> int:
+        """A short budget is better spent on trials than on finalists."""
+        budget = self._job.time_budget_s
+        return 1 if budget and self._finishing_seconds(studies, FINALISTS) > budget / 3 else FINALISTS
+
+    def _spare_seconds(self, studies: Sequence[ShapeStudy], places: int) -> float:
+        assert self._deadline
+        return self._deadline - time.monotonic() - self._finishing_seconds(studies, places)
+
+    def _finishing_seconds(self, studies: Sequence[ShapeStudy], places: int) -> float:
+        if self._job.replay:
+            return 0.02 * len(studies)
+        device = self._runner.machine.device
+        each = (costs.finish_seconds(s.shape, device, places, s.best_us and s.best_us / 1e6) for s in studies)
+        return costs.START_S + sum(each)
+
+    def _race(
+        self, studies: dict[ShapeStudy, Plan], verdicts: dict[ShapeStudy, Verdict], in_haste: bool
+    ) -> None:
+        entered = [study for study in studies if study.best_us or not in_haste]
+        places = 1 if in_haste else self._places(entered)
+        self._progress("racing", 0, len(entered))
+        with ThreadPoolExecutor(self._runner.slots) as threads:
+            races = {
+                threads.submit(
+                    final_race, study, self._runner, studies[study].holders, self.lineup.fits_table, places
+                ): study
+                for study in entered
+            }
+            try:
+                for race in as_completed(races):
+                    verdicts[races[race]] = race.result()
+                    self._progress("racing", len(verdicts), len(entered))
+            except BaseException:
+                self._runner.cancel()
+                threads.shutdown(cancel_futures=True)
+                self._runner.resume()
+                raise
+
+    def _write(
+        self, studies: dict[ShapeStudy, Plan], verdicts: dict[ShapeStudy, Verdict], is_complete: bool
+    ) -> list[Result]:
+        results, trials = [], []
+        for study, plan in studies.items():
+            trials += trials_of(plan, study.outcomes, verdicts.get(study), self.lineup)
+            if study in verdicts:
+                complete = is_complete or not study.remaining
+                results.append(
+                    judge(plan, study.outcomes, verdicts[study], self.lineup, self.output.tuned, complete)
+                )
+        self.output.write(
+            with_results(self.output.tuned, results, self._description()), trials, self._runner.machine.aiter
+        )
+        if self._job.profile_file:
+            write_text(self._job.profile_file, render_trials(trials))
+        return results
+
+    def _description(self) -> dict[str, Any]:
+        job, machine = self._job, self._runner.machine
+        budget = {"trials": job.trials, "time_budget_s": job.time_budget_s, "exhaustive": job.exhaustive}
+        return {
+            "mode": self._runner.mode,
+            "device": {
+                "gfx": machine.device.gfx,
+                "cu_num": machine.device.cu_num,
+                "name": machine.device.name,
+            },
+            "versions": dict(machine.versions),
+            "search_spaces": {
+                family.name: self.lineup.spaces[family.name] for family in self.lineup.searched
+            },
+            "settings": {**asdict(job.settings), "sampler": job.sampler, **budget},
+        }
+
+
+def _sampler(job: Job, machine: Machine) -> CandidateSampler:
+    if job.sampler is Sampler.SURROGATE:
+        from tuner.search.surrogate import SurrogateSampler  # scikit-learn takes a second to import
+
+        return SurrogateSampler(job.settings.seed, machine.device.cu_num)
+    return (TpeSampler if job.sampler is Sampler.TPE else RandomSampler)(job.settings.seed)

@@ -1,0 +1,67 @@
+"""From a job to a runner and the shapes to give it."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from importlib.util import find_spec
+
+from tuner.errors import InputError, SetupError
+from tuner.machine import Machine
+from tuner.runners import Runner
+from tuner.runners.local import LocalRunner, Rig
+from tuner.runners.replay import ReplayRunner
+from tuner.shapes.reading import Reading, Refusal, Request
+from tuner.shapes.sources import read_sources
+from tuner.tables import trials
+from tuner.tuning.job import Job
+
+MAX_SHAPES = 10_000
+
+
+@contextmanager
+def open_runner(job: Job) -> Iterator[Runner]:
+    runner: Runner
+    if job.replay:
+        if job.replay.resolve() in ((job.out / trials.FILE_NAME).resolve(), job.out.resolve()):
+            raise InputError(f"{job.replay}: the run would overwrite its own recording; name another --out")
+        runner = ReplayRunner(job.replay, job.settings.err_ratio)
+    elif job.ray:
+        if not find_spec("ray"):
+            raise SetupError("--ray needs Ray: pip install 'aiter-tuner[ray]'")
+        from tuner.runners.ray import RayRunner
+
+        runner = RayRunner(job.ray, Rig(job.settings, job.gpus))
+    else:
+        runner = LocalRunner(Rig(job.settings, job.gpus))
+    with closing(runner):
+        yield runner
+
+
+def read_job_sources(job: Job) -> Reading:
+    """Before any worker starts, so that bad input is refused at once."""
+    reading = read_sources(job.sources, job.serving)
+    if job.sources and not reading.requests:
+        causes = "".join(f"\n{refusal}" for refusal in reading.refusals)
+        raise InputError(f"{', '.join(job.sources)}: no MXFP4 shapes to tune{causes}")
+    return reading
+
+
+def wanted_rows(job: Job, reading: Reading, machine: Machine) -> list[Request]:
+    """Without sources, the shipped shapes that suit the device."""
+    if not job.sources:
+        prefix = "cpu" if machine.device.kind == "cpu" else "gpu_mode"
+        reading = read_sources([f"{prefix}_gemm", f"{prefix}_moe"])
+    rows = reading.rows(machine.pad_tokens)
+    if len(rows) > MAX_SHAPES:
+        raise InputError(f"{len(rows):,} shapes are more than the limit of {MAX_SHAPES:,} for one run")
+    return rows
+
+
+def recorded_rows(job: Job, reading: Reading, runner: ReplayRunner) -> tuple[list[Request], list[Refusal]]:
+    """All the shapes of the recording, or those that the sources name."""
+    if not job.sources:
+        return [Request(shape, str(job.replay)) for shape in runner.shapes], []
+    rows, recorded = reading.rows(runner.machine.pad_tokens), set(runner.shapes)
+    absent = [
+        Refusal(row.origin, f"{row.shape}: not in {job.replay}") for row in rows if row.shape not in recorded
+    ]
+    return [row for row in rows if row.shape in recorded], absent
