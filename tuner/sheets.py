@@ -33,6 +33,7 @@ class Record:
 class Sheet:
     path: Path
     header_line: int
+    separator: str
     columns: tuple[str, ...]
     records: list[Record]
 
@@ -67,7 +68,7 @@ def read_sheet(path: Path, known: Collection[str]) -> Sheet:
         cells.pop("", None)
         fault = f"{len(values)} cells under {len(header)} columns" if any(values[len(header) :]) else ""
         records.append(Record(line, cells, fault))
-    return Sheet(path, header_line, columns, records)
+    return Sheet(path, header_line, separator, columns, records)
 
 
 def _find_header(path: Path, text: str, known: Collection[str]) -> tuple[int, str]:

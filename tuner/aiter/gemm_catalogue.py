@@ -6,6 +6,8 @@ from functools import cache
 from tuner.aiter.definitions import load_definitions
 from tuner.aiter.tree import AiterTree
 from tuner.sheets import read_sheet
+from tuner.tables.formats import GEMM
+from tuner.tables.table import Key, Row
 
 _CK = "csrc/ck_gemm_a4w4_blockscale/gemm_a4w4_blockscale_common.py"
 _ASM = "hsa/gfx950/f4gemm/f4gemm_bf16_per1x32Fp4.csv"
@@ -51,3 +53,17 @@ def asm_kernels(tree: AiterTree) -> dict[str, GemmKernel]:
         name: GemmKernel(index, name, tile_m, tile_n, 256, splits)
         for index, (tile_m, tile_n, name, splits) in enumerate(listed, start=len(ck_kernels(tree)) + 1)
     }
+
+
+def unbuilt_effect(row: Row, tree: AiterTree) -> str | None:
+    """What aiter does with a CK row until it is rebuilt: it builds only the kernels that its table names."""
+    name, (by_key, names) = row.cells["kernelName"], _shipped_names(tree)
+    if tree.ck_gemm_by_name:
+        return None if name in names else "raises an error"
+    return None if by_key.get(row.key) == name else "silently runs another kernel"
+
+
+@cache
+def _shipped_names(tree: AiterTree) -> tuple[dict[Key, str], set[str]]:
+    by_key = {row.key: row.cells["kernelName"] for row in tree.shipped(GEMM).rows}
+    return by_key, set(by_key.values())

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.util
-import math
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +12,7 @@ from tuner.errors import InputError
 from tuner.shapes.padding import PadTokens
 from tuner.tables.formats import GEMM, Format
 from tuner.tables.merge import Merged, merge_tables
-from tuner.tables.table import Row, Table, read_table
+from tuner.tables.table import Table, read_table
 
 GEMM_OP = "aiter/ops/gemm_op_a4w4.py"
 MOE_OP = "aiter/fused_moe.py"
@@ -113,10 +112,10 @@ class AiterTree:
         return [path for path in (configs / fmt.file_name, *models) if path.is_file()]
 
     def shipped(self, fmt: Format) -> Table:
-        """aiter's own rows. Where two share a key, the faster stays, as in aiter's merge."""
-        rows = [row for path in self.table_paths(fmt) for row in read_table(path, fmt).rows]
-        fastest = Table(fmt, tuple(sorted(rows, key=_recorded_us))).by_key
-        return Table(fmt, tuple(row for row in rows if fastest[row.key] is row))
+        """aiter's own rows."""
+        return Table(
+            fmt, tuple(row for path in self.table_paths(fmt) for row in read_table(path, fmt).rows)
+        ).fastest()
 
 
 def merge_over_shipped(tables: list[Table], tree: AiterTree | None) -> Merged:
@@ -134,10 +133,3 @@ def _mentions(path: Path, pattern: str) -> bool:
 def _pad_tokens(path: Path) -> PadTokens:
     pad: PadTokens = load_definitions(path, ["get_padded_M"])["get_padded_M"]
     return pad
-
-
-def _recorded_us(row: Row) -> float:
-    try:
-        return float(row.cells["us"])
-    except (KeyError, ValueError):
-        return math.inf

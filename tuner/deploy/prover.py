@@ -11,7 +11,7 @@ from tuner.families import available, chosen_by, default_for
 from tuner.families.base import Family, Launcher
 from tuner.measure.bench import Wrong
 from tuner.measure.settings import Settings
-from tuner.outcomes import Failed, Measured
+from tuner.outcomes import Measured
 from tuner.runners.station import Station
 from tuner.runtime.router import Router, Served
 from tuner.search.speedup import speedup

@@ -3,9 +3,9 @@
 import re
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 
-from tuner.aiter.gemm_catalogue import GemmKernel, asm_kernels, ck_kernels, is_asm
+from tuner.aiter.gemm_catalogue import GemmKernel, asm_kernels, ck_kernels, is_asm, unbuilt_effect
 from tuner.candidate import Candidate
 from tuner.families.aiter_base import AiterFamily, matches
 from tuner.families.base import Launcher, Space, Unsupported
@@ -13,8 +13,7 @@ from tuner.families.spaces import require_among
 from tuner.outcomes import Failed, Outcome
 from tuner.shapes import GemmShape, Shape
 from tuner.sheets import Cells
-from tuner.tables.formats import GEMM
-from tuner.tables.table import Row, Table
+from tuner.tables.table import Row
 
 _PROBE_SHAPE = GemmShape(32, 512, 1024)
 _MISSING = re.compile(r"is out of range|not find kernel|failed to open|No such file")
@@ -121,20 +120,9 @@ class AiterCk(_AiterGemm):
         )
         return Launcher(run, (("triton",),), quantise)
 
-    @cached_property
-    def _shipped(self) -> Table:
-        return self.tree.shipped(GEMM)
-
     def deployment_note(self, row: Row) -> str | None:
-        """aiter builds only the CK kernels that its table names at the time."""
-        name = row.cells["kernelName"]
-        if self.tree.ck_gemm_by_name:
-            built = any(shipped.cells["kernelName"] == name for shipped in self._shipped.rows)
-            otherwise = "raises an error"
-        else:
-            shipped = self._shipped.by_key.get(row.key)
-            built = shipped is not None and shipped.cells["kernelName"] == name
-            otherwise = "silently runs another kernel"
-        if built:
-            return None
-        return f"the CK winner needs one start with env.sh and AITER_REBUILD=1; until then aiter {otherwise}"
+        effect = unbuilt_effect(row, self.tree)
+        return (
+            effect
+            and f"the CK winner needs one start with env.sh and AITER_REBUILD=1; until then aiter {effect}"
+        )

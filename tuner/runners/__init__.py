@@ -18,6 +18,7 @@ class Runner(Protocol):
 
     machine: Machine
     families: Mapping[str, Family]
+    devices: int
     slots: int
     mode: str  # "live" or "replayed"
 

@@ -77,7 +77,7 @@ class LocalRunner:
                 worker.close()
                 self._compilers.retire(worker)
         self.families = families_on(self.machine, rig.family_types)
-        self.slots = len(self._compilers.members) + len(stations)
+        self.devices, self.slots = len(stations), len(self._compilers.members) + len(stations)
 
     def _open_stations(self) -> tuple[Machine, list[Worker]]:
         """GPUs are numbered by torch, which honours HIP_, ROCR_ and CUDA_VISIBLE_DEVICES."""

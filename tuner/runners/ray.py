@@ -79,7 +79,7 @@ class RayRunner:
             self.close()
             raise
         self.families = families_on(self.machine, rig.family_types)
-        self.slots = len(self._actors.members)
+        self.devices, self.slots = len(set(self._actors.members)), len(self._actors.members)
 
     def _enlist(self) -> tuple[Machine, Pool[Any]]:
         """Only the commonest kind of machine takes part, since figures from two kinds do not compare."""

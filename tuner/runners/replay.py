@@ -18,7 +18,7 @@ from tuner.tables.table import Key
 
 class ReplayRunner:
     mode = "replayed"
-    slots = 1  # so that a seed fixes the result
+    devices = slots = 1  # so that a seed fixes the result
 
     def __init__(self, path: Path, err_ratio: float) -> None:
         trials = read_recording(path, err_ratio)

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from tuner.candidate import Candidate
-from tuner.families.base import Family, Launcher
 from tuner.families import families_on
-from tuner.runners.local import Description
+from tuner.families.base import Family, Launcher
 from tuner.measure.bench import Bench, Wrong
 from tuner.measure.device import describe_machine
 from tuner.measure.guards import Trespass
 from tuner.measure.settings import Settings
 from tuner.outcomes import Failed, Fault
+from tuner.runners.local import Description
 from tuner.runners.worker import Tainted
 from tuner.shapes import Shape
 

@@ -12,7 +12,6 @@ from tuner.runtime import misses as miss_handling
 from tuner.runtime.served import forget_choices
 from tuner.tables import dispatch
 from tuner.tables.directory import Tuned
-from tuner.tables.formats import FORMATS
 
 _replaced: dict[str, tuple[str | None, str]] = {}  # what each variable held before we set it, and after
 

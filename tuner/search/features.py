@@ -61,7 +61,7 @@ def _products(shape: Shape) -> Sequence[tuple[float, float, float, float]]:
     """M, N and K of the op's matrix products, and how many of each there are."""
     if isinstance(shape, GemmShape):
         return [(shape.m, shape.n, shape.k, 1)]
-    active = shape.expert * (1 - (1 - shape.topk / shape.expert) ** shape.token)
+    active = shape.active_experts
     rows = shape.token * shape.topk / active
     return [
         (rows, 2 * shape.inter_dim, shape.model_dim, active),

@@ -1,6 +1,7 @@
 """Keeps a runner busy with the trials of all the studies."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
@@ -47,7 +48,10 @@ def search(
                 runner.cancel()
                 threads.shutdown()
                 runner.resume()
-                for future, (study, candidate) in flying.items():
+                # After a failed write, another could land behind half a line.
+                for future, (study, candidate) in (
+                    () if isinstance(sys.exc_info()[1], OSError) else flying.items()
+                ):
                     if not future.exception():
                         study.tell(candidate, future.result())
 

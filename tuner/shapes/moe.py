@@ -73,6 +73,11 @@ class MoeShape:
     def activation_elements(self) -> int:
         return self.token * (self.model_dim + self.topk * (2 * self.inter_dim + self.model_dim) // 4)
 
+    @property
+    def active_experts(self) -> float:
+        """How many get a token when routing is even."""
+        return self.expert * (1 - max(1 - self.topk / self.expert, 0) ** self.token)
+
     def foreign_types(self) -> list[str]:
         """The cells that set this shape apart from SiLU with FP4 activations and weights."""
         plain = MoeShape(self.token, self.model_dim, self.inter_dim, self.expert, self.topk).cells()

@@ -23,6 +23,10 @@ class Format:
     def file_name(self) -> str:
         return f"{self.stem}.csv"
 
+    @property
+    def untuned_name(self) -> str:
+        return self.file_name.replace("tuned", "untuned")
+
 
 GEMM = Format(
     GemmShape,

@@ -1,5 +1,6 @@
 """A tuned table in memory: reading, aiter's lookup, and writing."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,6 +63,11 @@ class Table:
         keys = (Key(gfx, cu_num, padded) for padded in lookup_order(shape, pad))
         return next((self.by_key[key] for key in keys if key in self.by_key), None)
 
+    def fastest(self) -> "Table":
+        """Where rows share a key, only the one with the lowest `us` stays, as in aiter's merge."""
+        best = Table(self.format, tuple(sorted(self.rows, key=_recorded_us))).by_key
+        return Table(self.format, tuple(row for row in self.rows if best[row.key] is row))
+
     def updated(self, add: Iterable[Row] = (), drop: Iterable[Key] = ()) -> "Table":
         rows = self.by_key | {row.key: row for row in add}
         return Table(self.format, tuple(rows[key] for key in sorted(rows.keys() - set(drop), key=Key.order)))
@@ -123,3 +129,11 @@ def _integer(cells: Cells, column: str) -> str:
     if column == "flat" and cells.get("run_1stage") == "0":
         return cells[column]  # unread on two-stage rows, where aiter ships some with fractions
     return str(whole_number(cells, column, minimum=-1))
+
+
+def _recorded_us(row: Row) -> float:
+    try:
+        us = float(row.cells["us"])
+    except (KeyError, ValueError):
+        return math.inf
+    return us if us > 0 else math.inf

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 
 from tuner.candidate import Candidate, parse_value
 from tuner.errors import InputError
 from tuner.outcomes import Failed, Fault, Measured, Outcome, status
 from tuner.shapes import SHAPE_COLUMNS
-from tuner.sheets import Cells, Sheet, render_sheet
+from tuner.sheets import Cells, Sheet, read_sheet, render_sheet
 from tuner.tables.table import Key, parse_key
 
 FILE_NAME = "trials.csv"
@@ -50,6 +51,11 @@ def _cells(trial: Trial) -> Cells:
     if isinstance(outcome, Failed):
         return {**cells, "detail": " ".join(outcome.detail.split())}
     return {**cells, "us": str(round(outcome.us, 4)), "samples_us": " ".join(map(str, outcome.samples_us))}
+
+
+def read_trials_in(directory: Path) -> list[Trial]:
+    path = directory / FILE_NAME
+    return parse_trials(read_sheet(path, COLUMNS)) if path.exists() else []
 
 
 def parse_trials(sheet: Sheet) -> list[Trial]:

@@ -1,9 +1,16 @@
 """Rough costs in seconds, for --dry-run and for keeping time back under --time-budget. No result rests on them."""
 
+from typing import TYPE_CHECKING
+
 from tuner.machine import Device
 from tuner.shapes import GemmShape, Shape
 
-COMPILE_S = 2.5
+if TYPE_CHECKING:
+    from tuner.runners import Runner
+    from tuner.tuning.plan import Plan
+
+_COMPILE_S = 2.5
+_FINALISTS = 2  # that are usually within reach
 START_S = 8.0  # of a process that imports torch and opens the device
 _INTERPRETER_LIMIT = 2**23  # elements
 _GPU_FLOPS, _GPU_BYTES_PER_S, _DRAWN_PER_S = 1e14, 1e12, 5e9
@@ -27,10 +34,15 @@ def call_seconds(shape: Shape, device: Device) -> float:
     return shape.flops / _GPU_FLOPS + shape.weight_elements / 2 / _GPU_BYTES_PER_S
 
 
-def trial_seconds(shape: Shape, device: Device) -> float:
-    return (
-        5 * call_seconds(shape, device) if device.kind == "cpu" else 0.06 + 20 * call_seconds(shape, device)
-    )
+def plan_seconds(plan: "Plan", runner: "Runner") -> float:
+    device = runner.machine.device
+    call_s = call_seconds(plan.shape, device)
+    trial_s = (5 * call_s if device.kind == "cpu" else 0.06 + 20 * call_s) / runner.devices
+    if (compilers := runner.slots - runner.devices) and any(
+        runner.families[c.family].compiles for c in plan.candidates
+    ):
+        trial_s = max(trial_s, _COMPILE_S / compilers)
+    return plan.trials * trial_s + finish_seconds(plan.shape, device, _FINALISTS) / runner.devices
 
 
 def finish_seconds(shape: Shape, device: Device, places: int, call_s: float | None = None) -> float:

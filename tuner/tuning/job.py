@@ -34,7 +34,6 @@ class Job:
     gpus: int | None = None
     ray: str | None = None
     replay: Path | None = None
-    retune_all: bool = False
     profile_file: Path | None = None
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from tuner.candidate import Candidate
@@ -12,7 +12,9 @@ from tuner.families.base import Family
 from tuner.families.spaces import load_spaces
 from tuner.machine import Machine
 from tuner.shapes import Shape
+from tuner.shapes.reading import Refusal, Request
 from tuner.tables.table import Key
+from tuner.tuning.costs import too_large
 from tuner.tuning.job import Job
 
 _STALE_WITH = ("aiter", "rocm", "cuda", "triton", "flydsl", "recording")
@@ -20,7 +22,7 @@ _STALE_WITH = ("aiter", "rocm", "cuda", "triton", "flydsl", "recording")
 
 class Lineup:
     def __init__(self, job: Job, machine: Machine, families: Mapping[str, Family]) -> None:
-        self.machine, self.families = machine, families
+        self.machine, self.families, self._is_replay = machine, families, bool(job.replay)
         self.searched = _chosen(job, families)
         # A family that is not searched can still hold a row or be the default.
         self.usable = [f for f in available(families.values()) if f in self.searched or not f.is_opt_in]
@@ -28,6 +30,20 @@ class Lineup:
 
     def key(self, shape: Shape) -> Key:
         return Key(self.machine.device.gfx, self.machine.device.cu_num, shape)
+
+    def screen(self, requests: Iterable[Request]) -> tuple[list[Request], list[Refusal]]:
+        """Those that can be tuned here, and the others."""
+        usable, refusals = [], []
+        for request in requests:
+            shape = request.shape
+            cause = None if self._is_replay else shape.fault() or too_large(shape, self.machine.device)
+            if not cause and not any(family.op == shape.OP for family in self.searched):
+                cause = f"none of the chosen families does {shape.OP.upper()}"
+            if cause:
+                refusals.append(Refusal(request.origin, f"{shape}: {cause}"))
+            else:
+                usable.append(request)
+        return usable, refusals
 
     def candidates(self, shape: Shape) -> dict[Family, list[Candidate]]:
         return {f: list(f.candidates(shape, self.spaces[f.name])) for f in self.searched if f.op == shape.OP}

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,12 +13,11 @@ from tuner.deploy.files import require_usable_path, write_deployment
 from tuner.errors import InputError
 from tuner.files import write_text
 from tuner.shapes import Shape
-from tuner.sheets import read_sheet
 from tuner.tables import trials
 from tuner.tables.directory import Tuned, write_table
 from tuner.tables.formats import format_for
-from tuner.tables.table import Table, read_table
-from tuner.tables.trials import Trial, parse_trials, render_trials
+from tuner.tables.table import Key, Table, read_table
+from tuner.tables.trials import Trial, read_trials_in, render_trials
 
 
 @contextmanager
@@ -25,6 +25,7 @@ def held(directory: Path) -> Iterator[None]:
     """The system releases this lock when the process ends, however it ends."""
     if directory.exists() and not directory.is_dir():
         raise InputError(f"{directory}: a file, where a directory or a table ending in .csv is needed")
+    require_usable_path(directory)
     (directory / "state").mkdir(parents=True, exist_ok=True)
     lock = FileLock(directory / "state" / "lock")
     try:
@@ -43,9 +44,8 @@ class Output:
     """A directory; or, as aiter's tuner has it, one table, with everything else in a directory beside it."""
 
     def __init__(self, out: Path) -> None:
-        self.table_file = out if out.suffix.lower() == ".csv" else None
-        self.directory = out.with_suffix(".tuning") if self.table_file else out
-        require_usable_path(self.directory)
+        self.directory = self.directory_of(out)
+        self.table_file = None if out == self.directory else out
         self.tuned = Tuned.read(self.directory)
         if self.table_file and self.table_file.exists() and self.table_file.stat().st_size:
             table = read_table(self.table_file)
@@ -54,8 +54,20 @@ class Output:
             self.tuned = replace(self.tuned, tables={})
         for table in self.tuned.tables.values():
             _refuse_rival_rows(table)
-        path = self.directory / trials.FILE_NAME
-        self.trials = parse_trials(read_sheet(path, trials.COLUMNS)) if path.exists() else []
+
+    @staticmethod
+    def directory_of(out: Path) -> Path:
+        return out.with_suffix(".tuning") if out.suffix.lower() == ".csv" else out
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        return read_trials_in(self.directory)
+
+    def is_settled(self, key: Key) -> bool:
+        """Whether a table that is updated in place has this row, from a run that finished."""
+        entry = self.tuned.manifest.entries.get(key)
+        has_row = key in self.tuned.table(format_for(key.shape)).by_key
+        return bool(self.table_file) and has_row and (entry is None or entry.complete)
 
     def accept(self, mode: str, shapes: Collection[Shape]) -> None:
         """Raises InputError if these results would not belong here."""

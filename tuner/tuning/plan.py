@@ -9,10 +9,9 @@ from tuner.candidate import Candidate
 from tuner.families import chosen_by, default_for
 from tuner.search.race import Holders
 from tuner.shapes import Shape
-from tuner.shapes.reading import Refusal, Request
+from tuner.shapes.reading import Request
 from tuner.tables.formats import format_for
 from tuner.tables.table import Table
-from tuner.tuning import costs
 from tuner.tuning.hints import MOST_HINTS, Hints, read_earlier
 from tuner.tuning.job import Job
 from tuner.tuning.lineup import Lineup
@@ -38,26 +37,6 @@ class Plan:
     @property
     def trials(self) -> int:
         return max(min(self.budget, len({*self.candidates, *self.first})), len(self.first))
-
-
-def screen(
-    requests: Sequence[Request], lineup: Lineup, is_replay: bool
-) -> tuple[list[Request], list[Refusal]]:
-    """Those that can be tuned here, and the others."""
-    usable, refusals = [], []
-    for request in requests:
-        cause = (
-            None
-            if is_replay
-            else request.shape.fault() or costs.too_large(request.shape, lineup.machine.device)
-        )
-        if not cause and not any(family.op == request.shape.OP for family in lineup.searched):
-            cause = f"none of the chosen families does {request.shape.OP.upper()}"
-        if cause:
-            refusals.append(Refusal(request.origin, f"{request.shape}: {cause}"))
-        else:
-            usable.append(request)
-    return usable, refusals
 
 
 def make_plans(job: Job, requests: Sequence[Request], lineup: Lineup, output: Output) -> list[Plan]:

@@ -24,7 +24,7 @@ from tuner.tuning import costs
 from tuner.tuning.job import Job, Sampler
 from tuner.tuning.lineup import Lineup, digest
 from tuner.tuning.output import Output
-from tuner.tuning.plan import Plan, make_plans, screen
+from tuner.tuning.plan import Plan, make_plans
 from tuner.tuning.results import Result, judge, trials_of, with_results
 
 Progress = Callable[[str, int, int | None], None]  # the phase, its steps done, and how many it has
@@ -60,10 +60,10 @@ class Run:
         self.lineup, self.output = Lineup(job, runner.machine, runner.families), Output(job.out)
 
     def plan(self, requests: Sequence[Request], probe: bool = True) -> tuple[list[Plan], list[Refusal]]:
-        usable, refusals = screen(requests, self.lineup, self._job.replay is not None)
+        usable, refusals = self.lineup.screen(requests)
         self.output.accept(self._runner.mode, [request.shape for request in usable])
         for family in self.lineup.searched:
-            is_needed = probe and any(request.shape.OP == family.op for request in usable)
+            is_needed = probe and any(family.op == request.shape.OP for request in usable)
             if is_needed and (missing := family.probe(self._runner.run)):
                 log.warning(
                     "this build of aiter lacks %d %s kernels: %s",
@@ -73,8 +73,8 @@ class Run:
                 )
         return make_plans(self._job, usable, self.lineup, self.output), refusals
 
-    def tune(self, requests: Sequence[Request]) -> Summary:
-        """The first KeyboardInterrupt ends the search, and the second the races. What is validated is written."""
+    def tune(self, requests: Sequence[Request], salvage: bool = True) -> Summary:
+        """With `salvage`, a KeyboardInterrupt ends the search, a second the races, and what is validated is written."""
         plans, refusals = self.plan(requests)
         summary = Summary(self._runner.machine, self._runner.mode, self.output.directory, refusals)
         if not plans:
@@ -85,10 +85,14 @@ class Run:
             try:
                 self._search(list(studies))
             except KeyboardInterrupt:
+                if not salvage:
+                    raise
                 summary.interrupted = True
                 log.warning("interrupted: validating the best so far; interrupt again to stop at once")
             self._race(studies, verdicts, summary.interrupted)
         except KeyboardInterrupt:
+            if not salvage:
+                raise
             summary.interrupted = True
         except SetupError:
             self._write(studies, verdicts, is_complete=True)
@@ -140,7 +144,7 @@ class Run:
             return 0.02 * len(studies)
         device = self._runner.machine.device
         each = (costs.finish_seconds(s.shape, device, places, s.best_us and s.best_us / 1e6) for s in studies)
-        return costs.START_S + sum(each)
+        return costs.START_S + sum(each) / self._runner.devices
 
     def _race(
         self, studies: dict[ShapeStudy, Plan], verdicts: dict[ShapeStudy, Verdict], in_haste: bool

@@ -45,23 +45,20 @@ def read_job_sources(job: Job) -> Reading:
     return reading
 
 
-def wanted_rows(job: Job, reading: Reading, machine: Machine) -> list[Request]:
-    """Without sources, the shipped shapes that suit the device."""
+def wanted_rows(
+    job: Job, reading: Reading, machine: Machine, runner: Runner | None = None
+) -> tuple[list[Request], list[Refusal]]:
+    """Without sources, the shapes of the recording, or else the shipped ones that suit the device."""
+    if isinstance(runner, ReplayRunner) and not job.sources:
+        return [Request(shape, str(job.replay)) for shape in runner.shapes], []
     if not job.sources:
         prefix = "cpu" if machine.device.kind == "cpu" else "gpu_mode"
         reading = read_sources([f"{prefix}_gemm", f"{prefix}_moe"])
     rows = reading.rows(machine.pad_tokens)
     if len(rows) > MAX_SHAPES:
         raise InputError(f"{len(rows):,} shapes are more than the limit of {MAX_SHAPES:,} for one run")
-    return rows
-
-
-def recorded_rows(job: Job, reading: Reading, runner: ReplayRunner) -> tuple[list[Request], list[Refusal]]:
-    """All the shapes of the recording, or those that the sources name."""
-    if not job.sources:
-        return [Request(shape, str(job.replay)) for shape in runner.shapes], []
-    rows, recorded = reading.rows(runner.machine.pad_tokens), set(runner.shapes)
-    absent = [
-        Refusal(row.origin, f"{row.shape}: not in {job.replay}") for row in rows if row.shape not in recorded
+    absent = {row.shape for row in rows} - set(runner.shapes) if isinstance(runner, ReplayRunner) else set()
+    refusals = [
+        Refusal(row.origin, f"{row.shape}: not in {job.replay}") for row in rows if row.shape in absent
     ]
-    return [row for row in rows if row.shape in recorded], absent
+    return [row for row in rows if row.shape not in absent], [*reading.refusals, *refusals]

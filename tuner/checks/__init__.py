@@ -1,0 +1,1 @@
+"""Every reason why aiter would crash on, ignore or misuse a row."""

@@ -1,0 +1,89 @@
+"""The commands: each parses, calls and prints. They import what they need when they run, so all start at once."""
+
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from tuner import __version__
+from tuner.cli import deploy, jobs, sources, tables, tune
+from tuner.errors import InputError, SetupError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"{'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", file=sys.stderr)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"aiter-tuner {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Tunes aiter's MXFP4 GEMM and MoE kernels, and proves that aiter launches the result.
+
+    Exit 0 is done, 1 is a finding, 2 is bad input.
+    """
+    log = logging.getLogger("tuner")
+    log.setLevel(logging.INFO)
+    log.handlers = [_Stderr()]
+
+
+def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            command(**options)
+        except BrokenPipeError:
+            raise
+        except (InputError, SetupError, OSError) as error:
+            cause = (
+                f"{error.filename or 'writing'}: {error.strerror}"
+                if isinstance(error, OSError) and error.strerror
+                else error
+            )
+            print(f"error: {cause}", file=sys.stderr)
+            raise typer.Exit(1 if isinstance(error, SetupError) else 2) from None
+
+    return run
+
+
+for _command in (
+    *(tune.tune, deploy.verify, tune.doctor, sources.shapes, sources.coverage),
+    *(
+        tables.check,
+        tables.diff,
+        tables.merge,
+        tables.export,
+        deploy.deploy,
+        deploy.install_triton,
+        deploy.report,
+    ),
+    *(jobs.regen, jobs.serve, jobs.rollback),
+):
+    app.command()(_without_traceback(_command))
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    app(prog_name="aiter-tuner")

@@ -1,0 +1,96 @@
+"""Options and ways of printing that several commands share."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from tuner.aiter.tree import AiterTree
+from tuner.errors import InputError
+from tuner.report.summary import summary_json, summary_text
+from tuner.tables.directory import Tuned
+from tuner.tables.formats import Format
+from tuner.tables.table import Table, read_table
+
+if TYPE_CHECKING:
+    from tuner.tuning.run import Summary
+
+SOURCES_HELP = (
+    "CSV files, server logs, a config.json, a task.yml, shipped lists, or shapes such as 16x2112x7168."
+)
+INTERRUPTED = 130
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Aiter = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="An aiter source tree, instead of the installed one.")
+]
+Results = Annotated[Path, typer.Argument(metavar="DIR", help="The --out of a tuning run.")]
+Tp = Annotated[int, typer.Option(min=1, metavar="N", help="Tensor-parallel ranks, for a config.json.")]
+Ep = Annotated[int, typer.Option(min=1, metavar="N", help="Expert-parallel ranks, for a config.json.")]
+MaxTokens = Annotated[
+    int, typer.Option(min=1, max=2**20, metavar="N", help="The largest batch, for a config.json.")
+]
+
+
+def use_aiter(directory: Path | None) -> None:
+    """Make that tree the installed one, for this process and its workers."""
+    if directory and (tree := AiterTree.at(directory)):
+        sys.path.insert(0, str(tree.root))
+
+
+def read_tables(path: Path) -> dict[Format, Table]:
+    """A table, or those of a directory."""
+    if path.is_dir():
+        return Tuned.read(path).tables
+    table = read_table(path)
+    return {table.format: table}
+
+
+def refuse_overwriting(out: Path, inputs: Iterable[Path]) -> None:
+    if out.resolve() in {path.resolve() for path in inputs}:
+        raise InputError(f"{out}: this is one of the inputs; name another --out")
+
+
+def show(as_json: bool, data: object, text: str) -> None:
+    print(json.dumps(data, indent=1) if as_json else text)
+
+
+def tell(lines: Iterable[object], label: str = "note") -> None:
+    for line in lines:
+        print(f"{label}: {line}", file=sys.stderr)
+
+
+def finish(summary: "Summary", as_json: bool, **more: object) -> None:
+    """Print a run's summary, and exit as it deserves."""
+    tell(summary.refusals, "skipped")
+    show(as_json, {**summary_json(summary), **more}, summary_text(summary))
+    raise typer.Exit(INTERRUPTED if summary.interrupted else int(not summary.is_clean))
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
+    """Where stderr is not a terminal, a line for each phase and for each tenth of it."""
+    console, printed = Console(stderr=True), set()
+    parts = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*parts, console=console, transient=True, disable=not console.is_terminal) as bar:
+        tasks = {"starting": bar.add_task("starting", total=None)}
+
+        def update(phase: str, done: int, total: int | None) -> None:
+            if phase not in tasks:
+                bar.remove_task(bar.task_ids[-1])
+                tasks[phase] = bar.add_task(phase, total=total)
+            bar.update(tasks[phase], completed=done)
+            step = (phase, 10 * done // total if total else done // 100)
+            if not console.is_terminal and step not in printed:
+                printed.add(step)
+                print(
+                    f"{phase} {done}/{total}" if total else f"{phase} {done or ''}".rstrip(), file=sys.stderr
+                )
+
+        yield update

@@ -1,0 +1,79 @@
+"""The commands that take a job file, `regen` and `serve`, and `rollback`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tuner.cli import common
+from tuner.deploy.releases import roll_back
+from tuner.machine import may_have_gpu
+from tuner.report.summary import reading_notes
+from tuner.tuning.jobfile import read_job_file
+from tuner.tuning.output import Output, held
+from tuner.tuning.staleness import Survey, survey, survey_offline
+from tuner.tuning.start import open_runner, read_job_sources
+
+JobPath = Annotated[Path, Argument(metavar="JOB.toml")]
+
+
+def regen(
+    job: JobPath,
+    check: Annotated[bool, Option("--check", help="Write nothing, and exit 1 if anything is stale.")] = False,
+    aiter: common.Aiter = None,
+    as_json: common.Json = False,
+) -> None:
+    """Tune what a job's tables lack or what has gone stale, and leave the rest as it is."""
+    common.use_aiter(aiter)
+    file = read_job_file(job)
+    reading = read_job_sources(file.job)
+    common.tell(reading_notes(reading))
+    if check or not (may_have_gpu() or file.job.ray):
+        found = survey_offline(file, reading)
+        if check or not found.stale:
+            _conclude(found, as_json)
+    with open_runner(file.job) as runner:
+        found = survey(file, reading, runner)
+        if not found.stale:
+            _conclude(found, as_json)
+        common.tell((f"{request.shape}: {reason}" for request, reason in found.stale.items()), "stale")
+        with held(Output.directory_of(found.job.out)), common.progress_bar() as progress:
+            from tuner.tuning.run import Run
+
+            summary = Run(found.job, runner, progress).tune(list(found.stale))
+    summary.refusals[:0] = found.refusals
+    common.finish(summary, as_json, fresh=found.fresh)
+
+
+def _conclude(found: Survey, as_json: bool) -> None:
+    stale = {str(request.shape): reason for request, reason in found.stale.items()}
+    lines = [
+        *(f"{shape}: {reason}" for shape, reason in stale.items()),
+        f"{found.fresh} up to date, {len(stale)} stale",
+    ]
+    common.tell(found.refusals, "skipped")
+    common.show(
+        as_json,
+        {"fresh": found.fresh, "stale": stale, "refused": list(map(asdict, found.refusals))},
+        "\n".join(lines),
+    )
+    raise typer.Exit(int(bool(stale or found.refusals)))
+
+
+def serve(
+    job: JobPath,
+    once: Annotated[bool, Option("--once", help="Stop when nothing is left to tune.")] = False,
+    aiter: common.Aiter = None,
+) -> None:
+    """Follow server logs, and tune, verify and publish the shapes that they miss. SIGTERM stops it."""
+    from tuner.tuning import service
+
+    common.use_aiter(aiter)
+    service.serve(read_job_file(job), once)
+
+
+def rollback(directory: Annotated[Path, Argument(metavar="DIR", help="The out of a served job.")]) -> None:
+    """Make the release before the current one current again."""
+    print(f"{directory / 'current'} is now {roll_back(directory)}")

@@ -1,0 +1,203 @@
+"""`tune` and `doctor`."""
+
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import psutil
+import typer
+from typer import Argument, Option
+
+from tuner.cli import common
+from tuner.errors import InputError
+from tuner.measure.settings import Routing, Settings
+from tuner.report.summary import reading_notes
+from tuner.report.text import columns, duration
+from tuner.shapes.models import Serving
+from tuner.tuning import costs
+from tuner.tuning.job import Job, Sampler, parse_duration
+from tuner.tuning.output import Output, held
+from tuner.tuning.start import open_runner, read_job_sources, wanted_rows
+
+if TYPE_CHECKING:
+    from tuner.runners import Runner
+    from tuner.tuning.plan import Plan
+
+
+def tune(
+    sources: Annotated[
+        list[str] | None,
+        Argument(help=f"{common.SOURCES_HELP} Without any, shipped shapes that suit the device."),
+    ] = None,
+    out: Annotated[
+        Path,
+        Option(
+            "--out",
+            "-o",
+            "--tune_file",
+            metavar="DIR",
+            help="A directory, or a table FILE.csv to update in place.",
+        ),
+    ] = Path("out"),
+    trials: Annotated[
+        int | None, Option(min=1, metavar="N", help="Distinct candidates for each shape.")
+    ] = None,
+    time_budget: Annotated[str | None, Option(metavar="TIME", help="For the whole run, such as 10m.")] = None,
+    exhaustive: Annotated[
+        bool, Option("--exhaustive", help="Measure every candidate in full, as a recording.")
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List shapes, candidates and the expected cost.")
+    ] = False,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="S", help="For the search and the data.")] = 0,
+    sampler: Annotated[Sampler, Option(case_sensitive=False)] = Sampler.SURROGATE,
+    replay: Annotated[
+        Path | None, Option(metavar="FILE", help="Answer from a trials.csv or aiter's profile file.")
+    ] = None,
+    warm_start: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="An earlier run, whose best go first.")
+    ] = None,
+    family: Annotated[list[str] | None, Option(metavar="NAME", help="Search only these; see doctor.")] = None,
+    space: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A search space of your own, in TOML.")
+    ] = None,
+    aiter_triton: Annotated[
+        bool, Option("--aiter-triton", help="Run aiter's Triton GEMMs on NVIDIA too.")
+    ] = False,
+    tp: common.Tp = 1,
+    ep: common.Ep = 1,
+    max_tokens: common.MaxTokens = Serving.max_tokens,
+    routing: Annotated[
+        Routing, Option(case_sensitive=False, help="How tokens choose experts.")
+    ] = Routing.SOFTMAX,
+    shared_experts: Annotated[
+        int | None, Option(min=0, metavar="N", help="Default: one if the expert count is odd.")
+    ] = None,
+    gpus: Annotated[
+        int | None, Option("--mp", min=1, metavar="N", help="Use at most this many GPUs.")
+    ] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster to join, or local.")] = None,
+    timeout: Annotated[float, Option(min=0.1, metavar="SECONDS", help="For one trial.")] = Settings.timeout_s,
+    err_ratio: Annotated[
+        float, Option("--errRatio", min=0, max=1, metavar="X", help="aiter's GEMM limit, besides ours.")
+    ] = Settings.err_ratio,
+    warmup: Annotated[
+        int, Option(min=0, max=10_000, metavar="N", help="Samples to discard.")
+    ] = Settings.warmup,
+    iters: Annotated[
+        int, Option(min=1, max=10_000, metavar="N", help="Samples in a trial.")
+    ] = Settings.iters,
+    untuned: Annotated[
+        list[str] | None, Option("-i", "--untune_file", metavar="FILE", help="A source.")
+    ] = None,
+    profile_file: Annotated[
+        Path | None, Option("-o2", "--profile_file", metavar="FILE", help="A copy of this run's trials.")
+    ] = None,
+    retune_all: Annotated[
+        bool, Option("--all", help="With -o FILE.csv, also tune shapes that have a row.")
+    ] = False,
+    split_k: Annotated[bool, Option("-k", "--splitK", help="Accepted; split-K is always searched.")] = False,
+    aiter: common.Aiter = None,
+    as_json: common.Json = False,
+) -> None:
+    """Find, validate and verify the best kernel for each shape. The same command again resumes."""
+    started = time.monotonic() - (time.time() - psutil.Process().create_time())
+    if exhaustive and (trials or time_budget):
+        raise InputError("--exhaustive tries everything, so it takes no --trials or --time-budget")
+    try:
+        time_budget_s = parse_duration(time_budget) if time_budget is not None else None
+    except ValueError as error:
+        raise InputError(f"--time-budget: {error}") from None
+    common.use_aiter(aiter)
+    job = Job(
+        out=out,
+        sources=(*(sources or ()), *(untuned or ())),
+        serving=Serving(tp, ep, max_tokens),
+        families=tuple(family or ()),
+        aiter_triton=aiter_triton,
+        spaces=tuple(space or ()),
+        trials=trials,
+        time_budget_s=time_budget_s,
+        exhaustive=exhaustive,
+        sampler=sampler,
+        warm_starts=tuple(warm_start or ()),
+        settings=Settings(seed, routing, shared_experts, err_ratio, warmup, iters, timeout),
+        gpus=gpus,
+        ray=ray,
+        replay=replay,
+        profile_file=profile_file,
+    )
+    if profile_file:
+        common.refuse_overwriting(profile_file, [out, *map(Path, job.sources), *filter(None, [replay])])
+    reading = read_job_sources(job)
+    common.tell(reading_notes(reading))
+    with (
+        nullcontext() if dry_run else held(Output.directory_of(out)),
+        common.progress_bar() as progress,
+        open_runner(job) as runner,
+    ):
+        from tuner.tuning.run import Run
+
+        run = Run(job, runner, progress, started)
+        rows, refusals = wanted_rows(job, reading, runner.machine, runner)
+        kept = [] if retune_all else [row for row in rows if run.output.is_settled(run.lineup.key(row.shape))]
+        if kept:
+            common.tell([f"{len(kept)} of the shapes have a row in {out} already; --all tunes them too"])
+        rows = [row for row in rows if row not in kept]
+        if dry_run:
+            plans, unusable = run.plan(rows, probe=False)
+            common.tell([*refusals, *unusable], "skipped")
+            _show_plans(plans, job, runner, as_json)
+            raise typer.Exit(int(bool(refusals or unusable)))
+        summary = run.tune(rows)
+    summary.refusals[:0] = refusals
+    if summary.refusals and not (summary.results or kept or summary.interrupted):
+        raise InputError("\n".join(["no shape can be tuned", *map(str, summary.refusals)]))
+    common.finish(summary, as_json)
+
+
+def _show_plans(plans: Sequence["Plan"], job: Job, runner: "Runner", as_json: bool) -> None:
+    seconds = [0.0 if job.replay else costs.plan_seconds(plan, runner) for plan in plans]
+    total = min(sum(seconds) + 2 * costs.START_S * (not job.replay), job.time_budget_s or float("inf"))
+    listed = [
+        {
+            "shape": str(plan.shape),
+            "candidates": len(plan.candidates),
+            "trials": plan.trials,
+            "seconds": round(cost, 1),
+        }
+        for plan, cost in zip(plans, seconds, strict=True)
+    ]
+    rows = [
+        (plan.shape, len(plan.candidates), plan.trials, duration(cost))
+        for plan, cost in zip(plans, seconds, strict=True)
+    ]
+    trials = sum(plan.trials for plan in plans)
+    closing = f"{len(plans)} shapes and at most {trials:,} trials on {runner.machine.device}: roughly {duration(total)}"
+    text = f"{columns(('shape', 'candidates', 'trials', 'time'), rows)}\n{closing}"
+    common.show(as_json, {"shapes": listed, "trials": trials, "seconds": round(total)}, text)
+
+
+def doctor(aiter: common.Aiter = None, as_json: common.Json = False) -> None:
+    """Show the device, the versions, and which families can run here."""
+    common.use_aiter(aiter)
+    with open_runner(Job(Path())) as runner:
+        machine, gpus = runner.machine, runner.devices
+        faults = {name: family.unavailable() for name, family in runner.families.items()}
+        asked = {name for name, family in runner.families.items() if family.is_opt_in}
+    states = {
+        name: f"no: {fault}" if fault else "with --aiter-triton" if name in asked else "yes"
+        for name, fault in faults.items()
+    }
+    facts = {"device": f"{gpus} x {machine.device}", "aiter": "not installed", **machine.versions}
+    data = {
+        "device": {**vars(machine.device), "count": gpus},
+        "versions": dict(machine.versions),
+        "families": {name: {"available": not fault, "reason": fault} for name, fault in faults.items()},
+    }
+    first, *rest = facts.items()
+    common.show(
+        as_json, data, f"{columns(first, rest)}\n\n{columns(('family', 'runs here'), states.items())}"
+    )

@@ -1,0 +1,95 @@
+"""One self-contained HTML page about a directory of results."""
+
+import math
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from tuner.candidate import Candidate
+from tuner.errors import InputError
+from tuner.outcomes import Failed, Measured
+from tuner.report.roofline import Floor, floor, peaks_of
+from tuner.report.text import caveat, micros
+from tuner.shapes import GemmShape
+from tuner.tables.directory import Tuned
+from tuner.tables.manifest import Entry
+from tuner.tables.table import Key
+from tuner.tables.trials import Trial, read_trials_in
+
+_MOST_REJECTED = 50  # listed for each shape
+_MOST_DOTS = 300
+_SLOWEST_SHOWN = 4  # times the best
+
+
+@dataclass(frozen=True)
+class _Shape:
+    key: Key
+    entry: Entry | None
+    trials: list[Trial]
+
+    @property
+    def winner(self) -> Candidate:
+        return Candidate.parse(self.entry.winner if self.entry else "")
+
+    @property
+    def layer(self) -> str:
+        shape = self.key.shape
+        if isinstance(shape, GemmShape):
+            return f"N {shape.n}, K {shape.k} on {self.key.gfx}"
+        return f"MoE {shape.model_dim} x {shape.inter_dim}, {shape.topk} of {shape.expert} on {self.key.gfx}"
+
+    @property
+    def floor(self) -> Floor | None:
+        peaks = peaks_of(self.entry.conditions["device"]) if self.entry else None
+        return floor(self.key.shape, peaks) if peaks else None
+
+    @property
+    def rejected(self) -> list[Trial]:
+        return [trial for trial in self.trials if isinstance(trial.outcome, Failed)]
+
+    def progress(self) -> tuple[list[tuple[float, float]], str]:
+        """Each trial, and the line of the best so far, in a box of 100 by 40 with the best at the bottom."""
+        times = [(i, t.outcome.us) for i, t in enumerate(self.trials) if isinstance(t.outcome, Measured)]
+        best = min((us for _, us in times), default=1.0)
+        dots = [
+            (
+                round(100 * i / len(self.trials), 1),
+                round(40 * max(1 - math.log(us / best, _SLOWEST_SHOWN), 0), 1),
+            )
+            for i, us in times
+        ]
+        steps: list[tuple[float, float]] = []
+        for x, y in dots:
+            if not steps or y > steps[-1][1]:
+                steps.append((x, y))
+        line = "".join(f"H{x}V{y}" if i else f"M{x} {y}" for i, (x, y) in enumerate(steps))
+        return dots[:: 1 + len(dots) // _MOST_DOTS], f"{line}H100" if line else ""
+
+
+def render_page(directory: Path) -> str:
+    manifest = Tuned.read(directory).manifest
+    if not manifest.run:
+        raise InputError(f"{directory}: no manifest.json here; name the --out of a tuning run")
+    trials: dict[Key, list[Trial]] = {key: [] for key in manifest.entries}
+    for trial in read_trials_in(directory):
+        trials.setdefault(trial.key, []).append(trial)
+    shapes = [_Shape(key, manifest.entries.get(key), trials[key]) for key in sorted(trials, key=Key.order)]
+    tuned = [shape for shape in shapes if shape.entry]
+    gains = [entry.speedup for entry in manifest.entries.values() if entry.speedup]
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined
+    )
+    return templates.get_template("page.html").render(
+        run=manifest.run,
+        caveat=caveat(manifest.run["mode"], manifest.run["device"]["gfx"]),
+        shapes=shapes,
+        layers=[(layer, list(members)) for layer, members in groupby(tuned, lambda shape: shape.layer)],
+        families=sorted({shape.winner.family for shape in tuned}),
+        mean_gain=math.exp(sum(math.log(gain[0]) for gain in gains) / len(gains)) if gains else None,
+        widest_gain=max((gain[2] for gain in gains), default=1.0),
+        most_rejected=_MOST_REJECTED,
+        slowest_shown=_SLOWEST_SHOWN,
+        micros=micros,
+    )

@@ -1,0 +1,34 @@
+"""Plain text. Nothing is cut to the terminal's width, since a kernel's name matters to its end."""
+
+from collections.abc import Iterable, Sequence
+
+
+def columns(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def micros(us: float | None) -> str:
+    return "-" if us is None else f"{us:,.0f}" if us >= 1000 else f"{us:.2f}"
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 120
+        else f"{seconds / 60:.0f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def caveat(mode: str, gfx: str) -> str:
+    """What these results are not."""
+    if mode != "live":
+        return "Replayed from a recording: nothing was run or verified."
+    return (
+        "CPU results: they show that the pipeline works, and say nothing about any GPU."
+        if gfx == "cpu"
+        else ""
+    )

@@ -1,0 +1,44 @@
+"""Follows log files as they grow, rotate and are truncated."""
+
+import hashlib
+import logging
+from collections.abc import Iterable
+from glob import glob
+from pathlib import Path
+
+from tuner.errors import InputError
+from tuner.shapes.logs import LogReader
+from tuner.shapes.reading import Request
+
+_ROTATED = ("", ".[0-9]*", "-[0-9]*")  # server.log, server.log.1, server.log-20260101.gz
+_MARK_BYTES = 256
+
+Positions = dict[str, tuple[int, str]]  # by inode: the bytes read, and a digest of the last of them
+
+log = logging.getLogger(__name__)
+
+
+def new_misses(patterns: Iterable[str], positions: Positions) -> tuple[list[Request], Positions]:
+    """A file that is not what it was is read from its start, which does no harm: shapes form a set."""
+    reader, reached = LogReader(), {}
+    for path in sorted(
+        {Path(name) for pattern in patterns for tail in _ROTATED for name in glob(pattern + tail)}
+    ):
+        try:
+            stat = path.stat()
+            start, mark = positions.get(identity := f"{stat.st_dev}:{stat.st_ino}", (0, ""))
+            start = start if mark == _mark(path, start) else 0
+            if stat.st_size > start:
+                start = reader.read(path, 0 if path.suffix == ".gz" else start, to_the_end=False)
+            reached[identity] = (start, _mark(path, start))
+        except FileNotFoundError:
+            pass  # rotated just now; its new name is found next time
+        except (OSError, InputError) as error:
+            log.warning("%s", error)
+    return [request for request in reader.requests.values() if not request.is_served], reached
+
+
+def _mark(path: Path, end: int) -> str:
+    with path.open("rb") as file:
+        file.seek(max(end - _MARK_BYTES, 0))
+        return hashlib.sha256(file.read(min(end, _MARK_BYTES))).hexdigest()[:16]

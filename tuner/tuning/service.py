@@ -1,0 +1,138 @@
+"""The long-running form: follow logs, tune what they miss, verify it, publish it."""
+
+import json
+import logging
+import os
+import time
+from dataclasses import replace
+from datetime import datetime, timezone
+
+from tuner.deploy.releases import CURRENT, current_release, publish
+from tuner.errors import InputError
+from tuner.files import read_text, write_text
+from tuner.runners import Runner
+from tuner.shapes import Shape, shape_from_cells
+from tuner.shapes.padding import lookup_order
+from tuner.shapes.reading import Reading, Request
+from tuner.tables.directory import PORTABLE_FILES, Tuned
+from tuner.tuning.follow import Positions, new_misses
+from tuner.tuning.jobfile import JobFile
+from tuner.tuning.lineup import Lineup
+from tuner.tuning.output import held
+from tuner.tuning.run import Run
+from tuner.tuning.staleness import stale_rows, survey
+from tuner.tuning.start import open_runner, read_job_sources
+
+STATUS_FILE = "status.json"
+FORMAT_VERSION = 1
+_BATCH = 16  # shapes between two releases
+
+log = logging.getLogger(__name__)
+
+
+def serve(file: JobFile, once: bool = False) -> None:
+    """Runs until KeyboardInterrupt; with `once`, until nothing is left to tune."""
+    if not file.follow and not file.job.sources:
+        raise InputError('the job has nothing to serve: it needs follow = ["server.log"], or sources')
+    reading = read_job_sources(file.job)
+    with open_runner(file.job) as runner:  # closed again, so that an idle service holds no GPU
+        job = survey(file, reading, runner).job
+        lineup = Lineup(job, runner.machine, runner.families)
+    with held(job.out):
+        service = _Service(replace(file, job=job), lineup, reading)
+        try:
+            while True:
+                service.look()
+                if service.pending:
+                    with open_runner(job) as runner:
+                        service.tune(runner)
+                elif once:
+                    return
+                else:
+                    time.sleep(file.poll_s)
+        except KeyboardInterrupt:
+            log.info("stopping; the same command goes on from here")
+        finally:
+            service.save("stopped")
+
+
+class _Service:
+    def __init__(self, file: JobFile, lineup: Lineup, reading: Reading) -> None:
+        self._file, self._root, self._lineup = file, file.job.out, lineup
+        self._positions: Positions = {}
+        self._failed: dict[Shape, str] = {}
+        self.pending: list[Shape] = []
+        self._load()
+        published = self._published()
+        own = [
+            Request(key.shape, CURRENT) for key in published.manifest.entries if key == lineup.key(key.shape)
+        ]
+        stale = stale_rows([*reading.rows(lineup.machine.pad_tokens), *own], lineup, published)
+        self.pending = list(dict.fromkeys([*self.pending, *(request.shape for request in stale)]))
+
+    def _published(self) -> Tuned:
+        return Tuned.read((self._root / CURRENT).resolve())
+
+    def look(self) -> None:
+        misses, self._positions = new_misses(self._file.follow, self._positions)
+        if misses:
+            pad, entries = self._lineup.machine.pad_tokens, self._published().manifest.entries
+            known = {
+                *self.pending,
+                *self._failed,
+                *(key.shape for key in entries if key == self._lineup.key(key.shape)),
+            }
+            unknown = [miss for miss in misses if known.isdisjoint(lookup_order(miss.shape, pad))]
+            self.pending += [request.shape for request in Reading(unknown).rows(pad)]
+        self.save("tuning" if self.pending else "idle")
+
+    def tune(self, runner: Runner) -> None:
+        """Starts from what is published, so that rows which failed or were rolled back do not return."""
+        batch, work, published = self.pending[:_BATCH], self._root / "work", self._published()
+        log.info("tuning %s", ", ".join(map(str, batch)))
+        for name in PORTABLE_FILES:
+            (work / name).unlink(missing_ok=True)
+        published.write(work)
+        run = Run(replace(self._file.job, out=work), runner)
+        summary = run.tune([Request(shape, str(shape)) for shape in batch], salvage=False)
+        causes = {refusal.origin: refusal.cause for refusal in summary.refusals}
+        failed = {shape: causes[str(shape)] for shape in batch if str(shape) in causes}
+        failed |= {result.key.shape: result.notes[-1] for result in summary.results if not result.entry}
+        failed |= {proof.key.shape: proof.fault for proof in summary.proofs if proof.fault}
+        for shape, cause in failed.items():
+            log.warning("%s is not published: %s", shape, cause)
+        proven = run.output.tuned.without([self._lineup.key(shape) for shape in failed])
+        if proven.manifest.entries != published.manifest.entries:
+            publish(self._root, proven, runner.machine.aiter)
+            log.info("published %s", current_release(self._root))
+        self._failed |= failed
+        self.pending = self.pending[len(batch) :]
+
+    def save(self, state: str) -> None:
+        status = {
+            "format": FORMAT_VERSION,
+            "state": state,
+            "pid": os.getpid(),
+            "updated": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            "device": str(self._lineup.machine.device),
+            "release": current_release(self._root),
+            "pending": [shape.cells() for shape in self.pending],
+            "failed": [{"shape": shape.cells(), "cause": cause} for shape, cause in self._failed.items()],
+            "positions": self._positions,
+        }
+        write_text(self._root / STATUS_FILE, json.dumps(status, indent=1) + "\n")
+
+    def _load(self) -> None:
+        """Shapes that failed get another chance, since a restart often follows a repair."""
+        if not (path := self._root / STATUS_FILE).exists():
+            return
+        text = read_text(path)
+        try:
+            status = json.loads(text)
+            if status["format"] != FORMAT_VERSION:
+                raise ValueError(f"format {status['format']} is from a newer aiter-tuner")
+            shapes = (*status["pending"], *(failure["shape"] for failure in status["failed"]))
+            self.pending = list(map(shape_from_cells, shapes))
+            self._positions = {name: (start, mark) for name, (start, mark) in status["positions"].items()}
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path}: unreadable ({error}); move it away to read the logs again") from None

@@ -1,0 +1,85 @@
+"""Which rows of a job have to be tuned again. Finding out needs no GPU and no torch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tuner.aiter.tree import AiterTree
+from tuner.candidate import Candidate
+from tuner.errors import InputError
+from tuner.families import chosen_by, families_on
+from tuner.machine import Device, Machine, cpu_device, may_have_gpu
+from tuner.runners import Runner
+from tuner.shapes.reading import Reading, Refusal, Request
+from tuner.tables.directory import Tuned
+from tuner.tables.formats import format_for
+from tuner.tuning.job import Job
+from tuner.tuning.jobfile import JobFile
+from tuner.tuning.lineup import Lineup
+from tuner.tuning.output import Output
+from tuner.tuning.start import open_runner, wanted_rows
+from tuner.versions import installed_versions
+
+
+@dataclass(frozen=True)
+class Survey:
+    job: Job
+    fresh: int
+    stale: dict[Request, str]  # with the reason
+    refusals: list[Refusal]
+
+
+def survey_offline(file: JobFile, reading: Reading) -> Survey:
+    """The device is the job's if it names one. Only on a GPU machine with none named is the GPU asked."""
+    if file.job.replay or (not file.device and (file.job.ray or may_have_gpu())):
+        with open_runner(file.job) as runner:
+            return survey(file, reading, runner)
+    device = cpu_device()
+    if file.device and file.device != device.gfx:
+        entries = Output(file.on(file.device).out).tuned.manifest.entries.items()
+        recorded = (
+            Device(*key[:2], entry.conditions["device"]) for key, entry in entries if key.gfx == file.device
+        )
+        device = next(recorded, Device(file.device, 0))
+    tree = AiterTree.installed()
+    machine, job = Machine(device, installed_versions(tree), tree), file.on(device.gfx)
+    return _survey(job, Lineup(job, machine, families_on(machine)), *wanted_rows(job, reading, machine))
+
+
+def survey(file: JobFile, reading: Reading, runner: Runner) -> Survey:
+    device = runner.machine.device
+    if file.device and file.device != device.gfx:
+        raise InputError(f"the job is for {file.device}, and this is {device}")
+    job = file.on(device.gfx)
+    return _survey(
+        job, Lineup(job, runner.machine, runner.families), *wanted_rows(job, reading, runner.machine, runner)
+    )
+
+
+def _survey(job: Job, lineup: Lineup, rows: list[Request], refusals: list[Refusal]) -> Survey:
+    usable, unusable = lineup.screen(rows)
+    stale = stale_rows(usable, lineup, Output(job.out).tuned)
+    return Survey(job, len(usable) - len(stale), stale, refusals + unusable)
+
+
+def stale_rows(rows: Iterable[Request], lineup: Lineup, tuned: Tuned) -> dict[Request, str]:
+    reasons = {request: _reason(request, lineup, tuned) for request in rows}
+    return {request: reason for request, reason in reasons.items() if reason}
+
+
+def _reason(request: Request, lineup: Lineup, tuned: Tuned) -> str:
+    key = lineup.key(request.shape)
+    entry, route = tuned.manifest.entries.get(key), tuned.routes.get(key)
+    if not entry or not route:
+        return "not tuned yet"
+    if not entry.complete:
+        return "its run was interrupted"
+    then, now = entry.conditions, lineup.conditions(request.shape)
+    if changed := [name for name in {**then, **now} if then.get(name) != now.get(name)]:
+        return ", ".join(
+            f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}" for name in changed
+        )
+    served, row = Candidate.parse(route.table_kernel), tuned.table(format_for(request.shape)).by_key.get(key)
+    has_row = served.family in lineup.families and lineup.fits_table(served)
+    if has_row and not (row and chosen_by(lineup.usable, row) == served):
+        return "its row was edited or removed"
+    return ""
