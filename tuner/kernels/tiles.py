@@ -23,7 +23,8 @@ def split_k(k: int, block_k: int, wanted: int) -> tuple[int, int]:
 def widen(x: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
     if BACKEND == "cpu" and x.dtype == tl.bfloat16:
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    return x.to(tl.float32)
+    else:
+        return x.to(tl.float32)
 
 
 @triton.jit
@@ -31,7 +32,8 @@ def to_bf16(x: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
     if BACKEND == "cpu":  # the interpreter's own cast truncates, and is slow
         bits = x.to(tl.uint32, bitcast=True)
         return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    return x.to(tl.bfloat16)
+    else:
+        return x.to(tl.bfloat16)
 
 
 @triton.jit
@@ -134,8 +136,9 @@ def _decode_pair(
             pack=1,
         )
         return tl.join(low, high).to(tl.bfloat16, bitcast=True)
-    both = tl.join(pair << 16, pair & 0xFFFF0000).to(tl.float32, bitcast=True) * 2.0**126
-    return both * (scale << 23).to(tl.float32, bitcast=True)[:, :, :, None]
+    else:
+        both = tl.join(pair << 16, pair & 0xFFFF0000).to(tl.float32, bitcast=True) * 2.0**126
+        return both * (scale << 23).to(tl.float32, bitcast=True)[:, :, :, None]
 
 
 @triton.jit

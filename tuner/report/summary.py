@@ -73,8 +73,9 @@ def proofs_text(proofs: Sequence[Proof]) -> str:
             micros(p.default_us),
             micros(p.us),
             "-" if p.rel_err is None else f"{p.rel_err:.1e}",
+            "FAILED" if p.fault else "ok",
+            p.ran,
         )
-        + ("FAILED" if p.fault else "ok", p.ran)
         for p in proofs
     )
     table = columns(("shape", "by", "default µs", "µs", "error", "result", "ran"), rows)
