@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tuner.kernels.launch import INTERPRETED, Launch
-from tuner.kernels.tiles import multiply, split_k, to_bf16
+from tuner.kernels.product import multiply, split_k
+from tuner.kernels.tiles import begin, to_bf16
 
 
 class GemmConfig(NamedTuple):
@@ -17,6 +18,7 @@ class GemmConfig(NamedTuple):
     BLOCK_N: int
     BLOCK_K: int
     SPLIT_K: int
+    SLICES: int
     FUSE_QUANT: int
     DOT_SCALED: int
     num_warps: int
@@ -37,6 +39,7 @@ def _gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SLICES: tl.constexpr,
     EVEN_K: tl.constexpr,
     QUANTISE: tl.constexpr,
     SCALED: tl.constexpr,
@@ -48,9 +51,10 @@ def _gemm(
     columns = tl.program_id(0) // row_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
     split = tl.program_id(1)
     a_rows, w_rows = tl.minimum(rows, M - 1), tl.minimum(columns, N - 1)
+    begin(BACKEND)
     acc = multiply(
         a_ptr, a_scales_ptr, a_rows, w_ptr, w_scales_ptr, w_rows, split, steps, K,
-        BLOCK_K, EVEN_K, QUANTISE, SCALED, BACKEND,
+        BLOCK_K, SLICES, EVEN_K, QUANTISE, SCALED, BACKEND,
     )  # fmt: skip
     if out_ptr.dtype.element_ty == tl.bfloat16:
         acc = to_bf16(acc, BACKEND)
@@ -70,6 +74,7 @@ def _sum_splits(
 ) -> None:
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     split = tl.arange(0, SPLITS).to(tl.int64)[:, None]
+    begin(BACKEND)
     partials = tl.load(
         partials_ptr + split * size + offsets, mask=(split < splits) & (offsets < size), other=0
     )
@@ -86,6 +91,7 @@ def _plan(m: int, n: int, k: int, config: GemmConfig) -> tuple[int, Launch, Laun
         BLOCK_M=config.BLOCK_M,
         BLOCK_N=config.BLOCK_N,
         BLOCK_K=config.BLOCK_K,
+        SLICES=config.SLICES,
         EVEN_K=splits * steps * config.BLOCK_K == k,
         QUANTISE=bool(config.FUSE_QUANT),
         SCALED=bool(config.DOT_SCALED),

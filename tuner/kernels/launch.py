@@ -16,13 +16,20 @@ _interpreter = Lock()  # it keeps its state in globals
 _interpreted = cache(InterpretedFunction)
 
 
+def _backend() -> str:
+    if INTERPRETED:
+        return "cpu"
+    target = triton.runtime.driver.active.get_current_target()
+    return "hopper" if target.backend == "cuda" and target.arch >= 90 else str(target.backend)
+
+
 class Launch:
     """A kernel with all its arguments but the tensors, which come first in its signature."""
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], *sizes: int, **options: Any) -> None:
-        backend = "cpu" if INTERPRETED else triton.runtime.driver.active.get_current_target().backend
+        backend = _backend()
         self._kernel, self._grid, self._sizes = kernel, (*grid, 1, 1)[:3], sizes
-        self._options = {**options, "BACKEND": backend}
+        self._options = {**options, "BACKEND": backend, **({"launch_pdl": True} if backend == "hopper" else {})}
         self._rest = (*sizes, *(self._options[name] for name in kernel.arg_names if name in self._options))
         self._runners: dict[object, Callable[..., None]] = {}
 

@@ -11,7 +11,7 @@ from tuner.kernels import moe_stages
 from tuner.kernels.launch import INTERPRETED, Launch
 from tuner.kernels.moe_sort import most_blocks, sort_into_blocks
 from tuner.kernels.quantise import activation_buffers, quantise_activations
-from tuner.kernels.tiles import split_k
+from tuner.kernels.product import split_k
 
 
 class MoeConfig(NamedTuple):
@@ -25,6 +25,9 @@ class MoeConfig(NamedTuple):
     BLOCK_K2: int
     num_warps2: int
     num_stages2: int
+    TILES2: int
+    SL1: int
+    SL2: int
     DOT_SCALED: int
 
 
@@ -53,6 +56,7 @@ def _plan(
         BLOCK_K=config.BLOCK_K1,
         EVEN_K=splits * steps * config.BLOCK_K1 == model_dim,
         SCALED=scaled,
+        SL=config.SL1,
         num_warps=config.num_warps1,
         num_stages=config.num_stages1,
     )
@@ -63,13 +67,15 @@ def _plan(
     )
     down = Launch(
         moe_stages.down,
-        (blocks * triton.cdiv(model_dim, config.BLOCK_N2),),
-        *(model_dim, inter_dim, triton.cdiv(inter_dim, config.BLOCK_K2)),
+        (blocks * triton.cdiv(model_dim, config.TILES2 * config.BLOCK_N2),),
+        *(model_dim, inter_dim, triton.cdiv(inter_dim, config.BLOCK_K2), config.TILES2),
         BLOCK_M=config.block_m,
         BLOCK_N=config.BLOCK_N2,
         BLOCK_K=config.BLOCK_K2,
         EVEN_K=inter_dim % config.BLOCK_K2 == 0,
         SCALED=scaled,
+        SL=config.SL2,
+        ONE_STEP=inter_dim <= config.BLOCK_K2,
         num_warps=config.num_warps2,
         num_stages=config.num_stages2,
     )

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tuner.kernels.launch import Launch
+from tuner.kernels.tiles import begin
 
 
 class Blocks(NamedTuple):
@@ -23,6 +24,7 @@ class Blocks(NamedTuple):
 def _count(
     ids_ptr: tl.tensor, counts_ptr: tl.tensor, total: tl.tensor, CHUNK: tl.constexpr, BACKEND: tl.constexpr
 ) -> None:
+    begin(BACKEND)
     expert = tl.program_id(0)
     hits = tl.zeros((CHUNK,), tl.int32)
     for start in range(0, total, CHUNK):
@@ -44,6 +46,7 @@ def _place(
     CHUNK: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
+    begin(BACKEND)
     expert = tl.program_id(0)
     others = tl.arange(0, EXPERTS)
     earlier = tl.load(counts_ptr + others, mask=others < expert, other=0)

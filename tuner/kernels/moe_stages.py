@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from tuner.kernels.tiles import multiply, store_activations, to_bf16, widen
+from tuner.kernels.product import accumulate, load_activations, multiply, scale_shifts, total as total_of
+from tuner.kernels.tiles import begin, store_activations, to_bf16, widen
 
 
 @triton.jit
@@ -35,22 +36,25 @@ def gate_up(
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
     SCALED: tl.constexpr,
+    SL: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
     """Writes the requantised activation or, into a float32 `out_ptr`, one split's sums of gate and up."""
     HALF: tl.constexpr = BLOCK_N // 2
     tiles = tl.cdiv(inter_dim, HALF)
     block, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * HALF
-    if block >= tl.load(used_ptr):
-        return
+    begin(BACKEND)
+    used, expert = tl.load(used_ptr), tl.load(experts_ptr + block)
     slots = tl.load(slots_ptr + block * BLOCK_M + tl.arange(0, BLOCK_M))
+    if block >= used:
+        return
     # Eight gate rows, then their eight up rows: matrix units give both to the same thread.
     lanes = tl.arange(0, BLOCK_N)
     w_rows = tl.minimum(first + lanes // 16 * 8 + lanes % 8, inter_dim - 1)
-    w_rows += (2 * tl.load(experts_ptr + block) + lanes % 16 // 8) * inter_dim
+    w_rows += (2 * expert + lanes % 16 // 8) * inter_dim
     acc = multiply(
         a_ptr, a_scales_ptr, tl.maximum(slots, 0) // topk, w_ptr, w_scales_ptr, w_rows,
-        tl.program_id(1), steps, model_dim, BLOCK_K, EVEN_K, False, SCALED, BACKEND,
+        tl.program_id(1), steps, model_dim, BLOCK_K, SL, EVEN_K, False, SCALED, BACKEND,
     )  # fmt: skip
     gate, up = acc.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(3, 0, 2, 1).reshape(BLOCK_M, HALF, 2).split()
 
@@ -85,6 +89,7 @@ def finish_gate_up(
     columns = first + tl.arange(0, 128)
     mask = (slots < total)[:, None] & (columns < inter_dim)[None, :]
     gate, up = tl.zeros((ROWS, 128), tl.float32), tl.zeros((ROWS, 128), tl.float32)
+    begin(BACKEND)
     for split in range(splits):
         ptrs = partials_ptr + (slots + split * total).to(tl.int64)[:, None] * (2 * inter_dim) + columns
         gate += tl.load(ptrs, mask=mask, other=0)
@@ -95,7 +100,7 @@ def finish_gate_up(
     )
 
 
-@triton.jit(do_not_specialize=["steps"])
+@triton.jit(do_not_specialize=["steps", "tiles"])
 def down(
     a_ptr: tl.tensor,
     a_scales_ptr: tl.tensor,
@@ -108,26 +113,44 @@ def down(
     model_dim: tl.tensor,
     inter_dim: tl.tensor,
     steps: tl.tensor,
+    tiles: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    ONE_STEP: tl.constexpr,
     EVEN_K: tl.constexpr,
     SCALED: tl.constexpr,
+    SL: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(model_dim, BLOCK_N)
-    block = tl.program_id(0) // tiles
-    if block >= tl.load(used_ptr):
-        return
+    """A program does `tiles` tiles of one block. Where K is one step, that is the loop which gets pipelined."""
+    programs = tl.cdiv(model_dim, tiles * BLOCK_N)
+    block, first = tl.program_id(0) // programs, tl.program_id(0) % programs * tiles * BLOCK_N
+    begin(BACKEND)
+    used, expert = tl.load(used_ptr), tl.load(experts_ptr + block)
     slots = tl.load(slots_ptr + block * BLOCK_M + tl.arange(0, BLOCK_M))
-    columns = tl.program_id(0) % tiles * BLOCK_N + tl.arange(0, BLOCK_N)
-    w_rows = tl.load(experts_ptr + block) * model_dim + tl.minimum(columns, model_dim - 1)
-    acc = multiply(
-        a_ptr, a_scales_ptr, tl.maximum(slots, 0), w_ptr, w_scales_ptr, w_rows,
-        0, steps, inter_dim, BLOCK_K, EVEN_K, False, SCALED, BACKEND,
-    )  # fmt: skip
-    ptrs = out_ptr + slots.to(tl.int64)[None, :] * model_dim + columns[:, None]
-    tl.store(ptrs, to_bf16(acc, BACKEND), mask=(slots >= 0)[None, :] & (columns < model_dim)[:, None])
+    if block >= used:
+        return
+    a_rows, lanes = tl.maximum(slots, 0), tl.arange(0, BLOCK_N)
+    if ONE_STEP:
+        a, a_scales = load_activations(a_ptr, a_scales_ptr, a_rows, 0, inter_dim, BLOCK_K, EVEN_K, False, SCALED, BACKEND)
+        shifts = scale_shifts(w_scales_ptr, lanes, inter_dim, BLOCK_K)
+    for tile in range(tiles):
+        columns = first + tile * BLOCK_N + lanes
+        w_rows = expert * model_dim + tl.minimum(columns, model_dim - 1)
+        if ONE_STEP:
+            acc = accumulate(
+                tl.zeros((BLOCK_N, BLOCK_M), tl.float32), a, a_scales, w_ptr, w_scales_ptr, w_rows, shifts,
+                0, inter_dim, BLOCK_K, EVEN_K, SCALED, BACKEND,
+            )  # fmt: skip
+            acc = total_of(acc, SCALED)
+        else:
+            acc = multiply(
+                a_ptr, a_scales_ptr, a_rows, w_ptr, w_scales_ptr, w_rows,
+                0, steps, inter_dim, BLOCK_K, SL, EVEN_K, False, SCALED, BACKEND,
+            )  # fmt: skip
+        ptrs = out_ptr + slots.to(tl.int64)[None, :] * model_dim + columns[:, None]
+        tl.store(ptrs, to_bf16(acc, BACKEND), mask=(slots >= 0)[None, :] & (columns < model_dim)[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens", "experts"])
@@ -147,6 +170,7 @@ def weighted_sum(
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = (tl.program_id(1) * 1024 + tl.arange(0, 1024))[None, :]
     acc = tl.zeros((ROWS, 1024), tl.float32)
+    begin(BACKEND)
     for choice in tl.static_range(TOPK):
         slots = rows * TOPK + choice
         ids = tl.load(ids_ptr + slots, mask=rows < tokens, other=-1)

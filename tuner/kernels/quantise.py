@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tuner.kernels.launch import INTERPRETED, Launch
 from tuner.kernels.mxfp4 import shuffled_scale_shape
-from tuner.kernels.tiles import store_activations, widen
+from tuner.kernels.tiles import begin, store_activations, widen
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -29,6 +29,7 @@ def _quantise(
     k0 = tl.program_id(1) * 256
     columns = k0 + tl.arange(0, 256)
     mask = (rows < M)[:, None] & (columns < width)[None, :]
+    begin(BACKEND)
     x = tl.load(x_ptr + rows.to(tl.int64)[:, None] * K + columns[None, :], mask=mask, other=0)
     store_activations(
         widen(x, BACKEND), values_ptr, scales_ptr, rows, rows < M, k0, K, SCALED, SHUFFLED, BACKEND

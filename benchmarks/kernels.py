@@ -1,0 +1,82 @@
+"""Our tuned kernels beside PyTorch's bf16, aiter's Triton GEMM and each shape's floors, on one timer.
+
+    python benchmarks/kernels.py OURS [AITERS]
+
+OURS is the --out of a run on this GPU. AITERS is that of one with --family aiter_triton_afp4wfp4.
+"""
+
+import sys
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import torch
+from torch import Tensor
+
+from tuner.candidate import Candidate
+from tuner.measure.settings import Settings
+from tuner.measure.timing import Call, clocks_for, interleave
+from tuner.families import FAMILIES
+from tuner.report.roofline import floor, peaks_of, weight_bytes
+from tuner.report.text import columns, micros
+from tuner.runners.station import Station
+from tuner.shapes import GemmShape, MoeShape, Shape
+from tuner.tables.directory import Tuned
+
+ROUNDS = 41
+
+
+def winners(directory: str) -> dict[Shape, Candidate]:
+    entries = Tuned.require(Path(directory)).manifest.entries
+    return {key.shape: Candidate.parse(entry.winner) for key, entry in entries.items()}
+
+
+def bf16(*size: int) -> Tensor:
+    return torch.randn(size, dtype=torch.bfloat16, device="cuda")
+
+
+def bf16_matmul(shape: GemmShape, copies: int) -> list[Call]:
+    a = bf16(shape.m, shape.k)
+    return [partial(torch.mm, a, bf16(shape.n, shape.k).T) for _ in range(copies)]
+
+
+def bf16_grouped(shape: MoeShape, ids: Tensor) -> list[Call]:
+    """The two grouped products alone: sorting, activation and the weighted sum are not charged to it."""
+    ends = ids.flatten().bincount(minlength=shape.expert).cumsum(0).int()
+    x, w1 = bf16(ids.numel(), shape.model_dim), bf16(shape.expert, 2 * shape.inter_dim, shape.model_dim).mT
+    y, w2 = bf16(ids.numel(), shape.inter_dim), bf16(shape.expert, shape.model_dim, shape.inter_dim).mT
+    return [lambda: (torch._grouped_mm(x, w1, ends), torch._grouped_mm(y, w2, ends))]
+
+
+def main(ours: str, aiters: str | None = None) -> None:
+    station = Station(FAMILIES, Settings(), 0)
+    bench, device = station.bench, station.machine.device
+    peaks, rivals = peaks_of(device.name), winners(aiters) if aiters else {}
+    rows, gains = [], []
+    for shape, winner in winners(ours).items():
+        launcher = station.bind(shape, winner)
+        bench.check(shape, launcher)
+        ops = {"ours": bench.cold_calls(shape, launcher)}
+        read_us = None
+        if isinstance(shape, GemmShape):
+            ops["bf16"] = bf16_matmul(shape, len(ops["ours"]))
+        else:
+            ids = bench.case(shape).args[-1]
+            ops["bf16"] = bf16_grouped(shape, ids)
+            read_us = weight_bytes(shape, len(ids.unique())) / peaks.tb_per_s / 1e6 if peaks else None
+        if shape in rivals:
+            ops["aiter"] = bench.cold_calls(shape, station.bind(shape, rivals[shape]))
+        samples = interleave(clocks_for(list(ops.values()), device), ROUNDS)
+        us = dict(zip(ops, map(median, samples), strict=True))
+        gains += [us["aiter"] / us["ours"]] if "aiter" in us else []
+        floors = floor(shape, peaks) if peaks else (None, None)
+        over_read = f"{us['ours'] / read_us:.2f}x" if read_us else "-"
+        rows.append((shape, *map(micros, (us["ours"], us.get("aiter"), us["bf16"], *floors)), over_read))
+    print(f"{device}, {station.machine.versions}")
+    print(columns(("shape", "ours µs", "aiter", "bf16", "memory floor", "compute floor", "ours / reading"), rows))
+    if gains:
+        print(f"against aiter: {geometric_mean(gains):.2f}x in geometric mean, {min(gains):.2f}x at least")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
