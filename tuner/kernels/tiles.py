@@ -31,11 +31,17 @@ def to_bf16(x: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _round_blocks(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """float32 [R, K] to E2M1 values as float32 [R, K/32, 32], and scale bytes as int32 [R, K/32]."""
-    blocks = x.reshape(x.shape[0], x.shape[1] // 32, 32)
+def _block_scales(blocks: tl.tensor) -> tl.tensor:
+    """float32 [R, K/32, 32] to scale bytes as int32 [R, K/32]."""
     exponent = (tl.max(tl.abs(blocks), axis=2).to(tl.int32, bitcast=True) + 0x200000) >> 23
-    scale = tl.where(exponent >= 255, 254, tl.maximum(exponent - 2, 0))
+    return tl.where(exponent >= 255, 254, tl.maximum(exponent - 2, 0))
+
+
+@triton.jit
+def _round_blocks(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """float32 [R, K] to E2M1 values as float32 [R, K/32, 32], and their scale bytes."""
+    blocks = x.reshape(x.shape[0], x.shape[1] // 32, 32)
+    scale = _block_scales(blocks)
     inverse = tl.maximum((254 - scale) << 23, 1 << 22).to(tl.float32, bitcast=True)
     scaled = tl.minimum(tl.maximum(blocks * inverse[:, :, None], -6.0), 6.0)
     # Adding a float whose last bit is worth one E2M1 step rounds to that step, ties to even.
@@ -57,9 +63,32 @@ def pack_tile(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def round_tile(x: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
-    """float32 [R, K] to the bf16 values that MXFP4 gives it, in decoding order."""
-    rounded, scale = _round_blocks(x)
-    values = to_bf16(rounded * (scale << 23).to(tl.float32, bitcast=True)[:, :, None], BACKEND)
+    """bf16 [R, K] to the values that MXFP4 gives it, in decoding order."""
+    if BACKEND == "hopper":
+        # The same rounding, two elements at a time and without scaling: 96 times a binade has a last bit of
+        # half that binade.
+        blocks = x.reshape(x.shape[0], x.shape[1] // 32, 32)
+        unit = (_block_scales(blocks.to(tl.float32)) << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)[:, :, None]
+        values = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 x, binade, six, up, down;
+            mov.b32 six, 0x40C040C0; mov.b32 up, 0x42C042C0; mov.b32 down, 0xC2C0C2C0;
+            mul.bf16x2 six, six, $2;
+            min.xorsign.abs.bf16x2 x, $1, six;
+            and.b32 binade, x, 0x7F807F80;
+            max.bf16x2 binade, binade, $2;
+            fma.rn.bf16x2 x, binade, up, x;
+            fma.rn.bf16x2 $0, binade, down, x;
+            }""",
+            "=r,r,r",
+            [blocks, unit],
+            dtype=tl.bfloat16,
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        rounded, scale = _round_blocks(widen(x, BACKEND))
+        values = to_bf16(rounded * (scale << 23).to(tl.float32, bitcast=True)[:, :, None], BACKEND)
     return values.reshape(x.shape[0], x.shape[1] // 32, 4, 2, 4).permute(0, 1, 4, 2, 3).reshape(x.shape)
 
 
@@ -84,10 +113,10 @@ def store_activations(
     SHUFFLED: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
-    """Quantise float32 `x` into columns from `k0` of a matrix K wide, in the form that `multiply` reads."""
+    """Quantise bf16 `x` into columns from `k0` of a matrix K wide, in the form that `multiply` reads."""
     WIDTH: tl.constexpr = x.shape[1]
     if SCALED:
-        packed, scales = pack_tile(x)
+        packed, scales = pack_tile(widen(x, BACKEND))
         columns = k0 // 2 + tl.arange(0, WIDTH // 2)
         mask = valid[:, None] & (columns < K // 2)[None, :]
         tl.store(values_ptr + rows.to(tl.int64)[:, None] * (K // 2) + columns[None, :], packed, mask=mask)
