@@ -73,7 +73,11 @@ def main(ours: str, aiters: str | None = None) -> None:
         over_read = f"{us['ours'] / read_us:.2f}x" if read_us else "-"
         rows.append((shape, *map(micros, (us["ours"], us.get("aiter"), us["bf16"], *floors)), over_read))
     print(f"{device}, {station.machine.versions}")
-    print(columns(("shape", "ours µs", "aiter", "bf16", "memory floor", "compute floor", "ours / reading"), rows))
+    print(
+        columns(
+            ("shape", "ours µs", "aiter", "bf16", "memory floor", "compute floor", "ours / reading"), rows
+        )
+    )
     if gains:
         print(f"against aiter: {geometric_mean(gains):.2f}x in geometric mean, {min(gains):.2f}x at least")
 

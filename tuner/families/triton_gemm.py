@@ -51,7 +51,7 @@ class TritonGemm(Family):
         block_m = min(max(next_power_of_two(shape.m), 16), 64)
         block_n = 64 if shape.m <= 64 else 128
         tiles = -(-shape.m // block_m) * -(-shape.n // block_n)
-        wanted = max(min(2 * device.cu_num // tiles, shape.k // 1024, 16), 1)
+        wanted = max(min(2 * device.cu_num // tiles, shape.k // 1024, 16) * (2 * tiles <= device.cu_num), 1)
         return Candidate.of(
             self.name,
             {
@@ -62,7 +62,7 @@ class TritonGemm(Family):
                 "FUSE_QUANT": int(shape.m <= 16),
                 "DOT_SCALED": int(limits.has_fp4_units(device)),
                 "num_warps": block_n // 16,
-                "num_stages": 2,
+                "num_stages": limits.default_stages(device),
             },
         )
 

@@ -19,6 +19,11 @@ def has_fp4_units(device: Device) -> bool:
     return device.gfx == "gfx950"
 
 
+def default_stages(device: Device) -> int:
+    """Three need more shared memory than other GPUs have."""
+    return 3 if device.gfx == "sm90" else 2
+
+
 def useful_tiles(choices: Sequence[Value], size: int) -> list[int]:
     """Leaves out the tiles larger than the first that covers `size` in one go."""
     tiles = sorted(map(int, choices))

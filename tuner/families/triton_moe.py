@@ -18,6 +18,7 @@ _ALLOWED = {
     "BLOCK_K2": limits.TILES_K,
     "num_warps2": limits.WARPS,
     "num_stages2": limits.STAGES,
+    "TILES2": range(1, 65),
     "DOT_SCALED": (0, 1),
 }
 
@@ -49,6 +50,8 @@ class TritonMoe(Family):
             Candidate.of(self.name, p)
             for p in grid(space)
             if limits.splits_exactly(shape.model_dim, p["BLOCK_K1"], p["ksplit"])
+            and (p["TILES2"] == 1 or shape.inter_dim <= p["BLOCK_K2"])
+            and (p["TILES2"] - 1) * p["BLOCK_N2"] < shape.model_dim
             and (p["ksplit"] - 1) * shape.token * shape.topk * shape.inter_dim <= 2**23
             and fits(p["block_m"], p["BLOCK_N1"], p["BLOCK_K1"], p["num_warps1"], p["DOT_SCALED"])
             and fits(p["block_m"], p["BLOCK_N2"], p["BLOCK_K2"], p["num_warps2"], p["DOT_SCALED"])
@@ -57,14 +60,20 @@ class TritonMoe(Family):
     def default(self, shape: Shape) -> Candidate:
         assert isinstance(shape, MoeShape)
         per_expert = -(-shape.token * shape.topk // shape.expert)
-        stage = {"BLOCK_N": 128, "BLOCK_K": 256, "num_warps": 8, "num_stages": 2}
+        block_m = min(max(next_power_of_two(per_expert), 16), 64)
+        stages = limits.default_stages(self.machine.device)
+        block_k2 = 512 if 256 < shape.inter_dim <= 512 else 256
+        first = {"BLOCK_N1": 128, "BLOCK_K1": 256, "num_warps1": 8, "num_stages1": stages}
+        second = {"BLOCK_N2": 64, "BLOCK_K2": block_k2, "num_warps2": 4, "num_stages2": 2}
         return Candidate.of(
             self.name,
             {
-                "block_m": min(max(next_power_of_two(per_expert), 16), 64),
+                "block_m": block_m,
                 "ksplit": 1,
+                "TILES2": 8 if shape.inter_dim <= block_k2 else 1,
                 "DOT_SCALED": int(limits.has_fp4_units(self.machine.device)),
-                **{f"{key}{number}": value for key, value in stage.items() for number in (1, 2)},
+                **first,
+                **second,
             },
         )
 

@@ -18,7 +18,6 @@ class GemmConfig(NamedTuple):
     BLOCK_N: int
     BLOCK_K: int
     SPLIT_K: int
-    SLICES: int
     FUSE_QUANT: int
     DOT_SCALED: int
     num_warps: int
@@ -39,22 +38,20 @@ def _gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    SLICES: tl.constexpr,
     EVEN_K: tl.constexpr,
     QUANTISE: tl.constexpr,
     SCALED: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
     # Neighbouring programs share their weights, which are the larger operand.
-    row_tiles = tl.cdiv(M, BLOCK_M)
-    rows = tl.program_id(0) % row_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    columns = tl.program_id(0) // row_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
-    split = tl.program_id(1)
-    a_rows, w_rows = tl.minimum(rows, M - 1), tl.minimum(columns, N - 1)
+    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    split = tl.program_id(2)
+    a_rows, w_rows = tl.where(rows < M, rows, -1), tl.minimum(columns, N - 1)
     begin(BACKEND)
     acc = multiply(
         a_ptr, a_scales_ptr, a_rows, w_ptr, w_scales_ptr, w_rows, split, steps, K,
-        BLOCK_K, SLICES, EVEN_K, QUANTISE, SCALED, BACKEND,
+        BLOCK_K, EVEN_K, QUANTISE, SCALED, BACKEND,
     )  # fmt: skip
     if out_ptr.dtype.element_ty == tl.bfloat16:
         acc = to_bf16(acc, BACKEND)
@@ -86,12 +83,11 @@ def _plan(m: int, n: int, k: int, config: GemmConfig) -> tuple[int, Launch, Laun
     splits, steps = split_k(k, config.BLOCK_K, config.SPLIT_K)
     product = Launch(
         _gemm,
-        (triton.cdiv(m, config.BLOCK_M) * triton.cdiv(n, config.BLOCK_N), splits),
+        (triton.cdiv(m, config.BLOCK_M), triton.cdiv(n, config.BLOCK_N), splits),
         *(m, n, k, steps),
         BLOCK_M=config.BLOCK_M,
         BLOCK_N=config.BLOCK_N,
         BLOCK_K=config.BLOCK_K,
-        SLICES=config.SLICES,
         EVEN_K=splits * steps * config.BLOCK_K == k,
         QUANTISE=bool(config.FUSE_QUANT),
         SCALED=bool(config.DOT_SCALED),

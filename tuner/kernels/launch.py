@@ -29,7 +29,11 @@ class Launch:
     def __init__(self, kernel: Any, grid: tuple[int, ...], *sizes: int, **options: Any) -> None:
         backend = _backend()
         self._kernel, self._grid, self._sizes = kernel, (*grid, 1, 1)[:3], sizes
-        self._options = {**options, "BACKEND": backend, **({"launch_pdl": True} if backend == "hopper" else {})}
+        self._options = {
+            **options,
+            "BACKEND": backend,
+            **({"launch_pdl": True} if backend == "hopper" else {}),
+        }
         self._rest = (*sizes, *(self._options[name] for name in kernel.arg_names if name in self._options))
         self._runners: dict[object, Callable[..., None]] = {}
 

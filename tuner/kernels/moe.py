@@ -10,8 +10,8 @@ from torch import Tensor
 from tuner.kernels import moe_stages
 from tuner.kernels.launch import INTERPRETED, Launch
 from tuner.kernels.moe_sort import most_blocks, sort_into_blocks
-from tuner.kernels.quantise import activation_buffers, quantise_activations
 from tuner.kernels.product import split_k
+from tuner.kernels.quantise import activation_buffers, quantise_activations
 
 
 class MoeConfig(NamedTuple):
@@ -25,9 +25,7 @@ class MoeConfig(NamedTuple):
     BLOCK_K2: int
     num_warps2: int
     num_stages2: int
-    TILES2: int
-    SL1: int
-    SL2: int
+    TILES2: int  # that one program does
     DOT_SCALED: int
 
 
@@ -56,7 +54,6 @@ def _plan(
         BLOCK_K=config.BLOCK_K1,
         EVEN_K=splits * steps * config.BLOCK_K1 == model_dim,
         SCALED=scaled,
-        SL=config.SL1,
         num_warps=config.num_warps1,
         num_stages=config.num_stages1,
     )
@@ -74,7 +71,6 @@ def _plan(
         BLOCK_K=config.BLOCK_K2,
         EVEN_K=inter_dim % config.BLOCK_K2 == 0,
         SCALED=scaled,
-        SL=config.SL2,
         ONE_STEP=inter_dim <= config.BLOCK_K2,
         num_warps=config.num_warps2,
         num_stages=config.num_stages2,

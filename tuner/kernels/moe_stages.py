@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tuner.kernels.product import accumulate, load_activations, multiply, scale_shifts, total as total_of
+from tuner.kernels.product import accumulate, load_activations, load_weights, multiply, scale_shifts, unshift
 from tuner.kernels.tiles import begin, store_activations, to_bf16, widen
 
 
@@ -11,7 +11,7 @@ from tuner.kernels.tiles import begin, store_activations, to_bf16, widen
 def _activate(gate: tl.tensor, up: tl.tensor, keep: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
     """SiLU(gate) * up, rounded to bf16 as aiter's first stage leaves it."""
     product = gate / (1 + tl.exp(tl.minimum(-gate, 80.0))) * up
-    return widen(to_bf16(tl.where(keep[None, :], product, 0.0), BACKEND), BACKEND)
+    return to_bf16(tl.where(keep[None, :], product, 0.0), BACKEND)
 
 
 @triton.jit(do_not_specialize=["total", "topk", "steps"])
@@ -36,7 +36,6 @@ def gate_up(
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
     SCALED: tl.constexpr,
-    SL: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
     """Writes the requantised activation or, into a float32 `out_ptr`, one split's sums of gate and up."""
@@ -53,8 +52,8 @@ def gate_up(
     w_rows = tl.minimum(first + lanes // 16 * 8 + lanes % 8, inter_dim - 1)
     w_rows += (2 * expert + lanes % 16 // 8) * inter_dim
     acc = multiply(
-        a_ptr, a_scales_ptr, tl.maximum(slots, 0) // topk, w_ptr, w_scales_ptr, w_rows,
-        tl.program_id(1), steps, model_dim, BLOCK_K, SL, EVEN_K, False, SCALED, BACKEND,
+        a_ptr, a_scales_ptr, tl.where(slots < 0, -1, slots // topk), w_ptr, w_scales_ptr, w_rows,
+        tl.program_id(1), steps, model_dim, BLOCK_K, EVEN_K, False, SCALED, BACKEND,
     )  # fmt: skip
     gate, up = acc.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(3, 0, 2, 1).reshape(BLOCK_M, HALF, 2).split()
 
@@ -120,7 +119,6 @@ def down(
     ONE_STEP: tl.constexpr,
     EVEN_K: tl.constexpr,
     SCALED: tl.constexpr,
-    SL: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
     """A program does `tiles` tiles of one block. Where K is one step, that is the loop which gets pipelined."""
@@ -131,23 +129,23 @@ def down(
     slots = tl.load(slots_ptr + block * BLOCK_M + tl.arange(0, BLOCK_M))
     if block >= used:
         return
-    a_rows, lanes = tl.maximum(slots, 0), tl.arange(0, BLOCK_N)
+    lanes = tl.arange(0, BLOCK_N)
     if ONE_STEP:
-        a, a_scales = load_activations(a_ptr, a_scales_ptr, a_rows, 0, inter_dim, BLOCK_K, EVEN_K, False, SCALED, BACKEND)
+        a, a_scales = load_activations(a_ptr, a_scales_ptr, slots, 0, inter_dim, BLOCK_K, EVEN_K, SCALED)
         shifts = scale_shifts(w_scales_ptr, lanes, inter_dim, BLOCK_K)
     for tile in range(tiles):
         columns = first + tile * BLOCK_N + lanes
         w_rows = expert * model_dim + tl.minimum(columns, model_dim - 1)
         if ONE_STEP:
-            acc = accumulate(
-                tl.zeros((BLOCK_N, BLOCK_M), tl.float32), a, a_scales, w_ptr, w_scales_ptr, w_rows, shifts,
-                0, inter_dim, BLOCK_K, EVEN_K, SCALED, BACKEND,
-            )  # fmt: skip
-            acc = total_of(acc, SCALED)
+            w, w_scales = load_weights(
+                w_ptr, w_scales_ptr, w_rows, shifts, 0, inter_dim, BLOCK_K, EVEN_K, SCALED
+            )
+            acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+            acc = unshift(accumulate(acc, w, w_scales, a, a_scales, SCALED, BACKEND), SCALED)
         else:
             acc = multiply(
-                a_ptr, a_scales_ptr, a_rows, w_ptr, w_scales_ptr, w_rows,
-                0, steps, inter_dim, BLOCK_K, SL, EVEN_K, False, SCALED, BACKEND,
+                a_ptr, a_scales_ptr, slots, w_ptr, w_scales_ptr, w_rows,
+                0, steps, inter_dim, BLOCK_K, EVEN_K, False, SCALED, BACKEND,
             )  # fmt: skip
         ptrs = out_ptr + slots.to(tl.int64)[None, :] * model_dim + columns[:, None]
         tl.store(ptrs, to_bf16(acc, BACKEND), mask=(slots >= 0)[None, :] & (columns < model_dim)[:, None])

@@ -12,7 +12,7 @@ units want their large side there. The product has two forms:
 import triton
 import triton.language as tl
 
-from tuner.kernels.tiles import pack_tile, round_tile, scale_offsets, widen
+from tuner.kernels.tiles import pack_tile, round_tile, widen
 
 # Decoded weights are 2**_SHIFT times too small, so that one multiplication in bf16 can scale them. That is
 # exact for scales from 2**-77 to 2**49. Smaller ones round towards zero, and larger ones give infinities.
@@ -26,7 +26,9 @@ def split_k(k: int, block_k: int, wanted: int) -> tuple[int, int]:
 
 
 @triton.jit
-def _decode_pair(words: tl.tensor, factor: tl.tensor, NIBBLE: tl.constexpr, BACKEND: tl.constexpr) -> tl.tensor:
+def _decode_pair(
+    words: tl.tensor, factor: tl.tensor, NIBBLE: tl.constexpr, BACKEND: tl.constexpr
+) -> tl.tensor:
     """Nibbles NIBBLE and NIBBLE + 4 of each word, times a bf16 that `factor` holds twice, along a new dimension."""
     # Placed so, an E2M1 code is a bf16 that is 2**126 times too small. The multiplication copies each
     # nibble to both the magnitude's place and the sign's.
@@ -57,28 +59,41 @@ def _decode(words: tl.tensor, scales: tl.tensor, BACKEND: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _shifts(rows: tl.tensor) -> tl.tensor:
+    return ((rows & 16) >> 1)[None, :]
+
+
+@triton.jit
 def scale_shifts(ptr: tl.tensor, rows: tl.tensor, K: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
     """Where in a word of scales each row's bytes lie. It holds for these rows plus any multiple of 32."""
     # This reads nothing. Triton decodes the weights straight into the matrix unit's registers only when
     # all that feeds them is a load or a constant; otherwise they take a detour through shared memory.
-    return tl.load(_scale_words(ptr, rows, K, BLOCK_K)[0], mask=K < 0, other=(rows % 32 // 16 * 8)[None, :])
+    return tl.load(_scale_words(ptr, rows, K, BLOCK_K)[0], mask=K < 0, other=_shifts(rows))
 
 
 @triton.jit
-def _scale_words(ptr: tl.tensor, rows: tl.tensor, K: tl.tensor, BLOCK_K: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _scale_words(
+    ptr: tl.tensor, rows: tl.tensor, K: tl.tensor, BLOCK_K: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Pointers [BLOCK_K/64, rows], and the block whose scale each word holds besides that of four blocks on."""
     quads = tl.arange(0, BLOCK_K // 64)
-    blocks = quads // 4 * 8 + quads % 4
-    return ptr.to(tl.pointer_type(tl.uint32)) + scale_offsets(rows, blocks, K).T // 4, blocks[:, None]
+    offsets = quads[:, None] * 16 + ((rows >> 5) * ((K + 255) >> 8) * 64 + (rows & 15))[None, :]
+    return ptr.to(tl.pointer_type(tl.uint32)) + offsets, (quads + (quads & -4))[:, None]
 
 
 @triton.jit
 def _load_scales(
-    ptr: tl.tensor, rows: tl.tensor, shifts: tl.tensor, k: tl.tensor, K: tl.tensor, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
+    ptr: tl.tensor,
+    rows: tl.tensor,
+    shifts: tl.tensor,
+    k: tl.tensor,
+    K: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
 ) -> tl.tensor:
     """uint32 [rows, BLOCK_K/32]. They are fetched as whole words because byte loads are not pipelined."""
     ptrs, blocks = _scale_words(ptr, rows, K, BLOCK_K)
-    ptrs += k // 256 * 64
+    ptrs += k >> 2
     if EVEN_K:
         low = tl.load(ptrs) >> shifts
         high = low
@@ -90,6 +105,31 @@ def _load_scales(
 
 
 @triton.jit
+def load_weights(
+    ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    rows: tl.tensor,
+    shifts: tl.tensor,
+    k: tl.tensor,
+    K: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    SCALED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Values [rows, BLOCK_K/32, bytes or words] and scales, from column `k` on. The rows must be in bounds."""
+    PER_BLOCK: tl.constexpr = 16 if SCALED else 4
+    if not SCALED:
+        ptr = ptr.to(tl.pointer_type(tl.uint32))
+    # Blocks first and then rows, as in memory. The other way round, all rows share a bank of shared memory.
+    blocks = tl.arange(0, BLOCK_K // 32)[:, None, None]
+    tiles = blocks * 16 + ((rows >> 4).to(tl.int64) * (K >> 1) + (rows & 15))[None, :, None]
+    ptrs = ptr + tiles * PER_BLOCK + tl.arange(0, PER_BLOCK)[None, None, :] + (k >> 1) * PER_BLOCK
+    scales = _load_scales(scales_ptr, rows, shifts, k, K, BLOCK_K, EVEN_K)
+    w = tl.load(ptrs) if EVEN_K else tl.load(ptrs, mask=k + blocks * 32 < K, other=0)
+    return w.permute(1, 0, 2), scales
+
+
+@triton.jit
 def load_activations(
     ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -98,78 +138,49 @@ def load_activations(
     K: tl.tensor,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
-    QUANTISE: tl.constexpr,
-    SCALED: tl.constexpr,
-    BACKEND: tl.constexpr,
+    PACKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Values and scales from column `k` on: with QUANTISE from plain floats, else as `store_activations` left them."""
-    PER_ITEM: tl.constexpr = 2 if SCALED and not QUANTISE else 1
+    """From column `k` on: MXFP4 bytes and their scales if PACKED, else bf16 values twice.
+
+    A row of -1 is not read. With few tokens most are such, and reading them costs as much as the weights.
+    """
+    PER_ITEM: tl.constexpr = 2 if PACKED else 1
     columns = tl.arange(0, BLOCK_K // PER_ITEM)[None, :]
-    ptrs = ptr + rows.to(tl.int64)[:, None] * (K // PER_ITEM) + columns + k // PER_ITEM
-    a = tl.load(ptrs) if EVEN_K else tl.load(ptrs, mask=columns < (K - k) // PER_ITEM, other=0)
-    if SCALED and QUANTISE:
-        a, scales = pack_tile(widen(a, BACKEND))
-    elif SCALED:
-        scales = _load_scales(scales_ptr, rows, (rows % 32 // 16 * 8)[None, :], k, K, BLOCK_K, EVEN_K).to(tl.uint8)
+    mask = (rows >= 0)[:, None]
+    if not EVEN_K:
+        mask &= columns < (K - k) // PER_ITEM
+    a = tl.load(
+        ptr + rows.to(tl.int64)[:, None] * (K // PER_ITEM) + columns + k // PER_ITEM, mask=mask, other=0
+    )
+    if PACKED:
+        rows = tl.maximum(rows, 0)
+        return a, _load_scales(scales_ptr, rows, _shifts(rows), k, K, BLOCK_K, EVEN_K)
     else:
-        if QUANTISE:
-            a = round_tile(widen(a, BACKEND), BACKEND)
-        scales = a
-    return a, scales
+        return a, a
 
 
 @triton.jit
 def accumulate(
     acc: tl.tensor,
+    w: tl.tensor,
+    w_scales: tl.tensor,
     a: tl.tensor,
     a_scales: tl.tensor,
-    w_ptr: tl.tensor,
-    w_scales_ptr: tl.tensor,
-    w_rows: tl.tensor,
-    shifts: tl.tensor,
-    k: tl.tensor,
-    K: tl.tensor,
-    BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr,
     SCALED: tl.constexpr,
     BACKEND: tl.constexpr,
-    SYNC: tl.constexpr = False,
 ) -> tl.tensor:
-    """Adds the product with these rows of the weights, from column `k` on. `total` makes the result of it."""
-    BLOCK_N: tl.constexpr = w_rows.shape[0]
-    PER_BLOCK: tl.constexpr = 16 if SCALED else 4
-    if not SCALED:
-        w_ptr = w_ptr.to(tl.pointer_type(tl.uint32))
-    # Blocks first and then rows, as in memory. The other way round, all rows share a bank of shared memory.
-    blocks = tl.arange(0, BLOCK_K // 32)[:, None, None]
-    rows = ((w_rows // 16).to(tl.int64) * (K // 2) + w_rows % 16)[None, :, None]
-    ptrs = w_ptr + (blocks * 16 + rows) * PER_BLOCK + tl.arange(0, PER_BLOCK)[None, None, :] + k // 32 * (16 * PER_BLOCK)
-    w = tl.load(ptrs) if EVEN_K else tl.load(ptrs, mask=k + blocks * 32 < K, other=0)
-    w, w_scales = w.permute(1, 0, 2), _load_scales(w_scales_ptr, w_rows, shifts, k, K, BLOCK_K, EVEN_K)
+    """Adds the product of what the two loaders gave. The sum has to go through `unshift`."""
     if SCALED:
-        w = w.reshape(BLOCK_N, BLOCK_K // 2)
-        acc = tl.dot_scaled(w, w_scales.to(tl.uint8), "e2m1", a.T, a_scales, "e2m1", acc)
+        w = w.reshape(w.shape[0], w.shape[1] * 16)
+        return tl.dot_scaled(w, w_scales.to(tl.uint8), "e2m1", a.T, a_scales.to(tl.uint8), "e2m1", acc)
+    elif BACKEND == "cpu":
+        return tl.dot(_decode(w, w_scales, BACKEND), widen(a, BACKEND).T, acc)
     else:
-        w = _decode(w, w_scales, BACKEND)
-        if BACKEND == "cpu":
-            a = widen(a, BACKEND)
-        else:
-            w = w.to(tl.bfloat16)
-        if SYNC:
-            acc += tl.dot(w, a.T) * 2.0**_SHIFT
-        elif len(acc.shape) == 2:
-            acc = tl.dot(w, a.T, acc)
-        else:
-            SLICES: tl.constexpr = acc.shape[0]
-            w = w.reshape(BLOCK_N, SLICES, BLOCK_K // SLICES).permute(1, 0, 2)
-            acc = tl.dot(w, a.reshape(a.shape[0], SLICES, BLOCK_K // SLICES).permute(1, 2, 0), acc)
-    return acc
+        return tl.dot(_decode(w, w_scales, BACKEND).to(tl.bfloat16), a.T, acc)
 
 
 @triton.jit
-def total(acc: tl.tensor, SCALED: tl.constexpr) -> tl.tensor:
-    if len(acc.shape) == 3:
-        acc = tl.sum(acc, axis=0)
+def unshift(acc: tl.tensor, SCALED: tl.constexpr) -> tl.tensor:
     return acc if SCALED else acc * 2.0**_SHIFT
 
 
@@ -185,7 +196,6 @@ def multiply(
     steps: tl.tensor,
     K: tl.tensor,
     BLOCK_K: tl.constexpr,
-    SLICES: tl.constexpr,
     EVEN_K: tl.constexpr,
     QUANTISE: tl.constexpr,
     SCALED: tl.constexpr,
@@ -193,18 +203,23 @@ def multiply(
 ) -> tl.tensor:
     """float32 [w_rows, a_rows]: shuffled weights times activations, over one split of `steps` blocks of K.
 
-    Every row index must be in bounds. SLICES above 1 shares each block of K between the warps.
+    With QUANTISE the activations are plain bf16; without, `store_activations` wrote them.
     """
-    tl.static_assert(BLOCK_K % 256 == 0 and (SLICES == 1 or not SCALED))
+    tl.static_assert(BLOCK_K % 256 == 0)
     shifts = scale_shifts(w_scales_ptr, w_rows, K, BLOCK_K)
-    if SLICES <= 1:
-        acc = tl.zeros((w_rows.shape[0], a_rows.shape[0]), tl.float32)
-    else:
-        acc = tl.zeros((SLICES, w_rows.shape[0], a_rows.shape[0]), tl.float32)
+    acc = tl.zeros((w_rows.shape[0], a_rows.shape[0]), tl.float32)
     if BACKEND == "hopper":
         tl.assume(steps > 0)  # else ptxas has every matrix instruction wait for the one before
     for step in range(steps):
         k = (split * steps + step) * BLOCK_K
-        a, a_scales = load_activations(a_ptr, a_scales_ptr, a_rows, k, K, BLOCK_K, EVEN_K, QUANTISE, SCALED, BACKEND)
-        acc = accumulate(acc, a, a_scales, w_ptr, w_scales_ptr, w_rows, shifts, k, K, BLOCK_K, EVEN_K, SCALED, BACKEND, SLICES == 0)
-    return total(acc, SCALED or SLICES == 0)
+        # Both loads come before any work, so that their latencies overlap.
+        a, a_scales = load_activations(
+            a_ptr, a_scales_ptr, a_rows, k, K, BLOCK_K, EVEN_K, SCALED and not QUANTISE
+        )
+        w, w_scales = load_weights(w_ptr, w_scales_ptr, w_rows, shifts, k, K, BLOCK_K, EVEN_K, SCALED)
+        if QUANTISE and SCALED:
+            a, a_scales = pack_tile(widen(a, BACKEND))
+        elif QUANTISE:
+            a = round_tile(a, BACKEND)
+        acc = accumulate(acc, w, w_scales, a, a_scales, SCALED, BACKEND)
+    return unshift(acc, SCALED)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tuner.kernels.launch import INTERPRETED, Launch
 from tuner.kernels.mxfp4 import shuffled_scale_shape
-from tuner.kernels.tiles import begin, store_activations, widen
+from tuner.kernels.tiles import begin, store_activations
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -31,9 +31,7 @@ def _quantise(
     mask = (rows < M)[:, None] & (columns < width)[None, :]
     begin(BACKEND)
     x = tl.load(x_ptr + rows.to(tl.int64)[:, None] * K + columns[None, :], mask=mask, other=0)
-    store_activations(
-        widen(x, BACKEND), values_ptr, scales_ptr, rows, rows < M, k0, K, SCALED, SHUFFLED, BACKEND
-    )
+    store_activations(x, values_ptr, scales_ptr, rows, rows < M, k0, K, SCALED, SHUFFLED, BACKEND)
 
 
 def activation_buffers(
@@ -61,7 +59,7 @@ def _plan(m: int, k: int, scaled: bool, shuffled: bool, pad: int) -> Launch:
 def quantise_activations(
     x: Tensor, scaled: bool = True, shuffled: bool = True, pad: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """Contiguous [M, K] floats to MXFP4 bytes [M, K/2] and their scales, by aiter's Triton rule.
+    """Contiguous bf16 [M, K] to MXFP4 bytes [M, K/2] and their scales, by aiter's Triton rule.
 
     The last `pad` columns count as zero.
     """

@@ -68,7 +68,9 @@ def round_tile(x: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
         # The same rounding, two elements at a time and without scaling: 96 times a binade has a last bit of
         # half that binade.
         blocks = x.reshape(x.shape[0], x.shape[1] // 32, 32)
-        unit = (_block_scales(blocks.to(tl.float32)) << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)[:, :, None]
+        unit = (
+            (_block_scales(blocks.to(tl.float32)) << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)[:, :, None]
+        )
         values = tl.inline_asm_elementwise(
             """{
             .reg .b32 x, binade, six, up, down;
@@ -93,7 +95,7 @@ def round_tile(x: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scale_offsets(rows: tl.tensor, blocks: tl.tensor, K: tl.tensor) -> tl.tensor:
+def _scale_offsets(rows: tl.tensor, blocks: tl.tensor, K: tl.tensor) -> tl.tensor:
     """Where aiter's shuffled layout keeps the scales [rows, blocks] of a matrix K wide."""
     row_part = rows // 32 * ((K + 255) // 256 * 256) + rows % 16 * 4 + rows % 32 // 16
     block_part = blocks // 8 * 256 + blocks % 4 * 64 + blocks % 8 // 4 * 2
@@ -122,7 +124,7 @@ def store_activations(
         tl.store(values_ptr + rows.to(tl.int64)[:, None] * (K // 2) + columns[None, :], packed, mask=mask)
         blocks = k0 // 32 + tl.arange(0, WIDTH // 32)
         if SHUFFLED:  # the padding is written too: aiter's ASM kernels read it
-            offsets, width = scale_offsets(rows, blocks, K), (K + 255) // 256 * 8
+            offsets, width = _scale_offsets(rows, blocks, K), (K + 255) // 256 * 8
         else:
             offsets, width = rows[:, None] * (K // 32) + blocks[None, :], K // 32
         tl.store(scales_ptr + offsets, scales, mask=valid[:, None] & (blocks < width)[None, :])
@@ -132,5 +134,3 @@ def store_activations(
         tl.store(
             values_ptr + rows.to(tl.int64)[:, None] * K + columns[None, :], round_tile(x, BACKEND), mask=mask
         )
-
-
