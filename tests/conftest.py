@@ -1,0 +1,54 @@
+import os
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from hypothesis import settings
+
+import standins
+from standins import real_aiter
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+SOURCES = [Path(path).resolve() for path in os.environ.get("AITER_SRC", "").split(os.pathsep) if path]
+REAL = [pytest.param(path, id=path.name) for path in SOURCES] or [
+    pytest.param(None, id="real", marks=pytest.mark.skip(reason="AITER_SRC names no aiter source tree"))
+]
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("AITER_")}
+    with patch.dict(os.environ, clean, clear=True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def _prepared(tmp_path_factory):
+    known = {}
+
+    def prepare(source):
+        if source not in known:
+            tree, variables = real_aiter.prepare(source, tmp_path_factory.mktemp("aiter"))
+            known[source] = tree, standins.environment("real_aiter", tree, **variables)
+        return known[source]
+
+    return prepare
+
+
+@pytest.fixture(params=REAL)
+def real(request, _prepared):
+    """A tree of AITER_SRC, and an environment in which it runs on a pretended gfx950."""
+    return _prepared(request.param)
+
+
+@pytest.fixture(params=[pytest.param("standin", id="standin"), *REAL])
+def any_aiter(request, _prepared):
+    """The same, and also the stand-in tree."""
+    if request.param == "standin":
+        return standins.AITER_TREE, standins.environment("gfx950", standins.AITER_TREE)
+    return _prepared(request.param)

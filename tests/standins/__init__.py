@@ -1,0 +1,59 @@
+"""Stand-ins for what the tests cannot have: a gfx950, aiter's native code, faulty kernels and failing GPUs.
+
+Their times are made up, and come from a clock that only they advance, so no test depends on real speed.
+"""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+AITER_TREE = HERE / "aiter_tree"
+
+
+def environment(kind, aiter=None, **more):
+    """For a process, and all that it starts, in which `install` runs first."""
+    path = [HERE / "site", HERE.parent, HERE.parents[1], aiter, os.environ.get("PYTHONPATH")]
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("AITER_")}
+    return {**clean, "PYTHONPATH": os.pathsep.join(str(p) for p in path if p), "STANDIN": kind, **more}
+
+
+def after_import(name, action):
+    class Finder:
+        def find_spec(self, wanted, path, target=None):
+            if wanted != name:
+                return None
+            sys.meta_path.remove(self)
+            spec = importlib.util.find_spec(name)
+            run = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (run(module), action(module))
+            return spec
+
+    sys.meta_path.insert(0, Finder())
+
+
+def install(kind):
+    if kind == "toy":
+        after_import("tuner.families", _only_the_toy)
+    elif kind:
+        after_import("tuner.measure.device", _pretend_gfx950)
+    if kind == "real_aiter":
+        from standins import real_aiter
+
+        real_aiter.install()
+
+
+def _only_the_toy(families):
+    from standins.toy import Toy
+
+    families.FAMILIES = (Toy,)
+    families.families_on.__defaults__ = (families.FAMILIES,)
+
+
+def _pretend_gfx950(module):
+    from standins import clock
+    from tuner.machine import Device
+
+    module.detect_device = lambda: Device("gfx950", 256, "stand-in", "cpu", 2**34, warp_size=64)
+    clock.install()

@@ -1,0 +1,154 @@
+"""Lets aiter's own Python run without ROCm: only the device query and the native calls are replaced."""
+
+import inspect
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+from standins import after_import
+
+_TOOLS = {"rocminfo": "Agent 1\n  Name: gfx950\n  Device Type: GPU\n  Compute Unit: 256", "hipconfig": "7.1.0"}
+
+
+def prepare(source, work):
+    """A copy of the tree, since aiter can rewrite its own tables; and the variables to run it with."""
+    shutil.copytree(source / "aiter", work / "tree/aiter", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("csrc", "hsa"):
+        (work / "tree" / name).symlink_to(source.resolve() / name)
+    (work / "bin").mkdir()
+    for name, answer in _TOOLS.items():
+        (work / "bin" / name).write_text(f"#!/bin/sh\ncat <<END\n{answer}\nEND\n")
+        (work / "bin" / name).chmod(0o755)
+    paths = {"ROCM_HOME": work, "AITER_JIT_DIR": work / "jit", "AITER_ROOT_DIR": work / "home"}
+    variables = {name: str(path) for name, path in paths.items()}
+    return work / "tree", {**variables, "PATH": f"{work / 'bin'}:{os.environ['PATH']}", "AITER_LOG_LEVEL": "ERROR"}
+
+
+def install():
+    os.environ["TRITON_INTERPRET"] = "1"
+    after_import("triton", _give_triton_a_target)
+    after_import("torch", _accept_old_schemas)
+    after_import("aiter.jit.core", _replace_natives)
+    after_import("aiter.fused_moe", _compute_moe)
+
+
+def _give_triton_a_target(triton):
+    from triton.backends.compiler import GPUTarget
+
+    target = GPUTarget("hip", "gfx950", 64)
+    triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target, get_benchmarker=lambda: None))
+
+
+def _accept_old_schemas(torch):
+    define = torch.library.Library.define
+    torch.library.Library.define = lambda self, schema, *a, **k: define(self, schema.removeprefix("aiter::"), *a, **k)
+
+
+class _Member:
+    """Behaves as a member of a pybind11 enum does."""
+
+    def __new__(cls, value):
+        return next(member for member in cls.members if member.value == int(value))
+
+    def __index__(self):
+        return self.value
+
+    def __str__(self):
+        return f"{type(self).__name__}.{self.name}"
+
+    def __repr__(self):
+        return f"<{self}: {self.value}>"
+
+
+def _enums(root):
+    headers = (root / "csrc/include" / name for name in ("aiter_enum.h", "mx_quant_utils.h"))
+    text = "".join(re.sub("//.*", "", path.read_text()) for path in headers if path.exists())
+    enums = {}
+    for name, body in re.findall(r"enum class (\w+)[^{;]*{(.*?)}", text, re.DOTALL):
+        enums[name] = enum = type(name, (_Member,), {"members": []})
+        for label, _, given in (item.partition("=") for item in body.split(",") if item.strip()):
+            member = object.__new__(enum)
+            follows = enum.members[-1].value + 1 if enum.members else 0
+            member.name, member.value = label.strip(), int(given) if given else follows
+            enum.members.append(member)
+            setattr(enum, member.name, member)
+    return enums
+
+
+def _replace_natives(core):
+    from standins import natives
+    from tuner.aiter.gemm_catalogue import ck_kernels
+    from tuner.aiter.tree import AiterTree
+
+    root = Path(core.__file__).parents[2]
+    enums, ck_names = _enums(root), [*ck_kernels(AiterTree(root))]
+
+    def ck_name(given):
+        """Older releases compile the table's choice into the module, which we take to be freshly built."""
+        table = sys.modules["aiter.ops.gemm_op_a4w4"].get_GEMM_config
+        return given.get("kernelName") or table(len(given["XQ"]), len(given["WQ"]), 2 * given["WQ"].shape[1])["kernelName"]
+
+    def call(name, given):
+        tensors = list(given.values())[:5]
+        if name == "gemm_a4w4_asm":
+            return natives.asm_gemm(*tensors, given["kernelName"], given["log2_k_split"])
+        if name == "gemm_a4w4_blockscale_tune":
+            return natives.ck_gemm(*tensors, ck_names[given["kernelId"]], given["splitK"])
+        if name == "gemm_a4w4_blockscale":
+            return natives.ck_gemm(*tensors, ck_name(given), given["splitK"])
+        return given.get("out", given.get("Out", given.get("Y")))
+
+    def compile_ops(module, fc_name=None, *args, **options):
+        def replace(declared):
+            if fc_name in enums:
+                return enums[fc_name]
+            if declared.__name__ == "get_padded_m":
+                return _padded_m
+            signature = inspect.signature(declared)
+
+            def native(*args, **kwargs):
+                bound = signature.bind(*args, **kwargs)
+                bound.apply_defaults()
+                result = call(declared.__name__.strip("_"), bound.arguments)
+                return {int: 0, None: None}.get(signature.return_annotation, result)
+
+            # Through aiter's own torch schema, which refuses arguments of the wrong type.
+            return core.torch_compile_guard(device="cpu", calling_func_=declared)(native)
+
+        return replace
+
+    core.compile_ops, core.get_module = compile_ops, lambda name: SimpleNamespace(**enums)
+
+
+def _padded_m(m, n, k, level):
+    if level:
+        return 8192 if m > 8192 and n > 4096 else 2 ** (m - 1).bit_length()
+    step = next(step for limit, step in ((256, 16), (1024, 32), (4096, 64), (m, 128)) if m <= limit)
+    return m + -m % step
+
+
+def _compute_moe(module):
+    """The public op runs as far as its two stages, which between them are all native code."""
+    from standins import natives
+
+    signature, choose, chosen = inspect.signature(module.fused_moe_2stages), module.get_2stage_cfgs, []
+
+    def remember(*args, **options):
+        chosen[:] = [choose(*args, **options)]
+        return chosen[0]
+
+    def stages(*args, **options):
+        given = signature.bind(*args, **options).arguments
+        tensors = (given[name] for name in ("hidden_states", "w1", "w2"))
+        return natives.moe(chosen[0], *tensors, *routing, given["w1_scale"], given["w2_scale"])
+
+    def sort(topk_ids, topk_weights, *args, **options):
+        routing[:] = [topk_weights, topk_ids]
+        return real_sort(topk_ids, topk_weights, *args, **options)
+
+    routing, real_sort = [], module.moe_sorting
+    remember.cache_clear, remember.__wrapped__ = choose.cache_clear, choose.__wrapped__
+    module.get_2stage_cfgs, module.moe_sorting, module.fused_moe_2stages = remember, sort, stages

@@ -1,0 +1,5 @@
+import os
+
+import standins
+
+standins.install(os.environ.get("STANDIN", ""))
