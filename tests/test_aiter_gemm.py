@@ -77,9 +77,22 @@ def test_small_batches_go_to_triton_and_large_ones_to_the_table(tmp_path):
         "[parameters]\nBLOCK_SIZE_M = 32\nBLOCK_SIZE_N = [32, 64]\nnum_warps = 4\nwaves_per_eu = 2\nNUM_KSPLIT = 1",
         'cache_modifier = "none"\nGROUP_SIZE_M = 1\nnum_stages = 1',
     )
-    run("tune", "16x128x256", "128x128x256", "--family", "aiter_asm", "--family", "*a16wfp4*", "--space", space, env=env)
+    run(
+        "tune",
+        "16x128x256",
+        "128x128x256",
+        "--family",
+        "aiter_asm",
+        "--family",
+        "*a16wfp4*",
+        "--space",
+        space,
+        env=env,
+    )
     small, large = rows("out/dispatch.csv")
-    assert small["kernel"].startswith("aiter_triton_a16wfp4") and small["table_kernel"].startswith("aiter_asm")
+    assert small["kernel"].startswith("aiter_triton_a16wfp4") and small["table_kernel"].startswith(
+        "aiter_asm"
+    )
     assert large["kernel"] == large["table_kernel"]
     table = rows(f"out/{GEMM_TABLE}")
     assert all(row["kernelName"].startswith("_ZN") for row in table)
@@ -87,7 +100,10 @@ def test_small_batches_go_to_triton_and_large_ones_to_the_table(tmp_path):
     assert [few[0][0], few[1][0], many[1][0]] == [table[0]["kernelName"], "a16wfp4", table[1]["kernelName"]]
 
     name = "gemm/gfx950-GEMM-A16WFP4_PRESHUFFLED-N=128-K=256.json"
-    tiles = {bound: config["BLOCK_SIZE_N"] for bound, config in json.loads(Path("out/triton", name).read_text()).items()}
+    tiles = {
+        bound: config["BLOCK_SIZE_N"]
+        for bound, config in json.loads(Path("out/triton", name).read_text()).items()
+    }
     assert (tiles["M_LEQ_16"], tiles["M_LEQ_64"], tiles["any"]) == (32, 128, 128)
     configs = tree / "aiter/ops/triton/configs"
     write(configs / name, '{"M_LEQ_4": null}')

@@ -10,7 +10,10 @@ from types import SimpleNamespace
 
 from standins import after_import
 
-_TOOLS = {"rocminfo": "Agent 1\n  Name: gfx950\n  Device Type: GPU\n  Compute Unit: 256", "hipconfig": "7.1.0"}
+_TOOLS = {
+    "rocminfo": "Agent 1\n  Name: gfx950\n  Device Type: GPU\n  Compute Unit: 256",
+    "hipconfig": "7.1.0",
+}
 
 
 def prepare(source, work):
@@ -24,7 +27,11 @@ def prepare(source, work):
         (work / "bin" / name).chmod(0o755)
     paths = {"ROCM_HOME": work, "AITER_JIT_DIR": work / "jit", "AITER_ROOT_DIR": work / "home"}
     variables = {name: str(path) for name, path in paths.items()}
-    return work / "tree", {**variables, "PATH": f"{work / 'bin'}:{os.environ['PATH']}", "AITER_LOG_LEVEL": "ERROR"}
+    return work / "tree", {
+        **variables,
+        "PATH": f"{work / 'bin'}:{os.environ['PATH']}",
+        "AITER_LOG_LEVEL": "ERROR",
+    }
 
 
 def install():
@@ -39,12 +46,16 @@ def _give_triton_a_target(triton):
     from triton.backends.compiler import GPUTarget
 
     target = GPUTarget("hip", "gfx950", 64)
-    triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target, get_benchmarker=lambda: None))
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_benchmarker=lambda: None)
+    )
 
 
 def _accept_old_schemas(torch):
     define = torch.library.Library.define
-    torch.library.Library.define = lambda self, schema, *a, **k: define(self, schema.removeprefix("aiter::"), *a, **k)
+    torch.library.Library.define = lambda self, schema, *a, **k: define(
+        self, schema.removeprefix("aiter::"), *a, **k
+    )
 
 
 class _Member:
@@ -89,7 +100,10 @@ def _replace_natives(core):
     def ck_name(given):
         """Older releases compile the table's choice into the module, which we take to be freshly built."""
         table = sys.modules["aiter.ops.gemm_op_a4w4"].get_GEMM_config
-        return given.get("kernelName") or table(len(given["XQ"]), len(given["WQ"]), 2 * given["WQ"].shape[1])["kernelName"]
+        return (
+            given.get("kernelName")
+            or table(len(given["XQ"]), len(given["WQ"]), 2 * given["WQ"].shape[1])["kernelName"]
+        )
 
     def call(name, given):
         tensors = list(given.values())[:5]

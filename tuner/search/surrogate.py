@@ -1,166 +1,160 @@
-"""The default sampler: one model of time over all the shapes of a run.
+"""The default sampler: one model of time over all of a run's shapes of an op.
 
-A forest, fitted on the trials of every shape, predicts how far a candidate lies behind its shape's best. A
-Gaussian process on one shape's own trials corrects that, and says how unsure the result is. The candidate
-with the largest expected improvement goes next.
+The model predicts how far a candidate lies behind the best of its shape, so shapes of any size can teach
+each other. The candidate with the largest expected improvement goes next.
 """
 
-from functools import cached_property
+from collections.abc import Sequence
 
 import numpy as np
 from optuna.trial import FrozenTrial
 from scipy.special import ndtr
-from sklearn.ensemble import ExtraTreesRegressor
+from threadpoolctl import ThreadpoolController
 
 from tuner.candidate import Candidate
 from tuner.outcomes import Measured
 from tuner.search.features import Features, Floats, Indices
+from tuner.search.gaussian import GaussianProcess, Points
 from tuner.search.samplers import CandidateSampler, draw
 from tuner.search.study import ShapeStudy
 
-import os, json
-
-P = dict(
-    trees=48,
-    refits=3,
-    start=6,
-    leaf=1,
-    mf=0.5,
-    warp=0.1,
-    noise=0.05,
-    ls=0.3,
-    lk=0.5,
-    sd=1.0,
-    floor=0.1,
-    polish=0.125,
-    bonus=1.2,
-    gp=1.0,
-    maxrows=2000,
-)
-P.update(json.loads(os.environ.get("P", "{}")))
-_POOL = 3000  # candidates judged at once
+_RANDOM_TRIALS = 4  # of the whole run, or one for each shape: a model that starts sooner settles on its first luck
+_FAILURE_LAG = 1.0  # a failure counts as e times the best time
+_SOFTENING = 0.5  # lags much larger than this look alike, so that hopeless candidates do not shape the model
+_REFIT_GROWTH = 1.3
+_COMPILED_BONUS = 1.2
+_LAST_PART, _NEIGHBOURS = 1 / 8, 12
+# These bound the work for one trial, however many shapes and candidates there are.
+_FITTED_SHAPES, _FITTED_TRIALS, _CONSULTED_TRIALS, _POOL = 40, 400, 240, 2000
 
 
 class SurrogateSampler(CandidateSampler):
     def __init__(self, seed: int, cu_num: int) -> None:
         super().__init__(seed)
-        self._cu_num = cu_num
-        self._fitted_at = 0
-        self._time: ExtraTreesRegressor | None = None
-        self._failure: ExtraTreesRegressor | None = None
-        self._members: dict[ShapeStudy, Indices] = {}
-        self._observed: dict[ShapeStudy, tuple[Floats, Floats]] = {}
-
-    @cached_property
-    def _features(self) -> Features:
-        known = (c for study in self.studies.values() for c in (*study.candidates, *study.outsiders))
-        return Features(known, self._cu_num)
-
-    @cached_property
-    def _compiled(self):
-        return np.zeros(len(self._features.candidates), bool)
+        self._cu_num, self._threads = cu_num, ThreadpoolController()
+        self._models: dict[str, _Model] = {}
 
     def choose(self, study: ShapeStudy, trial: FrozenTrial) -> Candidate:
-        self._refit_if_due()
-        if self._time is None or study.untried_families():
-            return draw(study, self.rng)
-        pool = self._pool(study)
-        mean, deviation, best = self._posterior(study, pool)
-        z = (best - mean) / deviation
-        score = deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi)) + 1e-12 * (1 - mean / 100)
-        if self._failure:
-            score *= (1 - _predict(self._failure, self._features.on(study.shape, pool)).mean(0)) ** 2 + 1e-3
-        score *= np.where(self._compiled[pool], P["bonus"], 1)
+        op = study.shape.OP
+        if op not in self._models:
+            self._models[op] = _Model(
+                [s for s in self.studies.values() if op == s.shape.OP], self._cu_num, self.rng
+            )
+        with self._threads.limit(limits=1):  # the matrices are small, and the cores are busy compiling
+            return self._models[op].choose(study)
+
+
+class _Model:
+    def __init__(self, studies: Sequence[ShapeStudy], cu_num: int, rng: np.random.Generator) -> None:
+        self._studies, self._rng = studies, rng
+        self._numbers = {study: number for number, study in enumerate(studies)}
+        self._features = Features(
+            (c for study in studies for c in (*study.candidates, *study.outsiders)), cu_num
+        )
+        self._members = [self._features.indices(study.candidates) for study in studies]
+        self._tried = np.zeros(len(self._features.candidates), bool)
+        self._compiled = self._tried.copy()
+        self._seen: dict[int, tuple[Floats, Floats]] = {}
+
+        some = [
+            self._features.on(s.shape, rng.permutation(m)[:256])
+            for s, m in zip(studies, self._members, strict=True)
+        ]
+        spread = np.vstack(some).std(0, dtype=float)
+        self._varying = spread > 1e-4
+        self._scale = spread[self._varying]
+        self._centres = (
+            np.array([rows.sum(0)[self._varying] / max(len(rows), 1) for rows in some]) / self._scale
+        )
+        self._process = GaussianProcess(len(self._scale))
+        self._fitted_at, self._level, self._unit = 0, 0.0, 1.0
+
+    def choose(self, study: ShapeStudy) -> Candidate:
+        count = sum(len(other.outcomes) for other in self._studies)
+        if count < max(_RANDOM_TRIALS, len(self._studies)):
+            return draw(study, self._rng)
+        if count >= _REFIT_GROWTH * self._fitted_at:
+            self._fit()
+            self._fitted_at = count
+        number = self._numbers[study]
+        known, y = self._consulted(number)
+        pool = self._pool(number)
+        mean, deviation = self._process.predict(
+            known, y, Points(self._x(number, pool), np.full(len(pool), number))
+        )
+        z = ((np.log(_SOFTENING) - self._level) / self._unit - mean) / deviation
+        improvement = deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+        score = improvement * np.where(self._compiled[pool], _COMPILED_BONUS, 1) - 1e-12 * mean
         return self._features.candidates[pool[np.argmax(score)]]
 
-    def _pool(self, study):
-        if study not in self._members:
-            self._members[study] = self._features.indices(study.candidates)
-        members = self._members[study]
-        pool = members[~np.isin(members, self._features.indices([*study.outcomes, *study.pending]))]
-        if not study.best_us:
-            return self.rng.permutation(pool)[:_POOL]
-        best = self._features.indices([study.ranking()[0][0]])
-        distance = (self._features.fields[pool] != self._features.fields[best]).sum(1)
-        if study.remaining <= P["polish"] * study.budget:
-            return pool[distance <= np.sort(distance)[: P.get("near", 12)][-1]]
-        if len(pool) <= _POOL:
-            return pool
-        order = np.lexsort((self.rng.random(len(pool)), ~(self._compiled[pool] | (distance <= 2))))
-        return pool[order[:_POOL]]
+    def _x(self, number: int, indices: Indices) -> Floats:
+        x: Floats = self._features.on(self._studies[number].shape, indices)[:, self._varying] / self._scale
+        return x
 
-    def _data(self, study):
-        if len(self._observed.get(study, ((), ()))[1]) != len(study.outcomes) or study not in self._observed:
-            indices = self._features.indices(study.outcomes)
-            us = np.array([o.us if isinstance(o, Measured) else np.nan for o in study.outcomes.values()])
-            self._compiled[indices[[o.compile_s > 0 for o in study.outcomes.values()]]] = True
-            self._observed[study] = self._features.on(study.shape, indices), np.log(us)
-        return self._observed[study]
-
-    def _refit_if_due(self):
-        studies = [study for study in self.studies.values() if study.outcomes]
-        count = sum(len(study.outcomes) for study in studies)
-        if count < max(
-            P["start"], self._fitted_at + max(len(self.studies) / P["refits"], self._fitted_at / 100)
-        ):
-            return
-        rows, times = zip(*map(self._data, studies), strict=True)
-        x, failed = np.vstack(rows), np.isnan(np.concatenate(times))
-        if (~failed).sum() < 2:
-            return
-        self._fitted_at = count
-        y = np.concatenate([_warp(t) for t in times])
-        weight = np.concatenate([np.full(len(t), 1.0) for t in times])
-        self._spread = max(np.nanstd(y), 0.1)
-        self._time = self._forest(P["trees"]).fit(x[~failed], y[~failed], weight[~failed])
-        self._failure = self._forest(16).fit(x, failed) if failed.any() else None
-        self._scale = x.std(0)
-
-    def _forest(self, trees):
-        return ExtraTreesRegressor(
-            trees,
-            max_features=P["mf"],
-            min_samples_leaf=P["leaf"],
-            random_state=int(self.rng.integers(2**31)),
-        )
-
-    def _posterior(self, study, pool):
-        x = self._features.on(study.shape, pool)
-        votes = _predict(self._time, x)
-        mean, spread = votes.mean(0), votes.std(0)
-        best = np.log(P["warp"])
-        deviation = P["sd"] * spread + P["floor"]
-        if study.best_us and P["gp"]:
-            seen, t = self._data(study)
-            ok = ~np.isnan(t)
-            seen, y = seen[ok], _warp(t)[ok]
-            residual = y - _predict(self._time, seen).mean(0)
-            if study.pending:
-                seen = np.vstack(
-                    [seen, self._features.on(study.shape, self._features.indices(study.pending))]
-                )
-                residual = np.concatenate([residual, np.zeros(len(study.pending))])
-            w = self._time.feature_importances_ if P.get("imp") else np.ones(x.shape[1])
-            s = x.std(0)
-            w = np.where(s > 1e-6, np.sqrt(w), 0)
-            w = w / max(w.sum(), 1e-9) / (s + 1e-6)
-            from scipy.spatial.distance import cdist
-
-            kernel = lambda a, b: np.exp(-cdist(a * w, b * w, "cityblock") / P["ls"])
-            inverse = np.linalg.inv(kernel(seen, seen) + P["noise"] * np.eye(len(seen)))
-            cross = kernel(x, seen)
-            mean = mean + cross @ (inverse @ residual)
-            deviation = (
-                deviation * np.sqrt(np.maximum(1 - ((cross @ inverse) * cross).sum(1), 0.02)) ** P["gp"]
+    def _observed(self, number: int) -> tuple[Floats, Floats]:
+        """The features of a shape's trials, and their softened lags."""
+        outcomes = self._studies[number].outcomes
+        if number not in self._seen or len(self._seen[number][1]) != len(outcomes):
+            indices, best = self._features.indices(outcomes), self._studies[number].best_us or 1.0
+            self._tried[indices] = True
+            self._compiled[indices] |= np.array(
+                [outcome.compile_s > 0 for outcome in outcomes.values()], bool
             )
-        return mean, deviation, best
+            lags = [
+                np.log(o.us / best) if isinstance(o, Measured) else _FAILURE_LAG for o in outcomes.values()
+            ]
+            self._seen[number] = self._x(number, indices), np.log(np.add(lags, _SOFTENING))
+        return self._seen[number]
 
+    def _gathered(self, numbers: Sequence[int]) -> tuple[Points, Floats]:
+        xs, ys = zip(*map(self._observed, numbers), strict=True)
+        return Points(np.vstack(xs), np.repeat(numbers, list(map(len, ys)))), np.concatenate(ys)
 
-def _warp(log_us):
-    if np.isnan(log_us).all():
-        return log_us
-    return np.log(log_us - np.nanmin(log_us) + P["warp"])
+    def _fit(self) -> None:
+        started = [number for number, study in enumerate(self._studies) if study.outcomes]
+        points, y = self._gathered(list(self._rng.permutation(started)[:_FITTED_SHAPES]))
+        self._level, self._unit = float(np.median(y)), float(y.std()) + 1e-3
+        kept = self._rng.permutation(len(y))[:_FITTED_TRIALS]
+        self._process.fit(Points(points.x[kept], points.shapes[kept]), (y[kept] - self._level) / self._unit)
 
+    def _consulted(self, number: int) -> tuple[Points, Floats]:
+        """The trials of this shape and of those most like it, and then its trials in flight."""
+        apart = (((self._centres - self._centres[number]) * self._process.weights) ** 2).sum(1)
+        apart[number] = -1
+        nearest, count = [], 0
+        for other in map(int, np.argsort(apart, kind="stable")):
+            if count >= _CONSULTED_TRIALS:
+                break
+            if trials := len(self._studies[other].outcomes):
+                nearest.append(other)
+                count += trials
+        points, y = self._gathered(nearest)
+        kept = np.arange(len(y))
+        if len(y) > 1.5 * _CONSULTED_TRIALS:  # a long search: its best trials, and a sample of the rest
+            order = np.argsort(y, kind="stable")
+            kept = np.union1d(
+                order[: _CONSULTED_TRIALS // 2], self._rng.permutation(order)[:_CONSULTED_TRIALS]
+            )
+        flying = self._features.indices(self._studies[number].pending)
+        x = np.vstack([points.x[kept], self._x(number, flying)])
+        return Points(x, np.append(points.shapes[kept], np.full(len(flying), number))), (
+            y[kept] - self._level
+        ) / self._unit
 
-def _predict(forest, x):
-    return np.stack([tree.tree_.predict(x)[:, 0] for tree in forest.estimators_])
+    def _pool(self, number: int) -> Indices:
+        """The untried candidates to choose from."""
+        study, features = self._studies[number], self._features
+        members = self._members[number]
+        pool = members[~np.isin(members, features.indices([*study.outcomes, *study.pending]))]
+        if families := study.untried_families():
+            pool = pool[[features.candidates[index].family in families for index in pool]]
+        is_ending = study.remaining <= _LAST_PART * study.budget < study.size
+        if not study.best_us or not (is_ending or len(pool) > _POOL):
+            return pool if len(pool) <= _POOL else self._rng.choice(pool, _POOL, replace=False)
+        differences = (
+            features.fields[pool] != features.fields[features.indices([study.ranking()[0][0]])]
+        ).sum(1)
+        if is_ending:
+            return pool[differences <= np.sort(differences)[:_NEIGHBOURS][-1]]
+        is_promising = self._tried[pool] | (differences <= 2)
+        return pool[np.lexsort((self._rng.random(len(pool)), ~is_promising))[:_POOL]]

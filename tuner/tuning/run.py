@@ -207,7 +207,7 @@ class Run:
 
 def _sampler(job: Job, machine: Machine) -> CandidateSampler:
     if job.sampler is Sampler.SURROGATE:
-        from tuner.search.surrogate import SurrogateSampler  # scikit-learn takes a second to import
+        from tuner.search.surrogate import SurrogateSampler  # SciPy is slow to import
 
         return SurrogateSampler(job.settings.seed, machine.device.cu_num)
     return (TpeSampler if job.sampler is Sampler.TPE else RandomSampler)(job.settings.seed)

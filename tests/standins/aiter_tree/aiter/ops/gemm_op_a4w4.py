@@ -14,7 +14,9 @@ from tuner.aiter.tree import AiterTree
 @cache
 def get_GEMM_config(m, n, k):
     if not hasattr(get_GEMM_config, "gemm_dict"):
-        table = pandas.read_csv(AITER_CONFIGS.get_config_file("AITER_CONFIG_GEMM_A4W4", "a4w4_blockscale_tuned_gemm.csv"))
+        table = pandas.read_csv(
+            AITER_CONFIGS.get_config_file("AITER_CONFIG_GEMM_A4W4", "a4w4_blockscale_tuned_gemm.csv")
+        )
         get_GEMM_config.gemm_dict = table.set_index(["gfx", "cu_num", "M", "N", "K"]).to_dict("index")
     keys = (("gfx950", 256, padded, n, k) for padded in (m, m + -m % 16, 2 ** (m - 1).bit_length()))
     return next(filter(None, map(get_GEMM_config.gemm_dict.get, keys)), None)
