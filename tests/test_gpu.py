@@ -1,0 +1,94 @@
+"""What only a real GPU can show."""
+
+import sys
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+
+from conftest import SOURCES
+from tuner import runtime
+from tuner.candidate import Candidate
+from tuner.families.triton_gemm import TritonGemm
+from tuner.measure.data import Draw
+from tuner.measure.gemm_case import GemmCase
+from tuner.measure.moe_case import MoeCase
+from tuner.measure.settings import Settings
+from tuner.outcomes import status
+from tuner.runners.local import LocalRunner, Rig
+from tuner.runtime import misses, served
+from tuner.shapes import GemmShape, MoeShape
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+SHAPE = GemmShape(32, 512, 1024)
+
+
+class Troubled(TritonGemm):
+    """Our default GEMM, and then some trouble."""
+
+    compiles = False
+
+    def bind(self, shape, candidate):
+        sound, kind = super().bind(shape, self.default(shape)), candidate.values()["kind"]
+
+        def run(a, b, b_scale):
+            from tuner.kernels.quantise import _plan
+
+            out, is_captured = sound(a, b, b_scale), torch.cuda.is_current_stream_capturing()
+            if kind == "illegal access":
+                _plan(2**22, 2**20, True, True, 0)(a, b, b_scale)
+            elif kind == "hangs on replay" and is_captured:
+                torch.cuda._sleep(10**12)
+            elif kind == "wrong on replay" and is_captured:
+                out.mul_(2)
+            elif kind == "not capturable":
+                out.sum().item()
+            return out
+
+        return replace(sound, run=run, quantise=None)
+
+
+def test_trouble_on_the_gpu_costs_one_trial():
+    def kernel(kind):
+        return Candidate.of("triton_gemm", {"kind": kind})
+
+    with closing(LocalRunner(Rig(Settings(timeout_s=8), 1, (Troubled,)), cores=1)) as runner:
+        for kind, expected in (("illegal access", "crashed"), ("hangs on replay", "timed_out")):
+            assert status(runner.run(SHAPE, kernel(kind))) == expected
+            assert runner.run(SHAPE, kernel("sound")).timer == "graph"
+        assert "after graph replay" in runner.audit(SHAPE, kernel("wrong on replay")).detail
+        assert runner.run(SHAPE, kernel("not capturable")).timer == "profiler"
+        assert runner.run(SHAPE, kernel("sound")).timer == "graph"
+
+
+def test_first_calls_can_be_captured_and_never_tune_online(monkeypatch, tmp_path):
+    monkeypatch.setattr(misses, "policy", misses.Policy())
+    runtime.activate(tmp_path / "learnt", online=time.time())
+    draw = Draw(0, False, "cuda")
+    gemm, moe = GemmCase(GemmShape(7, 256, 4096), draw, Settings()), MoeCase(MoeShape(7, 512, 128, 9, 3), draw, Settings())
+    hidden, w1, w2, w1_scale, w2_scale, weights, ids = moe.args
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        product = runtime.gemm(*gemm.args)
+        mixed = runtime.fused_moe(hidden, w1, w2, weights, ids, w1_scale=w1_scale, w2_scale=w2_scale)
+    gemm.args[0].neg_(), ids.copy_(ids.roll(1, 0))
+    graph.replay()
+    assert not gemm.judge(product, [("triton",)]).fault and not moe.judge(mixed, [("triton", "triton")]).fault
+    assert not (tmp_path / "learnt").exists() and not served.choices
+
+
+@pytest.mark.skipif(not SOURCES or bool(torch.version.hip), reason="needs AITER_SRC and an NVIDIA GPU")
+def test_of_aiters_triton_gemms_the_fused_one_is_rejected_on_nvidia():
+    sys.path.insert(0, str(SOURCES[-1]))
+    with closing(LocalRunner(Rig(gpus=1), cores=1)) as runner:
+        from tuner.families.spaces import load_spaces
+
+        spaces = load_spaces(runner.families)
+        found = {
+            name: status(runner.run(SHAPE, family.candidates(SHAPE, spaces[name])[0]))
+            for name, family in runner.families.items()
+            if family.is_opt_in
+        }
+    assert list(found.values()) == ["wrong", "ok", "ok"]

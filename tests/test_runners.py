@@ -1,0 +1,177 @@
+"""One suite for every runner, and then what the local and Ray runners do when GPUs and nodes fail."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import psutil
+import pytest
+
+import standins
+from standins.paper import PaperGpus
+from standins.toy import Toy, toy
+from support import GEMM_HEADER, GEMM_TABLE, gemm_row, rows, run, wait_for, write
+from tuner.errors import SetupError
+from tuner.measure.settings import Settings
+from tuner.outcomes import Measured, status
+from tuner.runners.local import LocalRunner, Rig
+from tuner.runners.replay import ReplayRunner
+from tuner.shapes import GemmShape
+from tuner.tables.table import Key
+
+SHAPE = GemmShape(32, 64, 256)
+RIG = Rig(Settings(timeout_s=5), family_types=(Toy,))
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "PYTHONPATH": standins.environment("")["PYTHONPATH"]}
+STATUSES = {"good": "ok", "partial": "wrong", "raises": "unsupported", "segfault": "crashed", "hang": "timed_out"}
+
+pytestmark = pytest.mark.xdist_group("runners")
+
+
+def paper_rig(tmp_path, **options):
+    return replace(RIG, station=PaperGpus(tmp_path, **options))
+
+
+def run_all(runner, count):
+    with ThreadPoolExecutor(runner.slots) as threads:
+        return list(threads.map(lambda number: runner.run(SHAPE, toy("good", number)), range(count)))
+
+
+class TestConformance:
+    @pytest.fixture(scope="class", params=["local", "ray", "replay"])
+    def runner(self, request, tmp_path_factory):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in NO_GPU.items():
+                patch.setenv(name, value)
+            if request.param == "replay":
+                lines = [f"cpu,1,32,64,256,toy,{kind},1,{word},100" for kind, word in STATUSES.items()]
+                header = "gfx,cu_num,M,N,K,family,kind,number,status,us"
+                path = write(tmp_path_factory.mktemp("replay") / "r.csv", header, *lines, "cpu,1,32,64,256,toy,slow,1,ok,1000")
+                runner = ReplayRunner(path, 0.05)
+            elif request.param == "ray":
+                from tuner.runners.ray import RayRunner
+
+                runner = RayRunner("local", RIG)
+            else:
+                runner = LocalRunner(RIG)
+            with closing(runner):
+                yield runner
+
+    def test_it_describes_its_machine(self, runner):
+        assert (runner.machine.device.gfx, runner.devices, list(runner.families)) == ("cpu", 1, ["toy"])
+
+    @pytest.mark.parametrize("kind", STATUSES)
+    def test_a_failure_is_typed_and_costs_one_trial(self, runner, kind):
+        assert status(runner.run(SHAPE, toy(kind, 1))) == STATUSES[kind]
+        assert runner.run(SHAPE, toy("good", 1)).us == pytest.approx(100, rel=0.01)
+
+    def test_an_audit_passes_only_a_sound_kernel(self, runner):
+        assert runner.audit(SHAPE, toy("good", 1)) is None
+        assert status(runner.audit(SHAPE, toy("partial", 1))) == "wrong"
+
+    def test_a_race_answers_in_order_or_fails_whole(self, runner):
+        assert [round(time.us) for time in runner.race(SHAPE, [toy("slow", 1), toy("good", 1)])] == [1000, 100]
+        assert status(runner.race(SHAPE, [toy("good", 1), toy("partial", 1)])) == "wrong"
+
+    def test_it_works_again_after_a_cancel(self, runner):
+        with ThreadPoolExecutor() as threads:
+            threads.submit(runner.run, SHAPE, toy("hang", 1))
+            runner.cancel()
+        runner.resume()
+        assert isinstance(runner.run(SHAPE, toy("good", 1)), Measured)
+
+    def test_it_verifies_what_it_can_run(self, runner, tmp_path):
+        write(tmp_path / GEMM_TABLE, GEMM_HEADER, gemm_row(32, 64, 256, toy("slow", 1)).replace("gfx950,256", "cpu,1"))
+        faults = [proof.fault for proof in runner.verify(tmp_path, [Key("cpu", 1, SHAPE)])]
+        assert faults == ["slower than the default"] * (runner.mode == "live")
+
+
+def test_every_gpu_works_and_none_takes_two_trials_at_once(tmp_path):
+    rig = paper_rig(tmp_path, count=4, seconds=0.02)
+    with closing(LocalRunner(rig)) as runner:
+        assert {outcome.us for outcome in run_all(runner, 40)} == {1, 2, 3, 4}
+        assert len({time.us for time in runner.race(SHAPE, [toy("good", n) for n in range(5)])}) == 1
+    for calls in map(rig.station.calls, range(4)):
+        assert [call.replace("begin", "end") for call in calls[::2]] == calls[1::2]
+    with closing(LocalRunner(replace(rig, gpus=2))) as runner:
+        assert runner.devices == 2
+
+
+def test_a_sick_gpu_is_retired_and_no_kernel_is_blamed(tmp_path, caplog):
+    with closing(LocalRunner(paper_rig(tmp_path, count=2, seconds=0.02, sick=(1,)))) as runner:
+        assert {status(outcome) for outcome in run_all(runner, 20)} == {"ok"}
+        assert status(runner.run(SHAPE, toy("segfault"))) == "crashed"
+    assert "GPU 1 is retired" in caplog.text and "GPU 0" not in caplog.text
+
+
+def test_with_no_gpu_left_the_run_stops(tmp_path):
+    with closing(LocalRunner(paper_rig(tmp_path, sick=(0,)))) as runner, pytest.raises(SetupError, match="no working device"):
+        run_all(runner, 3)
+
+
+def test_gpus_that_differ_or_do_not_open_are_left_out_and_a_busy_one_is_named(tmp_path, caplog):
+    rig = paper_rig(tmp_path, count=4, names={1: "other"}, dead=(2,), used_bytes=5 * 2**30)
+    with closing(LocalRunner(rig)) as runner:
+        assert runner.devices == 2
+    assert all(words in caplog.text for words in ("GPU 1 is left out", "GPU 2 is left out", "another process is using GPU 3"))
+
+
+def test_a_lost_nodes_trials_are_requeued_and_another_kind_of_node_is_left_out(tmp_path, monkeypatch, caplog):
+    import ray
+    from ray.cluster_utils import Cluster
+
+    from tuner.runners.ray import RayRunner, kept_private
+
+    monkeypatch.setenv("PYTHONPATH", NO_GPU["PYTHONPATH"])
+    with kept_private():
+        cluster = Cluster()
+        try:
+            nodes = []
+            for name in ("paper", "paper", "other"):
+                monkeypatch.setenv("PAPER_NAME", name)
+                nodes.append(cluster.add_node(num_cpus=1, num_gpus=1, node_ip_address="127.0.0.1", include_dashboard=False))
+            rig = paper_rig(tmp_path, seconds=0.2)
+            with closing(RayRunner(cluster.address, rig)) as runner, ThreadPoolExecutor() as threads:
+                assert runner.devices == 2
+                outcomes = threads.submit(run_all, runner, 16)
+                wait_for(lambda: len(rig.station.calls(0)) > 4)
+                cluster.remove_node(nodes[1])
+                assert [status(outcome) for outcome in outcomes.result()] == ["ok"] * 16
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+    assert "a GPU was lost" in caplog.text and "differs from the rest: other" in caplog.text
+
+
+def test_a_private_ray_listens_on_loopback_and_starts_no_dashboard():
+    from tuner.runners.ray import RayRunner
+
+    os.environ.update(NO_GPU)
+    with closing(RayRunner("local", paper_rig(os.path.curdir))):
+        children = psutil.Process().children(recursive=True)
+        listening = {c.laddr.ip for child in children for c in child.net_connections() if c.status == psutil.CONN_LISTEN}
+        assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+        assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
+
+
+def test_tune_on_ray_writes_verified_tables():
+    done = run("tune", SHAPE, "--ray", "local", env=standins.environment("toy"))
+    assert "yes" in done.stdout and len(rows(f"out/{GEMM_TABLE}")) == 1
+
+
+def test_no_worker_outlives_its_parent(tmp_path):
+    script = f"""
+from pathlib import Path
+from standins.paper import PaperGpus
+from standins.toy import Toy, toy
+from tuner.runners.local import LocalRunner, Rig
+LocalRunner(Rig(family_types=[Toy], station=PaperGpus(Path({str(tmp_path)!r}), 3, 3600.0))).run(None, toy())
+"""
+    with subprocess.Popen([sys.executable, "-c", script], env=standins.environment("")) as parent:
+        wait_for((tmp_path / "gpu0").exists)
+        workers = psutil.Process(parent.pid).children()
+        parent.kill()
+    assert len(workers) == 3
+    wait_for(lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers))

@@ -1,0 +1,155 @@
+import gzip
+import json
+from itertools import combinations
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support import FP4, MOE_KEY, cli, cli_json, miss, rows, write
+from tuner.shapes import GemmShape, MoeShape, logs
+from tuner.shapes.padding import fewest_rows, lookup_order, served_extremes
+from tuner.shapes.sources import read_sources, shipped_lists
+
+TYPES = "'torch.bfloat16', 'torch.float4_e2m1fn_x2', 'torch.float4_e2m1fn_x2', 'QuantType.per_1x32', True, False)"
+OLD_KEY = f"(256, 8, 4096, 256, 65, 5, 'ActivationType.Silu', {TYPES}"
+NEW_KEY = f"('gfx950', 256, 64, 4096, 256, 65, 5, <ActivationType.Silu: 0>, {TYPES}"
+USED_KEY = NEW_KEY.replace(" 64,", " 256,")
+LOG = [
+    "INFO starting",
+    f"\x1b[1;36m(Worker_TP1 pid=7)\x1b[0;0m {miss(17, 1024, 512)}",
+    f"(Worker_TP0 pid=6) {miss(30, 1024, 512)}",
+    "[aiter] shape is M:200, N:512, K:256, not found tuned config in CKGEMM or asmGEMM, will use default config!",
+    "shape is M:64, N:96, K:256, found padded_M: 64, N:96, K:256 is tuned on cu_num = 256 in /x/a4w4.csv, kernel name is k",
+    miss(5, 6, 7).replace("a4w4", "a8w8"),
+    "shape is M:8, N:16, K:64 dtype='torch.bfloat16', not found tuned config in /x/bf16_tuned_gemm.csv, will use",
+    f"[2026-01-01 10:00:00 TP3] [fused_moe] using 2stage default for {OLD_KEY} ",
+    f"[fused_moe] using 2stage (kernelName1='a', kernelName2='b') for {NEW_KEY} ",
+    f"[fused_moe] no tuned FlyDSL config for {NEW_KEY}, using heuristic FlyDSL fallback (kn1='c', kn2='d')",
+    f"[fused_moe] using 2stage (kernelName1='a', kernelName2='b') for {USED_KEY} ",
+    f"[fused_moe] using 1stage default for {OLD_KEY.replace('float4_e2m1fn_x2', 'float8_e4m3fn')}",
+    "[fused_moe] using 2stage default for (256, 8, 40[aiter] cut off by another rank)",
+]
+LATENT = {
+    "hidden_size": 7168,
+    "num_attention_heads": 128,
+    "intermediate_size": 18432,
+    "first_k_dense_replace": 3,
+    **{"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+    **{"n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 2048},
+}
+DENSE = {"hidden_size": 8192, "num_attention_heads": 64, "num_key_value_heads": 8, "intermediate_size": 28672}
+
+
+def layers(config, *flags):
+    found = cli_json("shapes", write("config.json", json.dumps(config)), *flags)
+    experts = {tuple(shape.values())[1:6] for shape in found["moe"]}
+    return {(shape["N"], shape["K"]) for shape in found["gemm"]}, experts
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "tried"),
+    [(4, 64, [4, 16]), (24, 64, [24, 32]), (300, 64, [300, 320, 512]), (9000, 8192, [9000, 9088, 8192])],
+)
+def test_gemm_rows_are_looked_up_in_aiters_order(m, n, tried):
+    assert [shape.m for shape in lookup_order(GemmShape(m, n, 256))] == tried
+
+
+def test_a_row_is_audited_at_the_ends_of_what_it_serves():
+    assert served_extremes(GemmShape(256, 64, 256)) == [129, 255]
+    assert served_extremes(MoeShape(16, 256, 64, 4, 2)) == [9, 15]
+
+
+@given(st.sets(st.integers(1, 600), min_size=1, max_size=5))
+def test_no_fewer_rows_would_serve_the_calls(sizes):
+    calls = [GemmShape(m, 64, 256) for m in sizes]
+    found, orders = fewest_rows(calls), [set(lookup_order(call)) for call in calls]
+    assert all(order & set(found) for order in orders)
+    smaller = combinations(set().union(*orders), len(found) - 1)
+    assert not any(all(order & set(fewer) for order in orders) for fewer in smaller)
+
+
+@pytest.mark.parametrize("name", ["server.log", "server.log.1.gz"])
+def test_a_log_gives_its_mxfp4_misses_once_each(name, monkeypatch):
+    monkeypatch.setattr(logs, "_CHUNK", 100)
+    text = "\n".join(LOG * 2).encode()
+    Path(name).write_bytes(gzip.compress(text) if name.endswith("gz") else text)
+    found = cli_json("shapes", name, "--out", "found")
+    assert [tuple(shape.values()) for shape in found["gemm"]] == [(208, 512, 256), (32, 1024, 512)]
+    assert [row["token"] for row in rows("found/untuned_fmoe.csv")] == ["8", "64"]
+    assert found["other_families"] == {"a8w8 GEMM": 1, "bf16 GEMM": 1, "float8_e4m3fn MoE": 1}
+    assert read_sources([name]).requests[0].origin == f"{name}:2"
+
+
+def test_the_runtimes_miss_lines_read_back():
+    shapes = [GemmShape(3, 64, 256), MoeShape(5, 256, 64, 4, 2)]
+    Path("misses.log").write_text("".join(map(logs.miss_line, shapes)))
+    assert [request.shape for request in read_sources(["misses.log"]).requests] == shapes
+
+
+def test_a_log_without_aiter_lines_names_the_likely_cause():
+    assert "VLLM_ROCM_USE_AITER=1" in cli("shapes", write("server.log", "INFO started"), code=2).stderr
+
+
+def test_latent_attention_with_a_shared_expert():
+    dense, experts = layers(LATENT, "--tp", 8)
+    assert dense >= {(2112, 7168), (3072, 1536), (4096, 512), (7168, 2048), (4608, 7168), (7168, 2304)}
+    assert {layer[:4] for layer in experts} == {(7168, 256, 256, 8), (7168, 256, 257, 9)}
+    assert {layer[:4] for layer in layers(LATENT, "--tp", 8, "--ep", 8)[1]} == {(7168, 2048, 32, 8), (7168, 2048, 33, 9)}
+
+
+def test_a_dense_model_inside_a_multimodal_wrapper():
+    wrapped = {"vision_config": {"hidden_size": 1280}, "text_config": DENSE}
+    assert layers(wrapped, "--tp", 8) == ({(1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584)}, set())
+    assert (768, 8192) in layers(wrapped, "--tp", 16)[0]  # each rank keeps a whole key and value head
+
+
+def test_a_model_whose_layers_are_all_experts():
+    sizes = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    config = {**sizes, "intermediate_size": 6144, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+    assert layers(config) == ({(5120, 2048), (2048, 4096)}, {(2048, 768, 128, 8, "ActivationType.Silu")})
+
+
+def test_gpt_oss_is_padded_and_has_no_mxfp4_dense_layers():
+    config = {"model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 128}
+    assert layers({**config, "experts_per_token": 4}) == (set(), {(3072, 3072, 128, 4, "ActivationType.Swiglu")})
+
+
+def test_a_models_rows_serve_every_batch_size():
+    found = cli_json("shapes", write("config.json", json.dumps(DENSE)), "--max-tokens", 3000)["gemm"]
+    found = {GemmShape(*shape.values()) for shape in found}
+    assert all(found & set(lookup_order(GemmShape(m, 8192, 8192))) for m in range(1, 3001))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(json.dumps(DENSE), "does not divide by --tp 7"), ("{", "config.json:2: not JSON"), ("{}", "no hidden_size")],
+)
+def test_an_unusable_config_is_refused(text, message):
+    assert message in cli("shapes", write("config.json", text), "--tp", 7, code=2).stderr
+
+
+def test_tasks_typed_shapes_and_tables_mix():
+    task = write(
+        "task.yml",
+        "tests:\n  - {m: 1, n: 16, k: 64}\nbenchmarks:",
+        '  - {"m": 4, "n": 2880, "k": 512, "seed": 1}',
+        "  - {dhidden: 7168, dexpert: 256, nroutedexperts: 256, nexpertspertoken: 8, nsharedexperts: 1, bs: 16}",
+    )
+    table = write("untuned.csv", MOE_KEY, f"24,512,64,4,2,{FP4}", f"32,512,64,4,2,{FP4}")
+    listed = cli("shapes", task, "M=8,N=64,K=256", "(2, 64, 256)", table).stdout.split()
+    assert listed == ["2x64x256", "8x64x256", "4x2880x512", "32x512x64x4x2", "16x7168x256x257x9"]
+
+
+def test_an_unusable_shape_does_not_stop_the_others():
+    result = cli("shapes", write("s.csv", "M,N,K", "4,64,100", "-1,64,256", "4,64,256"), code=1)
+    assert result.stdout.split() == ["4x64x256"]
+    assert "s.csv:2: 4x64x100: K = 100 is not a multiple of 64" in result.stderr and "s.csv:3: M must be" in result.stderr
+
+
+@pytest.mark.parametrize("name", shipped_lists())
+def test_every_shipped_list_can_be_tuned(name):
+    reading = read_sources([name])
+    assert reading.requests and not reading.refusals
+    assert not any(request.shape.fault() for request in reading.requests)

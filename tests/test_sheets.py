@@ -1,0 +1,63 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support import GEMM_HEADER, gemm_row, write
+from tuner import sheets
+from tuner.errors import InputError
+from tuner.tables.table import read_table
+
+CLEAN = f"{GEMM_HEADER}\n{gemm_row(16)}\n{gemm_row(32, us=6.25)}\n"
+HEADER, BODY = CLEAN.split("\n", 1)
+SAVED = {
+    "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "semicolons": CLEAN.replace(",", ";").replace(".", ","),
+    "tabs": CLEAN.replace(",", "\t"),
+    "upper case": f"{HEADER.upper()}\n{BODY.replace('gfx', 'GFX')}",
+    "padded": CLEAN.replace(",", " , "),
+    "empty rows": f"\n{HEADER}\n,,,,\n{BODY}\n\n",
+    "trailing comma": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
+    "title": f"Tuned on Tuesday, by M\n{CLEAN}",
+    "floats": CLEAN.replace(",4096,", ",4096.0,"),
+}
+
+
+def read(text):
+    path = write("table.csv")
+    path.write_bytes(text.encode())
+    return [(row.key, row.cells) for row in read_table(path).rows]
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_table_as_people_save_it_reads_as_the_clean_one(name):
+    assert read(SAVED[name]) == read(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "table.csv:1: the file is empty"),
+        ("a,b\n1,2\n", "no header row"),
+        (CLEAN.replace(",K,", ",depth,"), "table.csv:1: missing column K"),
+        (CLEAN.replace(",32,", ",3.5,"), "table.csv:3: M must be a positive whole number"),
+        (CLEAN.replace(",32,", ",8.000,"), "table.csv:3: M must be"),
+        (CLEAN.replace("0.0\n", "0.0,7\n"), "table.csv:2: 13 cells under 12 columns"),
+    ],
+)
+def test_bad_input_names_the_place_and_the_cause(text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+def test_a_table_past_the_limit_is_refused():
+    with pytest.raises(InputError, match="limit of 2,000,000 rows"):
+        read(CLEAN + "x\n" * (sheets.MAX_ROWS + 100))
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\r\0")))
+def test_written_text_never_starts_a_formula_and_is_not_lost(text):
+    ((cell, _),) = list(csv.reader(io.StringIO(sheets.render_sheet(["a", "b"], [{"a": f"={text}x"}]))))[1:]
+    assert cell == f"'={text}x"

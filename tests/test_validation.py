@@ -1,0 +1,95 @@
+"""What the checks on numerics pass and reject."""
+
+from itertools import product
+
+import pytest
+import torch
+
+from standins.toy import Toy, toy
+from tuner.kernels import mxfp4
+from tuner.machine import Machine, cpu_device
+from tuner.measure import timing
+from tuner.measure.bench import Bench, Wrong
+from tuner.measure.data import Draw
+from tuner.measure.guards import Trespass
+from tuner.measure.moe_case import MoeCase
+from tuner.measure.moe_reference import moe_reference
+from tuner.measure.settings import Routing, Settings
+from tuner.shapes import GemmShape, MoeShape
+
+MACHINE, SHAPE = Machine(cpu_device()), GemmShape(32, 64, 2048)
+ARITHMETICS = [*product(mxfp4.RULES, repeat=2), (None, None)]
+
+
+@pytest.fixture
+def launcher(monkeypatch):
+    monkeypatch.setattr(timing, "time", timing.time)  # the toy replaces it
+    return lambda kind: Toy(MACHINE).bind(SHAPE, toy(kind))
+
+
+@pytest.mark.parametrize(
+    ("kind", "error", "words"),
+    [
+        ("split_k", Wrong, "relative error"),
+        ("partial", Wrong, "unwritten"),
+        ("needs_zeros", Wrong, "NaN"),
+        ("ignores_nan", Wrong, "dirty buffers"),
+        ("narrow_scales", Wrong, "wide block scales"),
+        ("other_rounding", Wrong, "relative error"),
+        ("out_of_bounds", Trespass, "outside its buffers"),
+        ("spoils_input", Trespass, "its inputs"),
+    ],
+)
+def test_a_faulty_gemm_fails_its_trial(launcher, kind, error, words):
+    with pytest.raises(error, match=words):
+        Bench(MACHINE, Settings()).trial(SHAPE, launcher(kind))
+
+
+def test_one_wrong_element_among_many_is_found(launcher):
+    with pytest.raises(Wrong, match="1 outputs are far off"):
+        Bench(MACHINE, Settings()).trial(GemmShape(256, 1024, 64), launcher("one_element"))
+
+
+def test_a_gemm_that_is_right_only_at_its_own_m_fails_its_audit(launcher):
+    bench = Bench(MACHINE, Settings())
+    assert bench.trial(SHAPE, launcher("only_its_own_m")).rel_err < 0.003
+    bench.audit(SHAPE, launcher("good"))
+    with pytest.raises(Wrong, match="at batch size 17"):
+        bench.audit(SHAPE, launcher("only_its_own_m"))
+
+
+@pytest.fixture(scope="module")
+def moe():
+    return MoeCase(MoeShape(16, 512, 128, 17, 9), Draw(0, False, "cpu"), Settings())
+
+
+@pytest.mark.parametrize("arithmetic", ARITHMETICS)
+def test_every_legitimate_moe_arithmetic_passes(moe, arithmetic):
+    out = moe_reference(*moe.args, arithmetic).value
+    noisy = out * (1 + 0.01 * torch.randn(out.shape, generator=torch.Generator().manual_seed(0)))
+    assert not moe.judge(noisy.bfloat16(), ARITHMETICS).fault
+
+
+@pytest.mark.parametrize("fault", ["dropped expert", "one dropped slot", "swapped", "unweighted", "scaled"])
+def test_a_faulty_moe_is_rejected(moe, fault):
+    hidden, w1, w2, w1_scale, w2_scale, weights, ids = (arg.clone() for arg in moe.args)
+    if fault == "dropped expert":
+        weights[ids == 3] = 0
+    elif fault == "one dropped slot":
+        weights[5, 4] = 0
+    elif fault == "swapped":
+        w1, w1_scale = w1.roll(128, 1), w1_scale.view(17, 256, -1).roll(128, 1).flatten(0, 1)
+    elif fault == "unweighted":
+        weights[:] = 1
+    out = moe_reference(hidden, w1, w2, w1_scale, w2_scale, weights, ids, ("triton", "triton")).value
+    assert moe.judge((out * (0.9 if fault == "scaled" else 1)).bfloat16(), ARITHMETICS).fault
+
+
+def test_routing_is_seeded_with_a_shared_expert_and_can_be_skewed():
+    shape, draw = MoeShape(512, 256, 64, 65, 5), Draw(3, False, "cpu")
+    weights, ids = draw.routing(shape, Settings())
+    assert torch.equal(ids, draw.routing(shape, Settings())[1])
+    assert (ids[:, -1] == 64).all() and torch.allclose(weights.sum(1), torch.tensor(2.0))
+    assert all(len(set(row)) == 5 for row in ids.tolist())
+    skewed = draw.routing(shape, Settings(routing=Routing.SKEWED))[1]
+    assert skewed[:, :-1].flatten().bincount().max() > 4 * ids[:, :-1].flatten().bincount().max()
