@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from tuner.candidate import Candidate
+from tuner.families import FAMILIES
 from tuner.measure.settings import Settings
 from tuner.measure.timing import Call, clocks_for, interleave
-from tuner.families import FAMILIES
 from tuner.report.roofline import floor, peaks_of, weight_bytes
 from tuner.report.text import columns, micros
 from tuner.runners.station import Station
@@ -24,6 +24,12 @@ from tuner.shapes import GemmShape, MoeShape, Shape
 from tuner.tables.directory import Tuned
 
 ROUNDS = 41
+RIVALS = (
+    "ours",
+    "aiter",
+    "bf16",
+    "reading",
+)  # the last is a sum over as many bytes as the routed experts have
 
 
 def winners(directory: str) -> dict[Shape, Candidate]:
@@ -57,27 +63,21 @@ def main(ours: str, aiters: str | None = None) -> None:
         launcher = station.bind(shape, winner)
         bench.check(shape, launcher)
         ops = {"ours": bench.cold_calls(shape, launcher)}
-        read_us = None
         if isinstance(shape, GemmShape):
             ops["bf16"] = bf16_matmul(shape, len(ops["ours"]))
         else:
             ids = bench.case(shape).args[-1]
             ops["bf16"] = bf16_grouped(shape, ids)
-            read_us = weight_bytes(shape, len(ids.unique())) / peaks.tb_per_s / 1e6 if peaks else None
+            ops["reading"] = [torch.ones(int(weight_bytes(shape, len(ids.unique()))) // 4, device="cuda").sum]
         if shape in rivals:
             ops["aiter"] = bench.cold_calls(shape, station.bind(shape, rivals[shape]))
         samples = interleave(clocks_for(list(ops.values()), device), ROUNDS)
         us = dict(zip(ops, map(median, samples), strict=True))
         gains += [us["aiter"] / us["ours"]] if "aiter" in us else []
         floors = floor(shape, peaks) if peaks else (None, None)
-        over_read = f"{us['ours'] / read_us:.2f}x" if read_us else "-"
-        rows.append((shape, *map(micros, (us["ours"], us.get("aiter"), us["bf16"], *floors)), over_read))
+        rows.append((shape, *map(micros, (*map(us.get, RIVALS), *floors))))
     print(f"{device}, {station.machine.versions}")
-    print(
-        columns(
-            ("shape", "ours µs", "aiter", "bf16", "memory floor", "compute floor", "ours / reading"), rows
-        )
-    )
+    print(columns(("µs", *RIVALS, "memory floor", "compute floor"), rows))
     if gains:
         print(f"against aiter: {geometric_mean(gains):.2f}x in geometric mean, {min(gains):.2f}x at least")
 

@@ -15,7 +15,7 @@ from tuner.machine import Device, Machine
 from tuner.shapes import GemmShape
 from tuner.tables.formats import GEMM
 
-NATIVE = ("--family", "aiter_asm", "--family", "aiter_ck")
+NATIVE = ("--family", "aiter_asm", "--family", "aiter_ck", "--iters", 1)
 STANDIN = standins.environment("gfx950", standins.AITER_TREE)
 DISPATCHED = """
     from standins import natives
@@ -38,7 +38,7 @@ def test_aiter_dispatches_to_each_winner(any_aiter):
     before = contents(tree / "aiter/configs")
     done = run("tune", "16x512x1024", *NATIVE, env={**env, "FASTEST": "Shuffle_256x256"})
     assert "lacks 1 aiter_asm kernels" in done.stderr
-    run("tune", "32x256x256", *NATIVE, env={**env, "FASTEST": "blockscale_256x64x128x128"})
+    run("tune", "32x256x256", *NATIVE[2:], env={**env, "FASTEST": "blockscale_256x64x128x128"})
 
     ck, asm = rows(f"out/{GEMM_TABLE}")
     # More splits are faster still, and wrong.

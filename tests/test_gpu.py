@@ -67,7 +67,10 @@ def test_first_calls_can_be_captured_and_never_tune_online(monkeypatch, tmp_path
     monkeypatch.setattr(misses, "policy", misses.Policy())
     runtime.activate(tmp_path / "learnt", online=time.time())
     draw = Draw(0, False, "cuda")
-    gemm, moe = GemmCase(GemmShape(7, 256, 4096), draw, Settings()), MoeCase(MoeShape(7, 512, 128, 9, 3), draw, Settings())
+    gemm, moe = (
+        GemmCase(GemmShape(7, 256, 4096), draw, Settings()),
+        MoeCase(MoeShape(7, 512, 128, 9, 3), draw, Settings()),
+    )
     hidden, w1, w2, w1_scale, w2_scale, weights, ids = moe.args
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

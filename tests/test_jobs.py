@@ -10,7 +10,21 @@ from pathlib import Path
 import pytest
 
 import standins
-from support import GEMM_TABLE, ROOT, cli, cli_json, command, contents, gemm_row, miss, recording, rows, run, wait_for, write
+from support import (
+    GEMM_TABLE,
+    ROOT,
+    cli,
+    cli_json,
+    command,
+    contents,
+    gemm_row,
+    miss,
+    recording,
+    rows,
+    run,
+    wait_for,
+    write,
+)
 from tuner.tuning.follow import new_misses
 from tuner.tuning.jobfile import read_job_file
 from tuner.tuning.start import read_job_sources
@@ -22,7 +36,13 @@ def test_regen_tunes_only_what_is_missing_or_stale():
     def stale():
         return json.loads(run("regen", "jobs/job.toml", "--check", "--json", env=TOY, code=1).stdout)["stale"]
 
-    write("jobs/job.toml", 'sources = ["shapes.csv"]', 'spaces = "toy.toml"', 'out = "../tuned/{gfx}"', "trials = 3")
+    write(
+        "jobs/job.toml",
+        'sources = ["shapes.csv"]',
+        'spaces = "toy.toml"',
+        'out = "../tuned/{gfx}"',
+        "trials = 3",
+    )
     write("jobs/shapes.csv", "M,N,K", "16,64,256")
     space, table = write("jobs/toy.toml", "[parameters]", "number = [1, 2]"), Path("tuned/cpu", GEMM_TABLE)
     assert stale() == {"16x64x256": "not tuned yet"} and not Path("tuned").exists()
@@ -50,7 +70,10 @@ def test_regen_tunes_only_what_is_missing_or_stale():
 def test_an_upgrade_of_aiter_makes_rows_stale():
     write("job.toml", 'sources = "16x64x256"', 'out = "out"', "trials = 1")
     run("regen", "job.toml", env=TOY)
-    assert "aiter was absent" in run("regen", "job.toml", "--check", "--aiter", standins.AITER_TREE, env=TOY, code=1).stdout
+    assert (
+        "aiter was absent"
+        in run("regen", "job.toml", "--check", "--aiter", standins.AITER_TREE, env=TOY, code=1).stdout
+    )
 
 
 def test_a_job_for_another_device_is_checked_here_and_not_tuned():
@@ -61,7 +84,12 @@ def test_a_job_for_another_device_is_checked_here_and_not_tuned():
 
 @pytest.mark.parametrize(
     ("line", "words"),
-    [("trails = 3", "did you mean trials?"), ('trials = "3"', "a positive whole number"), ('time_budget = "x"', "length of time"), ("= 1", "line 2")],
+    [
+        ("trails = 3", "did you mean trials?"),
+        ('trials = "3"', "a positive whole number"),
+        ('time_budget = "x"', "length of time"),
+        ("= 1", "line 2"),
+    ],
 )
 def test_a_bad_job_names_the_cause(line, words):
     said = cli("regen", write("job.toml", 'out = "o"', line), code=2).stderr
@@ -136,5 +164,7 @@ def test_the_report_is_one_page_in_which_text_stays_text():
     cli("tune", "--replay", path, "--exhaustive")
     cli("report", "out")
     page = Path("out/report.html").read_text()
-    assert all(words in page for words in ("Replayed", "64x4096x1024: 16 of 192", "&lt;script&gt;x", "<circle"))
+    assert all(
+        words in page for words in ("Replayed", "64x4096x1024: 16 of 192", "&lt;script&gt;x", "<circle")
+    )
     assert not any(words in page for words in ("<script", "http", "src="))

@@ -31,7 +31,9 @@ def test_the_format_by_hand():
     values, scales = mxfp4.quantise(x * 4)
     assert scales.tolist() == [[129]]
     assert values[0, :4].tolist() == [0x87, 0x22, 0x64, 0xC6]
-    scale_of = {rule: [int(mxfp4.quantise(x / 6 * m, rule)[1]) for m in (1.5, 1.625, 1.75)] for rule in mxfp4.RULES}
+    scale_of = {
+        rule: [int(mxfp4.quantise(x / 6 * m, rule)[1]) for m in (1.5, 1.625, 1.75)] for rule in mxfp4.RULES
+    }
     assert scale_of == {"triton": [125, 125, 126], "hip_old": [126, 126, 126], "hip": [125, 126, 126]}
 
 
@@ -41,7 +43,14 @@ def test_shuffles_put_each_byte_where_aiters_layout_says(row, column):
     marked[row, column] = 1
     place = row // 16 * 16 * 160 + column // 16 * 256 + row % 16 * 16 + column % 16
     assert mxfp4.shuffle_weights(marked).flatten()[place] == 1
-    place = row // 32 * 32 * 160 + column // 8 * 256 + column % 4 * 64 + row % 16 * 4 + column % 8 // 4 * 2 + row % 32 // 16
+    place = (
+        row // 32 * 32 * 160
+        + column // 8 * 256
+        + column % 4 * 64
+        + row % 16 * 4
+        + column % 8 // 4 * 2
+        + row % 32 // 16
+    )
     assert mxfp4.shuffle_scales(marked, 0).flatten()[place] == 1
 
 
@@ -59,10 +68,14 @@ def test_the_quantiser_equals_the_reference_in_each_layout():
 @pytest.mark.parametrize("scaled", SCALED)
 @pytest.mark.parametrize("fused", [0, 1])
 @pytest.mark.parametrize(
-    ("m", "n", "k", "block_k", "splits"), [(1, 16, 64, 256, 1), (19, 80, 704, 256, 3), (33, 48, 1792, 256, 7), (5, 64, 1152, 512, 1)]
+    ("m", "n", "k", "block_k", "splits"),
+    [(1, 16, 64, 256, 1), (19, 80, 704, 256, 3), (33, 48, 1792, 256, 7), (5, 64, 1152, 512, 1)],
 )
 def test_the_gemm_at_awkward_sizes(m, n, k, block_k, splits, fused, scaled):
-    case, config = GemmCase(GemmShape(m, n, k), WIDE, Settings()), GemmConfig(32, 64, block_k, splits, fused, scaled, 4, 2)
+    case, config = (
+        GemmCase(GemmShape(m, n, k), WIDE, Settings()),
+        GemmConfig(32, 64, block_k, splits, fused, scaled, 4, 2),
+    )
 
     def op(a, b, b_scale):
         return gemm(a if fused else quantise_activations(a, bool(scaled)), b, b_scale, config)
@@ -84,7 +97,10 @@ def test_the_moe_with_splits_padding_and_unused_slots(inter_dim, ksplit, tiles, 
     assert (out - expected).norm() < 0.02 * expected.norm()
 
 
-@pytest.mark.parametrize(("gfx", "warp", "instruction"), [("gfx950", 64, "v_mfma_scale"), ("sm90", 32, "wgmma"), ("sm80", 32, "mma.sync")])
+@pytest.mark.parametrize(
+    ("gfx", "warp", "instruction"),
+    [("gfx950", 64, "v_mfma_scale"), ("sm90", 32, "wgmma"), ("sm80", 32, "mma.sync")],
+)
 def test_the_default_kernels_compile_to_matrix_instructions(gfx, warp, instruction):
     found = python(
         f"""

@@ -24,8 +24,18 @@ from tuner.tables.table import Key
 
 SHAPE = GemmShape(32, 64, 256)
 RIG = Rig(Settings(timeout_s=5), family_types=(Toy,))
-NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "PYTHONPATH": standins.environment("")["PYTHONPATH"]}
-STATUSES = {"good": "ok", "partial": "wrong", "raises": "unsupported", "segfault": "crashed", "hang": "timed_out"}
+NO_GPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "",
+    "PYTHONPATH": standins.environment("")["PYTHONPATH"],
+}
+STATUSES = {
+    "good": "ok",
+    "partial": "wrong",
+    "raises": "unsupported",
+    "segfault": "crashed",
+    "hang": "timed_out",
+}
 
 pytestmark = pytest.mark.xdist_group("runners")
 
@@ -48,7 +58,12 @@ class TestConformance:
             if request.param == "replay":
                 lines = [f"cpu,1,32,64,256,toy,{kind},1,{word},100" for kind, word in STATUSES.items()]
                 header = "gfx,cu_num,M,N,K,family,kind,number,status,us"
-                path = write(tmp_path_factory.mktemp("replay") / "r.csv", header, *lines, "cpu,1,32,64,256,toy,slow,1,ok,1000")
+                path = write(
+                    tmp_path_factory.mktemp("replay") / "r.csv",
+                    header,
+                    *lines,
+                    "cpu,1,32,64,256,toy,slow,1,ok,1000",
+                )
                 runner = ReplayRunner(path, 0.05)
             elif request.param == "ray":
                 from tuner.runners.ray import RayRunner
@@ -72,7 +87,10 @@ class TestConformance:
         assert status(runner.audit(SHAPE, toy("partial", 1))) == "wrong"
 
     def test_a_race_answers_in_order_or_fails_whole(self, runner):
-        assert [round(time.us) for time in runner.race(SHAPE, [toy("slow", 1), toy("good", 1)])] == [1000, 100]
+        assert [round(time.us) for time in runner.race(SHAPE, [toy("slow", 1), toy("good", 1)])] == [
+            1000,
+            100,
+        ]
         assert status(runner.race(SHAPE, [toy("good", 1), toy("partial", 1)])) == "wrong"
 
     def test_it_works_again_after_a_cancel(self, runner):
@@ -83,7 +101,11 @@ class TestConformance:
         assert isinstance(runner.run(SHAPE, toy("good", 1)), Measured)
 
     def test_it_verifies_what_it_can_run(self, runner, tmp_path):
-        write(tmp_path / GEMM_TABLE, GEMM_HEADER, gemm_row(32, 64, 256, toy("slow", 1)).replace("gfx950,256", "cpu,1"))
+        write(
+            tmp_path / GEMM_TABLE,
+            GEMM_HEADER,
+            gemm_row(32, 64, 256, toy("slow", 1)).replace("gfx950,256", "cpu,1"),
+        )
         faults = [proof.fault for proof in runner.verify(tmp_path, [Key("cpu", 1, SHAPE)])]
         assert faults == ["slower than the default"] * (runner.mode == "live")
 
@@ -107,7 +129,10 @@ def test_a_sick_gpu_is_retired_and_no_kernel_is_blamed(tmp_path, caplog):
 
 
 def test_with_no_gpu_left_the_run_stops(tmp_path):
-    with closing(LocalRunner(paper_rig(tmp_path, sick=(0,)))) as runner, pytest.raises(SetupError, match="no working device"):
+    with (
+        closing(LocalRunner(paper_rig(tmp_path, sick=(0,)))) as runner,
+        pytest.raises(SetupError, match="no working device"),
+    ):
         run_all(runner, 3)
 
 
@@ -115,7 +140,10 @@ def test_gpus_that_differ_or_do_not_open_are_left_out_and_a_busy_one_is_named(tm
     rig = paper_rig(tmp_path, count=4, names={1: "other"}, dead=(2,), used_bytes=5 * 2**30)
     with closing(LocalRunner(rig)) as runner:
         assert runner.devices == 2
-    assert all(words in caplog.text for words in ("GPU 1 is left out", "GPU 2 is left out", "another process is using GPU 3"))
+    assert all(
+        words in caplog.text
+        for words in ("GPU 1 is left out", "GPU 2 is left out", "another process is using GPU 3")
+    )
 
 
 def test_a_lost_nodes_trials_are_requeued_and_another_kind_of_node_is_left_out(tmp_path, monkeypatch, caplog):
@@ -131,7 +159,11 @@ def test_a_lost_nodes_trials_are_requeued_and_another_kind_of_node_is_left_out(t
             nodes = []
             for name in ("paper", "paper", "other"):
                 monkeypatch.setenv("PAPER_NAME", name)
-                nodes.append(cluster.add_node(num_cpus=1, num_gpus=1, node_ip_address="127.0.0.1", include_dashboard=False))
+                nodes.append(
+                    cluster.add_node(
+                        num_cpus=1, num_gpus=1, node_ip_address="127.0.0.1", include_dashboard=False
+                    )
+                )
             rig = paper_rig(tmp_path, seconds=0.2)
             with closing(RayRunner(cluster.address, rig)) as runner, ThreadPoolExecutor() as threads:
                 assert runner.devices == 2
@@ -151,7 +183,12 @@ def test_a_private_ray_listens_on_loopback_and_starts_no_dashboard():
     os.environ.update(NO_GPU)
     with closing(RayRunner("local", paper_rig(os.path.curdir))):
         children = psutil.Process().children(recursive=True)
-        listening = {c.laddr.ip for child in children for c in child.net_connections() if c.status == psutil.CONN_LISTEN}
+        listening = {
+            c.laddr.ip
+            for child in children
+            for c in child.net_connections()
+            if c.status == psutil.CONN_LISTEN
+        }
         assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
         assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
 
@@ -174,4 +211,6 @@ LocalRunner(Rig(family_types=[Toy], station=PaperGpus(Path({str(tmp_path)!r}), 3
         workers = psutil.Process(parent.pid).children()
         parent.kill()
     assert len(workers) == 3
-    wait_for(lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers))
+    wait_for(
+        lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers)
+    )

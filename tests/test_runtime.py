@@ -13,7 +13,18 @@ import pytest
 import torch
 
 import standins
-from support import GEMM_HEADER, GEMM_TABLE, MOE_HEADER, MOE_TABLE, cli, gemm_row, moe_row, python, rows, write
+from support import (
+    GEMM_HEADER,
+    GEMM_TABLE,
+    MOE_HEADER,
+    MOE_TABLE,
+    cli,
+    gemm_row,
+    moe_row,
+    python,
+    rows,
+    write,
+)
 from tuner import runtime
 from tuner.kernels.derived import Derived
 from tuner.measure.data import Draw
@@ -40,7 +51,11 @@ def case(m=20, seed=0):
 
 
 def table(name, **kernels):
-    return write(name, GEMM_HEADER, *(gemm_row(m[1:], 64, 512, k).replace("gfx950,256", HERE) for m, k in kernels.items()))
+    return write(
+        name,
+        GEMM_HEADER,
+        *(gemm_row(m[1:], 64, 512, k).replace("gfx950,256", HERE) for m, k in kernels.items()),
+    )
 
 
 def kernel_for(m):
@@ -52,14 +67,20 @@ def kernel_for(m):
 
 def test_gemm_follows_the_variable_with_aiters_padding():
     default = kernel_for(20)
-    os.environ["AITER_CONFIG_GEMM_A4W4"] = f"{table('a.csv', m32=KERNEL(32))}:{table('b.csv', m32=KERNEL(16), m64=KERNEL(64))}"
+    os.environ["AITER_CONFIG_GEMM_A4W4"] = (
+        f"{table('a.csv', m32=KERNEL(32))}:{table('b.csv', m32=KERNEL(16), m64=KERNEL(64))}"
+    )
     assert [kernel_for(m) for m in (20, 40)] == [KERNEL(32), KERNEL(64)]
     assert default not in (KERNEL(32), KERNEL(64))
 
 
 def test_dispatch_overrides_the_table_but_not_a_closer_row_and_activate_replaces_it():
     table(f"a/{GEMM_TABLE}", m24=KERNEL(16), m32=KERNEL(32))
-    write("a/dispatch.csv", "gfx,cu_num,M,N,K,kernel,table_kernel", f"{HERE},32,64,512,{KERNEL(64)},{KERNEL(32)}")
+    write(
+        "a/dispatch.csv",
+        "gfx,cu_num,M,N,K,kernel,table_kernel",
+        f"{HERE},32,64,512,{KERNEL(64)},{KERNEL(32)}",
+    )
     runtime.activate("a")
     assert [kernel_for(m) for m in (20, 24)] == [KERNEL(64), KERNEL(16)]
     runtime.activate(table(f"b/{GEMM_TABLE}", m32=KERNEL(32)).parent)
@@ -73,7 +94,10 @@ def test_a_kernel_that_raises_warns_once_and_gives_way_to_the_default(kernel):
     runtime.activate(table(f"a/{GEMM_TABLE}", m32=kernel).parent)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        faults = [made.judge(runtime.gemm(*made.args), [("triton",)]).fault for made in (case(20), case(20), case(21))]
+        faults = [
+            made.judge(runtime.gemm(*made.args), [("triton",)]).fault
+            for made in (case(20), case(20), case(21))
+        ]
     assert faults == [""] * 3
     assert sum("the default runs instead" in str(warning.message) for warning in caught) == 1
 
@@ -95,7 +119,11 @@ def test_typed_weights_strided_activations_and_empty_batches():
 def test_arguments_that_do_not_fit_are_refused():
     a, b, b_scale = case().args
     runtime.gemm(a, b, b_scale)
-    for args, words in (((a.float(), b, b_scale), "bf16"), ((a[:, :256], b, b_scale), "must be"), ((a, b, b_scale[:8]), "padded")):
+    for args, words in (
+        ((a.float(), b, b_scale), "bf16"),
+        ((a[:, :256], b, b_scale), "must be"),
+        ((a, b, b_scale[:8]), "padded"),
+    ):
         with pytest.raises(ValueError, match=words):
             runtime.gemm(*args)
 
@@ -122,7 +150,9 @@ def test_both_ops_compile_into_one_graph():
         mixed = runtime.fused_moe(x, w1, w2, weights, ids, w1_scale=w1_scale, w2_scale=w2_scale)
         return mixed, runtime.gemm(mixed, b, b_scale)
 
-    mixed, out = torch.compile(layer, fullgraph=True, backend="inductor" if hidden.is_cuda else "aot_eager")(hidden)
+    mixed, out = torch.compile(layer, fullgraph=True, backend="inductor" if hidden.is_cuda else "aot_eager")(
+        hidden
+    )
     assert not moe.judge(mixed, [("triton", "triton")]).fault
     assert torch.equal(out, layer(hidden)[1])
     with pytest.raises(ValueError, match="bias1 as given needs aiter"):
@@ -147,7 +177,9 @@ def test_online_tuning_keeps_its_result_for_later_processes():
         print(json.dumps([str(served.candidate) for served in choices.values()]))
     """
     env = standins.environment("toy", CUDA_VISIBLE_DEVICES="")
-    assert python(script, env) == python(script, {**env, "TOY_LOG": "binds.log"}) == ["toy/kind=good/number=3"]
+    assert (
+        python(script, env) == python(script, {**env, "TOY_LOG": "binds.log"}) == ["toy/kind=good/number=3"]
+    )
     assert [row["M"] for row in rows(f"learnt/{GEMM_TABLE}")] == ["32"]
     assert len(Path("binds.log").read_text().splitlines()) == 1
 
@@ -164,5 +196,7 @@ for rank in range(8):
         os.write(1, b"%d " % len(open(os.environ["AITER_CONFIG_GEMM_A4W4"]).readlines()))
         os._exit(0)
 """
-    printed = subprocess.check_output([sys.executable, "-c", script], env=standins.environment("", standins.AITER_TREE))
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], env=standins.environment("", standins.AITER_TREE)
+    )
     assert printed.split() == [b"2004"] * 8

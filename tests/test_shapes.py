@@ -12,7 +12,9 @@ from tuner.shapes import GemmShape, MoeShape, logs
 from tuner.shapes.padding import fewest_rows, lookup_order, served_extremes
 from tuner.shapes.sources import read_sources, shipped_lists
 
-TYPES = "'torch.bfloat16', 'torch.float4_e2m1fn_x2', 'torch.float4_e2m1fn_x2', 'QuantType.per_1x32', True, False)"
+TYPES = (
+    "'torch.bfloat16', 'torch.float4_e2m1fn_x2', 'torch.float4_e2m1fn_x2', 'QuantType.per_1x32', True, False)"
+)
 OLD_KEY = f"(256, 8, 4096, 256, 65, 5, 'ActivationType.Silu', {TYPES}"
 NEW_KEY = f"('gfx950', 256, 64, 4096, 256, 65, 5, <ActivationType.Silu: 0>, {TYPES}"
 USED_KEY = NEW_KEY.replace(" 64,", " 256,")
@@ -36,8 +38,15 @@ LATENT = {
     "num_attention_heads": 128,
     "intermediate_size": 18432,
     "first_k_dense_replace": 3,
-    **{"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
-    **{"n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 2048},
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
 }
 DENSE = {"hidden_size": 8192, "num_attention_heads": 64, "num_key_value_heads": 8, "intermediate_size": 28672}
 
@@ -96,7 +105,10 @@ def test_latent_attention_with_a_shared_expert():
     dense, experts = layers(LATENT, "--tp", 8)
     assert dense >= {(2112, 7168), (3072, 1536), (4096, 512), (7168, 2048), (4608, 7168), (7168, 2304)}
     assert {layer[:4] for layer in experts} == {(7168, 256, 256, 8), (7168, 256, 257, 9)}
-    assert {layer[:4] for layer in layers(LATENT, "--tp", 8, "--ep", 8)[1]} == {(7168, 2048, 32, 8), (7168, 2048, 33, 9)}
+    assert {layer[:4] for layer in layers(LATENT, "--tp", 8, "--ep", 8)[1]} == {
+        (7168, 2048, 32, 8),
+        (7168, 2048, 33, 9),
+    }
 
 
 def test_a_dense_model_inside_a_multimodal_wrapper():
@@ -107,13 +119,27 @@ def test_a_dense_model_inside_a_multimodal_wrapper():
 
 def test_a_model_whose_layers_are_all_experts():
     sizes = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
-    config = {**sizes, "intermediate_size": 6144, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+    config = {
+        **sizes,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+    }
     assert layers(config) == ({(5120, 2048), (2048, 4096)}, {(2048, 768, 128, 8, "ActivationType.Silu")})
 
 
 def test_gpt_oss_is_padded_and_has_no_mxfp4_dense_layers():
-    config = {"model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 128}
-    assert layers({**config, "experts_per_token": 4}) == (set(), {(3072, 3072, 128, 4, "ActivationType.Swiglu")})
+    config = {
+        "model_type": "gpt_oss",
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_local_experts": 128,
+    }
+    assert layers({**config, "experts_per_token": 4}) == (
+        set(),
+        {(3072, 3072, 128, 4, "ActivationType.Swiglu")},
+    )
 
 
 def test_a_models_rows_serve_every_batch_size():
@@ -124,7 +150,11 @@ def test_a_models_rows_serve_every_batch_size():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(json.dumps(DENSE), "does not divide by --tp 7"), ("{", "config.json:2: not JSON"), ("{}", "no hidden_size")],
+    [
+        (json.dumps(DENSE), "does not divide by --tp 7"),
+        ("{", "config.json:2: not JSON"),
+        ("{}", "no hidden_size"),
+    ],
 )
 def test_an_unusable_config_is_refused(text, message):
     assert message in cli("shapes", write("config.json", text), "--tp", 7, code=2).stderr
@@ -145,7 +175,10 @@ def test_tasks_typed_shapes_and_tables_mix():
 def test_an_unusable_shape_does_not_stop_the_others():
     result = cli("shapes", write("s.csv", "M,N,K", "4,64,100", "-1,64,256", "4,64,256"), code=1)
     assert result.stdout.split() == ["4x64x256"]
-    assert "s.csv:2: 4x64x100: K = 100 is not a multiple of 64" in result.stderr and "s.csv:3: M must be" in result.stderr
+    assert (
+        "s.csv:2: 4x64x100: K = 100 is not a multiple of 64" in result.stderr
+        and "s.csv:3: M must be" in result.stderr
+    )
 
 
 @pytest.mark.parametrize("name", shipped_lists())

@@ -15,7 +15,9 @@ TOY = standins.environment("toy")
 
 
 def space(*kinds, numbers=(1,)):
-    return "--space", write("toy.toml", "[parameters]", f"kind = {json.dumps(kinds)}", f"number = {list(numbers)}")
+    return "--space", write(
+        "toy.toml", "[parameters]", f"kind = {json.dumps(kinds)}", f"number = {list(numbers)}"
+    )
 
 
 def toy_row(m, candidate):
@@ -34,7 +36,9 @@ def test_our_kernels_are_tuned_verified_and_then_served(tmp_path):
     moved = shutil.copytree(out, tmp_path / "moved")
     for shell, directory in (("sh", out), ("bash", moved)):
         script = '. "$0/env.sh"; printf %s "$AITER_CONFIG_GEMM_A4W4"'
-        assert subprocess.check_output([shell, "-c", script, directory], text=True) == str(directory / "deploy" / GEMM_TABLE)
+        assert subprocess.check_output([shell, "-c", script, directory], text=True) == str(
+            directory / "deploy" / GEMM_TABLE
+        )
     served = python(
         f"""
         import sys, torch
@@ -51,7 +55,10 @@ def test_our_kernels_are_tuned_verified_and_then_served(tmp_path):
 def test_fast_but_faulty_kernels_never_win_and_are_not_retried():
     faults = {
         **dict.fromkeys(("split_k", "partial", "needs_zeros", "out_of_bounds", "only_its_own_m"), "wrong"),
-        **{"segfault": "crashed", "hang": "timed_out", "raises": "unsupported", "good": "ok"},
+        "segfault": "crashed",
+        "hang": "timed_out",
+        "raises": "unsupported",
+        "good": "ok",
     }
     args = ("tune", "32x64x2048", *space(*faults), "--timeout", 4)
     run(*args, env=TOY)
@@ -64,7 +71,9 @@ def test_fast_but_faulty_kernels_never_win_and_are_not_retried():
 
 
 def test_when_every_candidate_is_wrong_the_set_up_is_suspect_and_nothing_is_emitted():
-    done = run("tune", "32x64x256", *space("other_rounding"), env={**TOY, "TOY_DEFAULT": "other_rounding"}, code=1)
+    done = run(
+        "tune", "32x64x256", *space("other_rounding"), env={**TOY, "TOY_DEFAULT": "other_rounding"}, code=1
+    )
     assert "the reference or the set-up is suspect" in done.stdout
     assert not Path("out", GEMM_TABLE).exists()
 
@@ -72,7 +81,10 @@ def test_when_every_candidate_is_wrong_the_set_up_is_suspect_and_nothing_is_emit
 def test_unusable_shapes_are_named_and_the_others_tuned():
     shapes = write("s.csv", "M,N,K", "4,64,100", "0,64,256", "65536,65536,65536", "4,64,256")
     done = run("tune", shapes, env=TOY, code=1)
-    assert all(words in done.stderr for words in ("s.csv:2: 4x64x100: K = 100", "s.csv:3: M must", "s.csv:4", "too large"))
+    assert all(
+        words in done.stderr
+        for words in ("s.csv:2: 4x64x100: K = 100", "s.csv:3: M must", "s.csv:4", "too large")
+    )
     assert [row["M"] for row in rows(f"out/{GEMM_TABLE}")] == ["4"]
 
 
@@ -80,7 +92,21 @@ def test_aiters_flags_update_a_table_in_place():
     close, slow = toy_row(8, toy("good", 100)), toy_row(16, toy("slow", 1))
     table = write("tuned.csv", GEMM_HEADER, close, slow, gemm_row())
     untuned = write("untuned.csv", "M,N,K", "8,64,256", "16,64,256", "32,64,256")
-    flags = ("-i", untuned, "-o", table, "-o2", "profile.csv", "--mp", 1, "-k", "--errRatio", 0.1, "--warmup", 2)
+    flags = (
+        "-i",
+        untuned,
+        "-o",
+        table,
+        "-o2",
+        "profile.csv",
+        "--mp",
+        1,
+        "-k",
+        "--errRatio",
+        0.1,
+        "--warmup",
+        2,
+    )
     flags += ("--iters", 5, "--timeout", 30, *space("good", numbers=[200]))
     run("tune", *flags, env=TOY)
     assert {trial["M"] for trial in rows("profile.csv")} == {"32"}
@@ -92,9 +118,20 @@ def test_aiters_flags_update_a_table_in_place():
 
 
 def test_verify_fails_rows_that_are_ignored_wrong_or_slow():
-    kernels = {8: toy("good", 1), 16: "gone/x=1", 32: toy("partial", 1), 64: toy("slow", 1), 128: toy("raises", 1)}
-    write(f"out/{GEMM_TABLE}", GEMM_HEADER, *(toy_row(m, kernel) for m, kernel in kernels.items()), gemm_row())
-    faults = [proof["fault"].split(":")[0] for proof in json.loads(run("verify", "out", "--json", env=TOY, code=1).stdout)]
+    kernels = {
+        8: toy("good", 1),
+        16: "gone/x=1",
+        32: toy("partial", 1),
+        64: toy("slow", 1),
+        128: toy("raises", 1),
+    }
+    write(
+        f"out/{GEMM_TABLE}", GEMM_HEADER, *(toy_row(m, kernel) for m, kernel in kernels.items()), gemm_row()
+    )
+    faults = [
+        proof["fault"].split(":")[0]
+        for proof in json.loads(run("verify", "out", "--json", env=TOY, code=1).stdout)
+    ]
     assert faults == ["", "ignored", "wrong", "slower than the default", "ignored"]
 
 

@@ -37,6 +37,7 @@ def prepare(source, work):
 def install():
     os.environ["TRITON_INTERPRET"] = "1"
     after_import("triton", _give_triton_a_target)
+    after_import("triton.runtime.interpreter", _let_the_interpreter_loop)
     after_import("torch", _accept_old_schemas)
     after_import("aiter.jit.core", _replace_natives)
     after_import("aiter.fused_moe", _compute_moe)
@@ -49,6 +50,17 @@ def _give_triton_a_target(triton):
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_benchmarker=lambda: None)
     )
+
+
+def _let_the_interpreter_loop(interpreter):
+    """With a recent NumPy, Triton 3.6 cannot turn a scalar tensor into a loop bound, as aiter's quantiser needs."""
+    patch = interpreter._patch_lang_tensor
+
+    def patch_further(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_further
 
 
 def _accept_old_schemas(torch):

@@ -16,24 +16,21 @@ _interpreter = Lock()  # it keeps its state in globals
 _interpreted = cache(InterpretedFunction)
 
 
-def _backend() -> str:
+def launch_options() -> dict[str, Any]:
+    """What every kernel of ours is launched with here. "hopper" stands for NVIDIA's later GPUs too."""
     if INTERPRETED:
-        return "cpu"
+        return {"BACKEND": "cpu"}
     target = triton.runtime.driver.active.get_current_target()
-    return "hopper" if target.backend == "cuda" and target.arch >= 90 else str(target.backend)
+    is_hopper = target.backend == "cuda" and target.arch >= 90
+    return {"BACKEND": "hopper", "launch_pdl": True} if is_hopper else {"BACKEND": target.backend}
 
 
 class Launch:
     """A kernel with all its arguments but the tensors, which come first in its signature."""
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], *sizes: int, **options: Any) -> None:
-        backend = _backend()
         self._kernel, self._grid, self._sizes = kernel, (*grid, 1, 1)[:3], sizes
-        self._options = {
-            **options,
-            "BACKEND": backend,
-            **({"launch_pdl": True} if backend == "hopper" else {}),
-        }
+        self._options = {**options, **launch_options()}
         self._rest = (*sizes, *(self._options[name] for name in kernel.arg_names if name in self._options))
         self._runners: dict[object, Callable[..., None]] = {}
 

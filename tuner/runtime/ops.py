@@ -54,21 +54,22 @@ def fused_moe(
 
     A call with another type, or with an option such as `expert_mask` or `bias1`, goes to aiter as it is.
     """
-    given = {"expert_mask": expert_mask, "activation": activation, "quant_type": quant_type, **options}
-    given = {
-        name: value
-        for name, value in {**given, "doweight_stage1": doweight_stage1}.items()
-        if value is not None
-    }
-    beyond_us = [name for name, value in given.items() if not _is_plain(name, value)]
+    beyond_us: list[str] = []
+    given: dict[str, Any] = {}
+    if options or doweight_stage1 or not (expert_mask is activation is quant_type is None):
+        named = {"expert_mask": expert_mask, "activation": activation, "quant_type": quant_type, **options}
+        given = {name: value for name, value in named.items() if value is not None} | {
+            "doweight_stage1": doweight_stage1
+        }
+        beyond_us = [name for name, value in given.items() if not _is_plain(name, value)]
     if beyond_us or w1_scale is None or w2_scale is None:
-        scales = {
+        given |= {
             "w1_scale": w1_scale,
             "w2_scale": w2_scale,
             "hidden_pad": hidden_pad,
             "intermediate_pad": intermediate_pad,
         }
-        return _through_aiter(beyond_us, hidden_states, w1, w2, topk_weight, topk_ids, **given, **scales)
+        return _through_aiter(beyond_us, hidden_states, w1, w2, topk_weight, topk_ids, **given)
     weights = (w1, w2, w1_scale, w2_scale)
     if is_compiling():
         out: Tensor = _moe_op(

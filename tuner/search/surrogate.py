@@ -18,7 +18,9 @@ from tuner.search.gaussian import GaussianProcess, Points
 from tuner.search.samplers import CandidateSampler, draw
 from tuner.search.study import ShapeStudy
 
-_RANDOM_TRIALS = 4  # of the whole run, or one for each shape: a model that starts sooner settles on its first luck
+_RANDOM_TRIALS = (
+    4  # of the whole run, or one for each shape: a model that starts sooner settles on its first luck
+)
 _FAILURE_LAG = 1.0  # a failure counts as e times the best time
 _SOFTENING = 0.5  # lags much larger than this look alike, so that hopeless candidates do not shape the model
 _REFIT_GROWTH = 1.3

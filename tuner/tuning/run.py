@@ -18,6 +18,7 @@ from tuner.search.loop import search
 from tuner.search.race import FINALISTS, Verdict, final_race
 from tuner.search.samplers import CandidateSampler, RandomSampler, TpeSampler
 from tuner.search.study import ShapeStudy
+from tuner.search.surrogate import SurrogateSampler
 from tuner.shapes.reading import Refusal, Request
 from tuner.tables.trials import render_trials
 from tuner.tuning import costs
@@ -105,7 +106,7 @@ class Run:
 
     def _studies(self, plans: Sequence[Plan]) -> dict[ShapeStudy, Plan]:
         job, journal = self._job, Journal(self.output.directory / "state")
-        sampler, studies = _sampler(job, self._runner.machine), {}
+        sampler, studies = make_sampler(job.sampler, job.settings.seed, self._runner.machine), {}
         for plan in plans:
             # Trials count as measurements only under everything that could have changed them.
             setting = {**self._description(), **self.lineup.conditions(plan.shape), "search_spaces": None}
@@ -205,9 +206,7 @@ class Run:
         }
 
 
-def _sampler(job: Job, machine: Machine) -> CandidateSampler:
-    if job.sampler is Sampler.SURROGATE:
-        from tuner.search.surrogate import SurrogateSampler  # SciPy is slow to import
-
-        return SurrogateSampler(job.settings.seed, machine.device.cu_num)
-    return (TpeSampler if job.sampler is Sampler.TPE else RandomSampler)(job.settings.seed)
+def make_sampler(kind: Sampler, seed: int, machine: Machine) -> CandidateSampler:
+    if kind is Sampler.SURROGATE:
+        return SurrogateSampler(seed, machine.device.cu_num)
+    return (TpeSampler if kind is Sampler.TPE else RandomSampler)(seed)

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pandas
 import torch
-from aiter.jit.core import AITER_CONFIGS
 
+from aiter.jit.core import AITER_CONFIGS
 from standins import natives
 
 FORM = os.environ.get("STANDIN_FORM", "pair gfx enum")

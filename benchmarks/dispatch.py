@@ -1,0 +1,54 @@
+"""The host time that `tuner.runtime` adds to a call, taken with a launcher that does nothing.
+
+python benchmarks/dispatch.py
+"""
+
+import timeit
+from functools import partial
+
+import torch
+
+from tuner import runtime
+from tuner.measure.data import Draw
+from tuner.measure.device import detect_device
+from tuner.measure.gemm_case import GemmCase
+from tuner.measure.moe_case import MoeCase
+from tuner.measure.settings import Settings
+from tuner.runtime.served import choices
+from tuner.shapes import GemmShape, MoeShape
+
+CALLS = 20_000
+
+
+def host_us(call: object) -> float:
+    return min(timeit.repeat(call, number=CALLS, repeat=9)) / CALLS * 1e6
+
+
+def main() -> None:
+    device = detect_device()
+    draw = Draw(0, False, device.kind)
+    a, b, b_scale = GemmCase(GemmShape(4, 64, 256), draw, Settings()).args
+    hidden, w1, w2, w1_scale, w2_scale, *routing = MoeCase(MoeShape(4, 256, 64, 2, 1), draw, Settings()).args
+    calls = {
+        "gemm, uint8 weights": partial(runtime.gemm, a, b, b_scale),
+        "gemm, FP4 weights": partial(
+            runtime.gemm, a, b.view(torch.float4_e2m1fn_x2), b_scale.view(torch.float8_e8m0fnu)
+        ),
+        "fused_moe, uint8 weights": partial(
+            runtime.fused_moe, hidden, w1, w2, *routing, w1_scale=w1_scale, w2_scale=w2_scale
+        ),
+    }
+
+    def nothing(*args: object) -> None:
+        pass
+
+    print(device)
+    for name, call in calls.items():
+        call()
+        for served in choices.values():
+            served.launcher = nothing
+        print(f"{name}: {host_us(call) - host_us(partial(nothing, *call.args)):.2f} µs")
+
+
+if __name__ == "__main__":
+    main()
