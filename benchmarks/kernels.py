@@ -17,11 +17,13 @@ from tuner.candidate import Candidate
 from tuner.families import FAMILIES
 from tuner.measure.settings import Settings
 from tuner.measure.timing import Call, clocks_for, interleave
+from tuner.outcomes import Measured
 from tuner.report.roofline import floor, peaks_of, weight_bytes
 from tuner.report.text import columns, micros
 from tuner.runners.station import Station
 from tuner.shapes import GemmShape, MoeShape, Shape
 from tuner.tables.directory import Tuned
+from tuner.tables.trials import read_trials_in
 
 ROUNDS = 41
 RIVALS = (
@@ -35,6 +37,15 @@ RIVALS = (
 def winners(directory: str) -> dict[Shape, Candidate]:
     entries = Tuned.require(Path(directory)).manifest.entries
     return {key.shape: Candidate.parse(entry.winner) for key, entry in entries.items()}
+
+
+def aiters_best(directory: str) -> dict[Shape, Candidate]:
+    """From the trials, since our default took part in that run too."""
+    theirs = [t for t in read_trials_in(Path(directory)) if t.candidate.family == "aiter_triton_afp4wfp4"]
+    slowest_first = sorted(
+        (t for t in theirs if isinstance(t.outcome, Measured)), key=lambda t: -t.outcome.us
+    )
+    return {trial.key.shape: trial.candidate for trial in slowest_first}
 
 
 def bf16(*size: int) -> Tensor:
@@ -57,7 +68,7 @@ def bf16_grouped(shape: MoeShape, ids: Tensor) -> list[Call]:
 def main(ours: str, aiters: str | None = None) -> None:
     station = Station(FAMILIES, Settings(), 0)
     bench, device = station.bench, station.machine.device
-    peaks, rivals = peaks_of(device.name), winners(aiters) if aiters else {}
+    peaks, rivals = peaks_of(device.name), aiters_best(aiters) if aiters else {}
     rows, gains = [], []
     for shape, winner in winners(ours).items():
         launcher = station.bind(shape, winner)

@@ -51,7 +51,8 @@ def run_all(runner, count):
 
 class TestConformance:
     @pytest.fixture(scope="class", params=["local", "ray", "replay"])
-    def runner(self, request, tmp_path_factory):
+    @classmethod
+    def runner(cls, request, tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             for name, value in NO_GPU.items():
                 patch.setenv(name, value)

@@ -29,6 +29,7 @@ class StageKernel:
     k_multiple: int = 1  # of model_dim in stage 1, of inter_dim in stage 2
     requantises: bool = False  # a stage 1 whose output is FP4 already
     splits: bool = False
+    is_lossy: bool = False  # it rounds each expert's output to FP4, which is another op than the one we tune
 
     def fits(self, model_dim: int, inter_dim: int) -> bool:
         n, k = (inter_dim, model_dim) if self.stage == 1 else (model_dim, inter_dim)
@@ -37,7 +38,7 @@ class StageKernel:
 
 def can_follow(first: StageKernel, second: StageKernel) -> bool:
     """Whether the second stage reads the layout that the first writes."""
-    if first.block_m != second.block_m:
+    if first.block_m != second.block_m or second.is_lossy:
         return False
     if second.kind == "flydsl_layout":
         return first.requantises and not first.splits
@@ -121,6 +122,5 @@ def _mxmoe(tree: AiterTree) -> Iterator[StageKernel]:
             "nonatomic": "",
             "nonatomic_cshuffle": "_cshuffle",
         }
-        if epilogue in endings:  # not the one that rounds each expert's output to FP4: that is another op
-            name = f"flydsl_mxmoe_g2_a4w4_{block_m}x256x256{endings[epilogue]}"
-            yield StageKernel(name, 2, "flydsl_mxmoe", block_m, 256, 256)
+        name = f"flydsl_mxmoe_g2_a4w4_{block_m}x256x256{endings.get(epilogue, '_f4out')}"
+        yield StageKernel(name, 2, "flydsl_mxmoe", block_m, 256, 256, is_lossy=epilogue not in endings)

@@ -66,7 +66,7 @@ def _stage_findings(
     match = _CK_TILE.match(name) or _FLYDSL_TILE.match(name)
     if match and (wanted := int(match[match.lastindex or 1])) != block_m:
         yield Finding(row.origin, f"block_m = {block_m}, but {name} works on blocks of {wanted} rows", RETUNE)
-    if not name.startswith(_KNOWN_PREFIXES) or (tree and not kernel and not has_stage_kernel(tree, name)):
+    if not name.startswith(_KNOWN_PREFIXES) or (tree and not kernel):
         yield Finding(row.origin, f"aiter has no kernel {name} for these types", RETUNE)
     elif kernel and kernel.stage != stage:
         yield Finding(row.origin, f"{name} is a kernel of stage {kernel.stage}, not {stage}", RETUNE)
@@ -74,7 +74,3 @@ def _stage_findings(
         yield Finding(
             row.origin, f"the tiles of {name} do not divide this shape", "run verify", is_error=False
         )
-
-
-def has_stage_kernel(tree: AiterTree, name: str) -> bool:
-    return False

@@ -36,6 +36,3 @@ class Derived:
             weakref.finalize(tensor, self._entries.pop, id(tensor), None)
         self._entries[id(tensor)] = (stamp, source, made)
         return made
-
-
-as_bytes = Derived(lambda tensor: tensor.view(torch.uint8))

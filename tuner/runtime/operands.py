@@ -1,10 +1,34 @@
-"""The shape of a call, or a ValueError that says what does not fit. Kernels would read out of bounds."""
+"""A call's operands: its weights as bytes, and its shape or a ValueError that says what does not fit."""
+
+import weakref
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tuner.kernels.mxfp4 import shuffled_scale_shape
 from tuner.shapes import GemmShape, MoeShape
+
+
+class Weights(NamedTuple):
+    pointers: tuple[int, ...]  # they cannot be reused while `views` holds the memory
+    views: tuple[Tensor, ...]  # as uint8
+    layout: str  # devices and sizes, as text because text keeps its hash
+
+
+known_weights: dict[int, Weights] = {}  # by the id of the first tensor, for as long as it lives
+
+
+def prepare_weights(*tensors: Tensor) -> Weights:
+    if any(tensor.element_size() != 1 for tensor in tensors):
+        raise ValueError(f"weights and scales must be packed MXFP4 bytes, not {[t.dtype for t in tensors]}")
+    # Detached, since a view of the tensor itself would keep it alive for ever.
+    views = tuple(tensor.detach().view(torch.uint8).contiguous() for tensor in tensors)
+    weights = Weights(tuple(map(Tensor.data_ptr, views)), views, str([(v.device, v.shape) for v in views]))
+    if (identity := id(tensors[0])) not in known_weights:
+        weakref.finalize(tensors[0], known_weights.pop, identity, None)
+    known_weights[identity] = weights
+    return weights
 
 
 def gemm_shape(a: Tensor, b: Tensor, b_scale: Tensor) -> GemmShape:
@@ -16,7 +40,7 @@ def gemm_shape(a: Tensor, b: Tensor, b_scale: Tensor) -> GemmShape:
     shape = GemmShape(len(a), len(b), a.shape[1])
     if fault := shape.fault():
         raise ValueError(fault)
-    _require_weights("b", b, b_scale, shape.n, shape.k)
+    _require_scales("b", b_scale, shape.n, shape.k)
     return shape
 
 
@@ -45,8 +69,8 @@ def moe_shape(
         raise ValueError(fault)
     if not (0 <= hidden_pad < model_dim and 0 <= intermediate_pad < shape.inter_dim):
         raise ValueError("hidden_pad and intermediate_pad must be smaller than the sizes that they pad")
-    _require_weights("w1", w1, w1_scale, shape.expert * 2 * shape.inter_dim, model_dim)
-    _require_weights("w2", w2, w2_scale, shape.expert * model_dim, shape.inter_dim)
+    _require_scales("w1", w1_scale, shape.expert * 2 * shape.inter_dim, model_dim)
+    _require_scales("w2", w2_scale, shape.expert * model_dim, shape.inter_dim)
     return shape
 
 
@@ -57,11 +81,7 @@ def _require_activations(name: str, x: Tensor, *others: Tensor) -> None:
         raise ValueError(f"every tensor must be on {x.device}, as {name} is")
 
 
-def _require_weights(name: str, values: Tensor, scales: Tensor, rows: int, k: int) -> None:
-    if values.element_size() != 1 or scales.element_size() != 1:
-        raise ValueError(
-            f"{name} and its scales must be packed MXFP4 bytes, not {values.dtype} and {scales.dtype}"
-        )
+def _require_scales(name: str, scales: Tensor, rows: int, k: int) -> None:
     padded_rows, columns = shuffled_scale_shape(rows, k)
     if scales.numel() < -(-rows // 32) * 32 * columns:
         raise ValueError(

@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tuner.kernels.derived import as_bytes
-from tuner.runtime.operands import gemm_shape, moe_shape
+from tuner.runtime.operands import gemm_shape, known_weights, moe_shape, prepare_weights
 from tuner.runtime.served import choices, choose, router, variable
-
-_UINT8 = torch.uint8
 
 
 def gemm(a: Tensor, b_shuffled: Tensor, b_scale_shuffled: Tensor) -> Tensor:
@@ -21,16 +18,17 @@ def gemm(a: Tensor, b_shuffled: Tensor, b_scale_shuffled: Tensor) -> Tensor:
     if is_compiling():
         out: Tensor = _gemm_op(a, _traced_bytes(b_shuffled), _traced_bytes(b_scale_shuffled))
         return out
-    b = b_shuffled if b_shuffled.dtype is _UINT8 else as_bytes(b_shuffled)
-    b_scale = b_scale_shuffled if b_scale_shuffled.dtype is _UINT8 else as_bytes(b_scale_shuffled)
-    key = (a.shape, a.dtype, a.get_device(), b.shape, b_scale.numel(), variable(b"AITER_CONFIG_GEMM_A4W4"))
+    weights = known_weights.get(id(b_shuffled))
+    if weights is None or weights.pointers != (b_shuffled.data_ptr(), b_scale_shuffled.data_ptr()):
+        weights = prepare_weights(b_shuffled, b_scale_shuffled)
+    key = (a.shape, a.dtype, a.get_device(), weights.layout, variable(b"AITER_CONFIG_GEMM_A4W4"))
     served = choices.get(key)
     if served is None:
-        shape = gemm_shape(a, b_shuffled, b_scale_shuffled)
+        shape = gemm_shape(a, *weights.views)
         if not shape.m:
             return a.new_empty((0, shape.n))
         served = choose(key, shape, a.device)
-    return served(a.contiguous(), b.contiguous(), b_scale.contiguous())
+    return served(a.contiguous(), *weights.views)
 
 
 def fused_moe(
@@ -108,44 +106,23 @@ def _moe(
     hidden_pad: int,
     intermediate_pad: int,
 ) -> Tensor:
-    weights = [(t if t.dtype is _UINT8 else as_bytes(t)).contiguous() for t in (w1, w2, w1_scale, w2_scale)]
-    sizes = (
-        hidden.shape,
-        w1.shape,
-        w2.shape,
-        w1_scale.numel(),
-        w2_scale.numel(),
-        topk_weight.shape,
-        topk_ids.shape,
-    )
-    key = (
-        sizes,
-        hidden.dtype,
-        hidden.get_device(),
-        hidden_pad,
-        intermediate_pad,
-        variable(b"AITER_CONFIG_FMOE"),
-    )
+    weights = known_weights.get(id(w1))
+    pointers = (w1.data_ptr(), w2.data_ptr(), w1_scale.data_ptr(), w2_scale.data_ptr())
+    if weights is None or weights.pointers != pointers:
+        weights = prepare_weights(w1, w2, w1_scale, w2_scale)
+    pads, sizes = (hidden_pad, intermediate_pad), (hidden.shape, topk_weight.shape, topk_ids.shape)
+    key = (sizes, pads, hidden.dtype, hidden.get_device(), weights.layout, variable(b"AITER_CONFIG_FMOE"))
     served = choices.get(key)
     if served is None:
-        shape = moe_shape(
-            hidden, w1, w2, w1_scale, w2_scale, topk_weight, topk_ids, hidden_pad, intermediate_pad
-        )
+        shape = moe_shape(hidden, *weights.views, topk_weight, topk_ids, *pads)
         if not shape.token:
             return torch.empty_like(hidden)
         served = choose(key, shape, hidden.device)
-    return served(
-        hidden.contiguous(),
-        *weights,
-        topk_weight.contiguous(),
-        topk_ids.contiguous(),
-        hidden_pad,
-        intermediate_pad,
-    )
+    return served(hidden.contiguous(), *weights.views, topk_weight.contiguous(), topk_ids.contiguous(), *pads)
 
 
 def _traced_bytes(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype is _UINT8 else tensor.view(_UINT8)
+    return tensor if tensor.dtype is torch.uint8 else tensor.view(torch.uint8)
 
 
 # To torch.compile each op is one opaque node, so the choice is made when the compiled program runs.

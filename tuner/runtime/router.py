@@ -37,6 +37,7 @@ class Router:
         path = variables.get(dispatch.VARIABLE)
         self._routes = dispatch.read_dispatch(Path(path)) if path and detours else {}
         self._tables: dict[Format, Table] = {}
+        self.warned: set[tuple[Candidate | None, Shape]] = set()
 
     def tuned(self, shape: Shape) -> tuple[Candidate | None, bool]:
         """The kernel, or None for aiter's public op; and whether any tuning covers the shape."""
@@ -118,5 +119,11 @@ class Served:
         # aiter's public op follows the row that failed, so its failure leaves only our own default.
         default = router.default(shape) if failed else router.own_default(shape)
         self.launcher, self.candidate, self.is_tuned = router.bind(shape, default), default, False
-        message = f"aiter-tuner: {failed or 'aiter'} failed on {shape}, so the default runs instead: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        if (
+            case := (failed, shape.with_batch(0))
+        ) not in router.warned:  # once for a layer, whatever the batch
+            router.warned.add(case)
+            message = (
+                f"aiter-tuner: {failed or 'aiter'} failed on {shape}, so the default runs instead: {error}"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=4)

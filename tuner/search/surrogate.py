@@ -25,6 +25,7 @@ _FAILURE_LAG = 1.0  # a failure counts as e times the best time
 _SOFTENING = 0.5  # lags much larger than this look alike, so that hopeless candidates do not shape the model
 _REFIT_GROWTH = 1.3
 _COMPILED_BONUS = 1.2
+_CHECK_EVERY, _CHECK_AT, _LENDERS = 6, 3, 4
 _LAST_PART, _NEIGHBOURS = 1 / 8, 12
 # These bound the work for one trial, however many shapes and candidates there are.
 _FITTED_SHAPES, _FITTED_TRIALS, _CONSULTED_TRIALS, _POOL = 40, 400, 240, 2000
@@ -79,8 +80,10 @@ class _Model:
             self._fit()
             self._fitted_at = count
         number = self._numbers[study]
-        known, y = self._consulted(number)
         pool = self._pool(number)
+        if study.asked % _CHECK_EVERY == _CHECK_AT and (borrowed := self._borrowed(number, pool)):
+            return borrowed
+        known, y = self._consulted(number)
         mean, deviation = self._process.predict(
             known, y, Points(self._x(number, pool), np.full(len(pool), number))
         )
@@ -119,12 +122,22 @@ class _Model:
         kept = self._rng.permutation(len(y))[:_FITTED_TRIALS]
         self._process.fit(Points(points.x[kept], points.shapes[kept]), (y[kept] - self._level) / self._unit)
 
-    def _consulted(self, number: int) -> tuple[Points, Floats]:
-        """The trials of this shape and of those most like it, and then its trials in flight."""
+    def _by_likeness(self, number: int) -> list[int]:
+        """All the shapes, this one first."""
         apart = (((self._centres - self._centres[number]) * self._process.weights) ** 2).sum(1)
         apart[number] = -1
+        return list(map(int, np.argsort(apart, kind="stable")))
+
+    def _borrowed(self, number: int, pool: Indices) -> Candidate | None:
+        """The best of a similar shape. Where all that a shape has tried is poor, the model takes it for good."""
+        similar = (self._studies[other] for other in self._by_likeness(number)[1 : 1 + _LENDERS])
+        bests = (other.ranking()[0][0] for other in similar if other.best_us)
+        return next((best for best in bests if self._features.indices([best])[0] in pool), None)
+
+    def _consulted(self, number: int) -> tuple[Points, Floats]:
+        """The trials of this shape and of those most like it, and then its trials in flight."""
         nearest, count = [], 0
-        for other in map(int, np.argsort(apart, kind="stable")):
+        for other in self._by_likeness(number):
             if count >= _CONSULTED_TRIALS:
                 break
             if trials := len(self._studies[other].outcomes):

@@ -17,7 +17,7 @@ from tuner.tuning.job import Job
 from tuner.tuning.lineup import Lineup
 from tuner.tuning.output import Output
 
-_BASE_TRIALS, _TRIALS_PER_FAMILY = 32, 16
+_BASE_TRIALS, _TRIALS_PER_FAMILY = 48, 16
 _ENUMERABLE = 200  # candidates of a family that needs no compiling
 
 
