@@ -59,7 +59,8 @@ def test_trouble_on_the_gpu_costs_one_trial():
             assert status(runner.run(SHAPE, kernel(kind))) == expected
             assert runner.run(SHAPE, kernel("sound")).timer == "graph"
         assert "after graph replay" in runner.audit(SHAPE, kernel("wrong on replay")).detail
-        assert runner.run(SHAPE, kernel("not capturable")).timer == "profiler"
+        outcome = runner.run(SHAPE, kernel("not capturable"))
+        assert status(outcome) == "ok" and outcome.timer == "profiler", outcome
         assert runner.run(SHAPE, kernel("sound")).timer == "graph"
 
 

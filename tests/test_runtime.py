@@ -122,7 +122,7 @@ def test_arguments_that_do_not_fit_are_refused():
     for args, words in (
         ((a.float(), b, b_scale), "bf16"),
         ((a[:, :256], b, b_scale), "must be"),
-        ((a, b, b_scale[:8]), "padded"),
+        ((a, b, b_scale[:8].clone()), "padded"),
     ):
         with pytest.raises(ValueError, match=words):
             runtime.gemm(*args)

@@ -9,23 +9,29 @@ from tuner.checks.finding import Finding
 from tuner.checks.gemm_rows import RETUNE
 from tuner.shapes import MoeShape
 from tuner.shapes.padding import pad_tokens
-from tuner.tables.table import Row
+from tuner.tables.table import Row, Table
 
 _CK_TILE = re.compile(r"moe_ck2stages_gemm\d_\d+x(\d+)x")
 _FLYDSL_TILE = re.compile(r"flydsl_moe\d_\w*?_t(\d+)x\w*?(?:_sbm(\d+)\w*)?$")
+_SWIZZLE = re.compile(r"_xcd\d+")  # any of these kernels can take one
 _KNOWN_PREFIXES = ("moe_ck2stages_", "flydsl_", "cktile", "opus_", "_ZN")
+
+
+def unreachable_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
+    """Such a row is only dead weight if the padded token count has a row too, as in aiter's own tables."""
+    for row in table.rows:
+        shape = row.key.shape
+        if (padded := (tree.pad_tokens if tree else pad_tokens)(shape.batch)) != shape.batch:
+            is_served = row.key._replace(shape=shape.with_batch(padded)) in table.by_key
+            cause = f"token = {shape.batch} is never looked up: aiter pads it to {padded}"
+            yield Finding(
+                row.origin, cause, "delete the row" if is_served else f"tune token = {padded}", not is_served
+            )
 
 
 def moe_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     shape, cells = row.key.shape, row.cells
     assert isinstance(shape, MoeShape)
-    padded = (tree.pad_tokens if tree else pad_tokens)(shape.token)
-    if padded != shape.token:
-        yield Finding(
-            row.origin,
-            f"token = {shape.token} is never looked up: aiter pads it to {padded}",
-            f"tune token = {padded}",
-        )
     if (
         cells.get("_tag")
         and not row.key.fallback
@@ -62,10 +68,13 @@ def _stage_findings(
     if not name:
         yield Finding(row.origin, f"kernelName{stage} is blank, on which aiter raises", RETUNE)
         return
-    block_m, kernel = int(row.cells["block_m"]), stage_kernels(tree).get(name) if tree else None
+    block_m, listed = int(row.cells["block_m"]), _SWIZZLE.sub("", name) if "_mxmoe_" in name else name
+    kernel = stage_kernels(tree).get(listed) if tree else None
     match = _CK_TILE.match(name) or _FLYDSL_TILE.match(name)
     if match and (wanted := int(match[match.lastindex or 1])) != block_m:
-        yield Finding(row.origin, f"block_m = {block_m}, but {name} works on blocks of {wanted} rows", RETUNE)
+        cause = f"block_m = {block_m}, but {name} works on blocks of {wanted} rows"
+        # aiter's own tuner has paired FlyDSL's 16-row first stage with blocks of 32.
+        yield Finding(row.origin, cause, RETUNE, (stage, wanted, block_m) != (1, 16, 32))
     if not name.startswith(_KNOWN_PREFIXES) or (tree and not kernel):
         yield Finding(row.origin, f"aiter has no kernel {name} for these types", RETUNE)
     elif kernel and kernel.stage != stage:

@@ -8,7 +8,7 @@ from tuner.aiter.tree import AiterTree
 from tuner.checks.collisions import collision_findings
 from tuner.checks.finding import Finding
 from tuner.checks.gemm_rows import gemm_findings, ignores_split
-from tuner.checks.moe_rows import moe_findings
+from tuner.checks.moe_rows import moe_findings, unreachable_findings
 from tuner.checks.spelling import spelling_findings
 from tuner.files import write_text
 from tuner.sheets import Sheet, read_sheet, render_sheet
@@ -32,7 +32,9 @@ def check_table(path: Path, tree: AiterTree | None) -> tuple[list[Finding], int]
 
     rows, findings = _parse(sheet)
     findings += spelling_findings(sheet, fmt, rows)
-    findings += collision_findings(Table(fmt, tuple(rows.values())), tree)
+    table = Table(fmt, tuple(rows.values()))
+    findings += collision_findings(table, tree)
+    findings += () if fmt is GEMM else unreachable_findings(table, tree)
     for row in rows.values():
         findings += (gemm_findings if fmt is GEMM else moe_findings)(row, tree)
     if fmt is GEMM and (absent := [column for column in ("gfx", "us") if column not in sheet.columns]):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, ClassVar, Protocol
 
@@ -27,20 +28,24 @@ class NotCapturable(Exception):
 
 def capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, Any]:
     """The graph, and where its last call leaves the result."""
-    graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
+    graph, stream, pool = torch.cuda.CUDAGraph(), _capture_stream(), torch.cuda.graph_pool_handle()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         for call in calls:  # what a launcher sets up once must not get into the graph
             out = call()
         stream.synchronize()
         try:
-            graph.capture_begin()
+            graph.capture_begin(pool)
             try:
                 for call in calls:
                     out = call()
             finally:
                 graph.capture_end()
         except RuntimeError as error:
+            with suppress(
+                RuntimeError
+            ):  # torch leaves its allocator capturing, and then cannot free its cache
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
             raise NotCapturable from error
     return graph, out
 
