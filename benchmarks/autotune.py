@@ -29,7 +29,7 @@ SPACE = {
     "BLOCK_N": [32, 64, 128],
     "BLOCK_K": [256, 512],
     "num_warps": [4, 8],
-    "num_stages": [1, 2, 3, 4, 5],
+    "num_stages": [2, 3, 4],
     "SPLIT_K": [1],
     "FUSE_QUANT": [0],
     "DOT_SCALED": [0],

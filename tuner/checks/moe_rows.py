@@ -18,15 +18,15 @@ _KNOWN_PREFIXES = ("moe_ck2stages_", "flydsl_", "cktile", "opus_", "_ZN")
 
 
 def unreachable_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
-    """Such a row is only dead weight if the padded token count has a row too, as in aiter's own tables."""
+    """Only a warning where the padded count has a row too, or the type is not ours: aiter ships both."""
     for row in table.rows:
         shape = row.key.shape
-        if (padded := (tree.pad_tokens if tree else pad_tokens)(shape.batch)) != shape.batch:
+        assert isinstance(shape, MoeShape)
+        if (padded := (tree.pad_tokens if tree else pad_tokens)(shape.token)) != shape.token:
             is_served = row.key._replace(shape=shape.with_batch(padded)) in table.by_key
-            cause = f"token = {shape.batch} is never looked up: aiter pads it to {padded}"
-            yield Finding(
-                row.origin, cause, "delete the row" if is_served else f"tune token = {padded}", not is_served
-            )
+            cause = f"token = {shape.token} is never looked up: aiter pads it to {padded}"
+            remedy = "delete the row" if is_served else f"tune token = {padded}"
+            yield Finding(row.origin, cause, remedy, not is_served and not shape.foreign_types())
 
 
 def moe_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:

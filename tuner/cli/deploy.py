@@ -11,7 +11,7 @@ from tuner.aiter.tree import AiterTree
 from tuner.cli import common
 from tuner.deploy import triton_files
 from tuner.deploy.files import ENV_FILE, write_deployment
-from tuner.deploy.verify import verify_directory
+from tuner.deploy.verify import Verifier
 from tuner.errors import InputError, SetupError
 from tuner.files import write_text
 from tuner.measure.settings import Routing, Settings
@@ -34,7 +34,7 @@ def verify(
         err_ratio=tuned_with.get("err_ratio", Settings.err_ratio),
         timeout_s=timeout,
     )
-    proofs = verify_directory(directory, settings)
+    proofs = Verifier(settings).verify(directory)
     if not proofs:
         raise SetupError(f"{directory}: none of its rows is for this device, so nothing was verified")
     common.show(as_json, proofs_json(proofs), proofs_text(proofs))

@@ -3,7 +3,9 @@
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
+from threading import Thread
 from typing import TYPE_CHECKING, Annotated
 
 import psutil
@@ -133,6 +135,8 @@ def tune(
         common.refuse_overwriting(profile_file, [out, *map(Path, job.sources), *filter(None, [replay])])
     reading = read_job_sources(job)
     common.tell(reading_notes(reading))
+    if not (ray or replay):  # Optuna and SciPy load while the workers do
+        Thread(target=import_module, args=["tuner.tuning.run"]).start()
     with (
         nullcontext() if dry_run else held(Output.directory_of(out)),
         common.progress_bar() as progress,

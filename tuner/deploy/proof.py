@@ -5,6 +5,12 @@ from tuner.tables.table import Key, Row
 
 
 @dataclass(frozen=True)
+class Place:
+    environment: tuple[tuple[str, str], ...]  # as env.sh leaves it
+    gpu: int
+
+
+@dataclass(frozen=True)
 class Claim:
     """That the public op runs this table row, or that `tuner.runtime` runs this kernel of dispatch.csv."""
 

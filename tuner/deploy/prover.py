@@ -3,10 +3,11 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from tuner.candidate import Candidate
-from tuner.deploy.proof import Claim, Proof
+from tuner.deploy.proof import Claim, Place, Proof
 from tuner.families import available, chosen_by, default_for
 from tuner.families.base import Family, Launcher
 from tuner.measure.bench import Wrong
@@ -21,16 +22,30 @@ from tuner.tables.table import Row
 _RACES = 3  # a row counts as slower only if it loses them all
 
 
-class Prover(Station):
-    def __init__(self, family_types: Sequence[type[Family]], settings: Settings, gpu: int) -> None:
-        self._deployed = dict(os.environ)  # timing aiter's default MoE changes the variables
-        super().__init__(family_types, settings, gpu)
+class Prover:
+    """It has imported torch, and nothing of aiter's. The first call applies the variables and opens the GPU."""
+
+    def __init__(self, family_types: Sequence[type[Family]], settings: Settings) -> None:
+        self._open = cache(partial(_Deployed, family_types, settings))
+
+    def describe(self, place: Place) -> Any:
+        return self._open(place).describe()
+
+    def prove(self, place: Place, claim: Claim) -> Any:
+        station = self._open(place)
+        return station.contained(lambda: station.prove(claim))
+
+
+class _Deployed(Station):
+    def __init__(self, family_types: Sequence[type[Family]], settings: Settings, place: Place) -> None:
+        self._deployed = dict(
+            place.environment
+        )  # kept, since timing aiter's default MoE changes the variables
+        os.environ.update(self._deployed)
+        super().__init__(family_types, settings, place.gpu)
         self._usable = available(self.families.values())
 
-    def prove(self, claim: Claim) -> Any:
-        return self.contained(lambda: self._prove(claim))
-
-    def _prove(self, claim: Claim) -> Proof:
+    def prove(self, claim: Claim) -> Proof:
         shape, choice = claim.key.shape, claim.choice
         expected = chosen_by(self._usable, choice) if isinstance(choice, Row) else choice
         if isinstance(choice, Row) and self.machine.device.gfx == "gfx950":

@@ -11,7 +11,7 @@ from threading import Event
 
 from tuner.aiter.tree import AiterTree
 from tuner.deploy.files import ENV_FILE, write_deployment
-from tuner.deploy.proof import Claim, Proof
+from tuner.deploy.proof import Claim, Place, Proof
 from tuner.errors import InputError, SetupError
 from tuner.families import FAMILIES
 from tuner.families.base import Family
@@ -33,30 +33,30 @@ _CHOOSING = (
 _TRIALS_WORTH = 5  # how much longer than a trial a proof may take
 
 
-def verify_directory(
-    directory: Path,
-    settings: Settings,
-    keys: Collection[Key] | None = None,
-    gpu: int = 0,
-    family_types: Sequence[type[Family]] = FAMILIES,
-) -> list[Proof]:
-    """A proof for each row of this machine's device, or for those under `keys`."""
-    tuned = Tuned.require(directory)
-    claims = [claim for claim in _claims(tuned) if keys is None or claim.key in keys]
-    if not claims:
-        return []
-    with tempfile.TemporaryDirectory() as scratch:
-        if not (directory / ENV_FILE).exists():  # as in a directory that was committed
-            write_deployment(directory := Path(scratch), tuned, AiterTree.installed())
-        prover = partial(Remote("tuner.deploy.prover", "Prover"), family_types, settings, gpu)
-        with closing(Worker(prover, _sourced(directory / ENV_FILE), Event())) as worker:
-            description = worker.call("describe", timeout=settings.timeout_s)
+class Verifier:
+    def __init__(self, settings: Settings, family_types: Sequence[type[Family]] = FAMILIES) -> None:
+        self._timeout = settings.timeout_s
+        self._clean = {name: value for name, value in os.environ.items() if not name.startswith(_CHOOSING)}
+        prover = partial(Remote("tuner.deploy.prover", "Prover"), family_types, settings)
+        self.worker = Worker(prover, self._clean, Event())  # it may be spawned ahead, to import torch
+
+    def verify(self, directory: Path, keys: Collection[Key] | None = None, gpu: int = 0) -> list[Proof]:
+        """A proof for each row of this machine's device, or for those under `keys`."""
+        tuned = Tuned.require(directory)
+        claims = [claim for claim in _claims(tuned) if keys is None or claim.key in keys]
+        if not claims:
+            return []
+        with tempfile.TemporaryDirectory() as scratch, closing(self.worker) as worker:
+            if not (directory / ENV_FILE).exists():  # as in a directory that was committed
+                write_deployment(directory := Path(scratch), tuned, AiterTree.installed())
+            place = Place(tuple(_sourced(directory / ENV_FILE, self._clean).items()), gpu)
+            description = worker.call("describe", place, timeout=max(self._timeout, Settings.timeout_s))
             if isinstance(description, Failed):
                 raise SetupError(f"the device could not be opened: {description.detail}")
             device = description.machine.device
             proofs = []
             for claim in (claim for claim in claims if claim.key[:2] == (device.gfx, device.cu_num)):
-                proof = worker.call("prove", claim, timeout=_TRIALS_WORTH * settings.timeout_s)
+                proof = worker.call("prove", place, claim, timeout=_TRIALS_WORTH * self._timeout)
                 proofs.append(
                     Proof(claim.key, claim.source, fault=str(proof)) if isinstance(proof, Failed) else proof
                 )
@@ -77,8 +77,7 @@ def _claims(tuned: Tuned) -> list[Claim]:
     ]
 
 
-def _sourced(script: Path) -> dict[str, str]:
-    clean = {name: value for name, value in os.environ.items() if not name.startswith(_CHOOSING)}
+def _sourced(script: Path, clean: dict[str, str]) -> dict[str, str]:
     command = ["bash", "-c", 'source "$0" >&2 && env -0', str(script.resolve())]
     done = subprocess.run(command, env=clean, capture_output=True, check=False)
     if done.returncode:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tuner.candidate import Candidate
 from tuner.deploy.proof import Proof
-from tuner.deploy.verify import verify_directory
+from tuner.deploy.verify import Verifier
 from tuner.errors import SetupError
 from tuner.families import FAMILIES, families_on
 from tuner.families.base import Family
@@ -62,10 +62,11 @@ class LocalRunner:
         cores = min(cores or len(os.sched_getaffinity(0)), _MOST_COMPILERS) * may_have_gpu()
         compiler = partial(Remote("tuner.runners.compiler", "Compiler"), rig.family_types)
         compilers = [Worker(compiler, {**os.environ, **_NO_GPU}, self._cancelled) for _ in range(cores)]
+        self._verifier = Verifier(rig.settings, rig.family_types)
         self._gpu_of: dict[Worker, int] = {}
         self._compilers, self._stations = Pool(compilers, self._cancelled), Pool[Worker]([], self._cancelled)
         try:
-            for worker in compilers:
+            for worker in (*compilers, self._verifier.worker) if compilers else ():
                 worker.spawn()  # they import torch while the stations do
             self.machine, stations = self._open_stations()
         except BaseException:
@@ -183,9 +184,7 @@ class LocalRunner:
     def verify(self, directory: Path, keys: Collection[Key]) -> list[Proof]:
         self._close_workers()  # they hold the GPU's memory, and start again when needed
         with self._stations.taken() as station:
-            return verify_directory(
-                directory, self._rig.settings, keys, self._gpu_of[station], self._rig.family_types
-            )
+            return self._verifier.verify(directory, keys, self._gpu_of[station])
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -198,6 +197,7 @@ class LocalRunner:
     def close(self) -> None:
         self.cancel()
         self._close_workers()
+        self._verifier.worker.close()
 
     def _close_workers(self) -> None:
         for worker in (*self._gpu_of, *self._compilers.members):

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from tuner.runners import Runner
     from tuner.tuning.plan import Plan
 
-_COMPILE_S = 2.5
+_COMPILE_S = 1.5
 _FINALISTS = 2  # that are usually within reach
 START_S = 8.0  # of a process that imports torch and opens the device
 _INTERPRETER_LIMIT = 2**23  # elements
