@@ -67,18 +67,7 @@ def main() -> None:
         space, out = Path(name, "triton_gemm.toml"), Path(name, "out")
         space.write_text("[parameters]\n" + "".join(f"{key} = {values}\n" for key, values in SPACE.items()))
         our_s, _ = timed(
-            "-m",
-            "tuner",
-            "tune",
-            SHAPE,
-            "--family",
-            "triton_gemm",
-            "--space",
-            space,
-            "--trials",
-            TRIALS,
-            "--out",
-            out,
+            "-m", "tuner", "tune", SHAPE, "--family", "triton_gemm", "--space", space, "--trials", TRIALS, "--out", out
         )
         (entry,) = Tuned.require(out).manifest.entries.values()
     print(f"aiter-tuner: {our_s:.1f} s for {TRIALS} trials, with validation and verify", flush=True)
@@ -87,9 +76,7 @@ def main() -> None:
     station = Station(FAMILIES, Settings(), 0)
     times = station.race(SHAPE, [Candidate.parse(entry.winner), Candidate.parse(theirs)])
     print(f"triton.autotune: {their_s:.1f} s for {count} configurations, {their_s / our_s:.1f}x as long")
-    print(
-        f"ours {times[0].us:.2f} µs {entry.winner}\ntheirs {times[1].us:.2f} µs {theirs}\n{station.machine.device}"
-    )
+    print(f"ours {times[0].us:.2f} µs {entry.winner}\ntheirs {times[1].us:.2f} µs {theirs}\n{station.machine.device}")
 
 
 if __name__ == "__main__":

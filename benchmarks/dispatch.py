@@ -4,7 +4,6 @@ python benchmarks/dispatch.py
 """
 
 import timeit
-from functools import partial
 
 import torch
 
@@ -14,40 +13,37 @@ from tuner.measure.device import detect_device
 from tuner.measure.gemm_case import GemmCase
 from tuner.measure.moe_case import MoeCase
 from tuner.measure.settings import Settings
-from tuner.runtime.served import choices
+from tuner.runtime.choices import choices
 from tuner.shapes import GemmShape, MoeShape
 
 CALLS = 20_000
 
 
 def host_us(call: object) -> float:
-    return min(timeit.repeat(call, number=CALLS, repeat=9)) / CALLS * 1e6
+    return min(timeit.repeat(call, number=CALLS, repeat=25)) / CALLS * 1e6
 
 
 def main() -> None:
     device = detect_device()
     draw = Draw(0, False, device.kind)
     a, b, b_scale = GemmCase(GemmShape(4, 64, 256), draw, Settings()).args
-    hidden, w1, w2, w1_scale, w2_scale, *routing = MoeCase(MoeShape(4, 256, 64, 2, 1), draw, Settings()).args
-    calls = {
-        "gemm, uint8 weights": partial(runtime.gemm, a, b, b_scale),
-        "gemm, FP4 weights": partial(
-            runtime.gemm, a, b.view(torch.float4_e2m1fn_x2), b_scale.view(torch.float8_e8m0fnu)
-        ),
-        "fused_moe, uint8 weights": partial(
-            runtime.fused_moe, hidden, w1, w2, *routing, w1_scale=w1_scale, w2_scale=w2_scale
-        ),
-    }
+    hidden, w1, w2, w1_scale, w2_scale, weights, ids = MoeCase(MoeShape(4, 256, 64, 2, 1), draw, Settings()).args
+    b_fp4, b_e8m0 = b.view(torch.float4_e2m1fn_x2), b_scale.view(torch.float8_e8m0fnu)
 
     def nothing(*args: object) -> None:
         pass
 
+    calls = {
+        "gemm, uint8 weights": lambda: runtime.gemm(a, b, b_scale),
+        "gemm, FP4 weights": lambda: runtime.gemm(a, b_fp4, b_e8m0),
+        "fused_moe": lambda: runtime.fused_moe(hidden, w1, w2, weights, ids, w1_scale=w1_scale, w2_scale=w2_scale),
+    }
     print(device)
     for name, call in calls.items():
         call()
         for served in choices.values():
             served.launcher = nothing
-        print(f"{name}: {host_us(call) - host_us(partial(nothing, *call.args)):.2f} µs")
+        print(f"{name}: {host_us(call) - host_us(lambda: nothing(a, b, b_scale)):.2f} µs")
 
 
 if __name__ == "__main__":

@@ -26,12 +26,7 @@ from tuner.tables.directory import Tuned
 from tuner.tables.trials import read_trials_in
 
 ROUNDS = 41
-RIVALS = (
-    "ours",
-    "aiter",
-    "bf16",
-    "reading",
-)  # the last is a sum over as many bytes as the routed experts have
+RIVALS = ("ours", "aiter", "bf16", "reading")  # the last is a sum over as many bytes as the routed experts have
 
 
 def winners(directory: str) -> dict[Shape, Candidate]:
@@ -42,9 +37,7 @@ def winners(directory: str) -> dict[Shape, Candidate]:
 def aiters_best(directory: str) -> dict[Shape, Candidate]:
     """From the trials, since our default took part in that run too."""
     theirs = [t for t in read_trials_in(Path(directory)) if t.candidate.family == "aiter_triton_afp4wfp4"]
-    slowest_first = sorted(
-        (t for t in theirs if isinstance(t.outcome, Measured)), key=lambda t: -t.outcome.us
-    )
+    slowest_first = sorted((t for t in theirs if isinstance(t.outcome, Measured)), key=lambda t: -t.outcome.us)
     return {trial.key.shape: trial.candidate for trial in slowest_first}
 
 

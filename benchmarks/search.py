@@ -29,10 +29,7 @@ def efficiencies(recording: Path, kind: Sampler, budget: int, seed: int) -> list
     runner = replay(recording)
     lineup = Lineup(Job(Path(), replay=recording), runner.machine, runner.families)
     sampler = make_sampler(kind, seed, runner.machine)
-    spaces = {
-        shape: [c for members in lineup.candidates(shape).values() for c in members]
-        for shape in runner.shapes
-    }
+    spaces = {shape: [c for members in lineup.candidates(shape).values() for c in members] for shape in runner.shapes}
     search(studies := [ShapeStudy(shape, space, budget, sampler) for shape, space in spaces.items()], runner)
     found = []
     for study in studies:
@@ -41,9 +38,7 @@ def efficiencies(recording: Path, kind: Sampler, budget: int, seed: int) -> list
     return found
 
 
-def main(
-    recording: str = str(Path(__file__).parent / "recordings/h200_gemm.csv"), plot: str | None = None
-) -> None:
+def main(recording: str = str(Path(__file__).parent / "recordings/h200_gemm.csv"), plot: str | None = None) -> None:
     with ProcessPoolExecutor() as pool:
         runs = {
             (kind, budget): [pool.submit(efficiencies, Path(recording), kind, budget, seed) for seed in SEEDS]
@@ -54,19 +49,14 @@ def main(
     print(f"{Path(recording).name}: geometric mean (worst shape), mean of {len(SEEDS)} seeds")
     cells = {key: f"{means[key]:.3f} ({worst[key]:.2f})" for key in runs}
     print(
-        columns(
-            ("trials", *map(str, BUDGETS)),
-            [(kind.value, *(cells[kind, b] for b in BUDGETS)) for kind in Sampler],
-        )
+        columns(("trials", *map(str, BUDGETS)), [(kind.value, *(cells[kind, b] for b in BUDGETS)) for kind in Sampler])
     )
     if plot:
         figure = Figure(figsize=(6, 3.4), layout="constrained")
         axes = figure.subplots()
         for kind in Sampler:
             axes.plot(BUDGETS, [means[kind, budget] for budget in BUDGETS], marker="o", label=kind.value)
-        axes.set(
-            xlabel="trials for each shape", ylabel="efficiency", xticks=BUDGETS, title=Path(recording).name
-        )
+        axes.set(xlabel="trials for each shape", ylabel="efficiency", xticks=BUDGETS, title=Path(recording).name)
         axes.grid(alpha=0.3)
         axes.legend()
         figure.savefig(plot, metadata={"Date": None})

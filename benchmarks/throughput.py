@@ -32,19 +32,13 @@ def trial_seconds(outcome: Outcome) -> float:
 def throughput(recording: ReplayRunner, workers: int, trials: int, waits: bool) -> tuple[float, float]:
     """Trials a second, and seconds of recorded work done in a second."""
     (family,) = recording.families.values()
-    spaces = {
-        shape: family.candidates(shape, {}) for shape in recording.shapes[:: len(recording.shapes) // SHAPES]
-    }
-    seconds = {
-        (s, c): trial_seconds(recording.run(s, c)) * waits for s, space in spaces.items() for c in space
-    }
+    spaces = {shape: family.candidates(shape, {}) for shape in recording.shapes[:: len(recording.shapes) // SHAPES]}
+    seconds = {(s, c): trial_seconds(recording.run(s, c)) * waits for s, space in spaces.items() for c in space}
     with tempfile.TemporaryDirectory() as work:
         rig = Rig(family_types=[Toy], station=PaperGpus(Path(work), workers, seconds))
         with closing(LocalRunner(rig)) as runner:
             journal, sampler = Journal(Path(work)), SurrogateSampler(0, recording.machine.device.cu_num)
-            studies = [
-                ShapeStudy(s, space, trials, sampler, journal.open(str(s))) for s, space in spaces.items()
-            ]
+            studies = [ShapeStudy(s, space, trials, sampler, journal.open(str(s))) for s, space in spaces.items()]
             started = time.perf_counter()
             search(studies, runner)
             elapsed = time.perf_counter() - started

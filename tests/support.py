@@ -17,13 +17,9 @@ ROOT = Path(__file__).parents[1]
 GEMM_TABLE, MOE_TABLE = "a4w4_blockscale_tuned_gemm.csv", "tuned_fmoe.csv"
 ASM = "_ZN5aiter41f4gemm_bf16_per1x32Fp4_BpreShuffle_{}E".format
 GEMM_HEADER = "gfx,cu_num,M,N,K,kernelId,splitK,us,kernelName,tflops,bw,errRatio"
-MOE_KEY = (
-    "token,model_dim,inter_dim,expert,topk,act_type,dtype,q_dtype_a,q_dtype_w,q_type,use_g1u1,doweight_stage1"
-)
+MOE_KEY = "token,model_dim,inter_dim,expert,topk,act_type,dtype,q_dtype_a,q_dtype_w,q_type,use_g1u1,doweight_stage1"
 MOE_HEADER = f"gfx,cu_num,{MOE_KEY},block_m,ksplit,kernelName1,kernelName2,us,run_1stage"
-FP4 = (
-    "ActivationType.Silu,torch.bfloat16,torch.float4_e2m1fn_x2,torch.float4_e2m1fn_x2,QuantType.per_1x32,1,0"
-)
+FP4 = "ActivationType.Silu,torch.bfloat16,torch.float4_e2m1fn_x2,torch.float4_e2m1fn_x2,QuantType.per_1x32,1,0"
 FP8 = "ActivationType.Silu,torch.bfloat16,torch.float8_e4m3fn,torch.float8_e4m3fn,QuantType.per_1x128,1,0"
 CK_PAIR = "moe_ck2stages_gemm1_256x32x128x128_FP4X2,moe_ck2stages_gemm2_256x32x128x128_FP4X2"
 FLYDSL_PAIR = "flydsl_moe1_afp4_wfp4_bf16_t32x64x256,flydsl_moe2_afp4_wfp4_bf16_t32x64x256_atomic"
@@ -38,7 +34,8 @@ def moe_row(token=16, sizes="7168,256,257,9", types=FP4, block_m=32, ksplit=0, n
 
 
 def miss(m, n=64, k=256):
-    return f"[aiter] shape is M:{m}, N:{n}, K:{k}, not found tuned config in /tmp/aiter_configs/{GEMM_TABLE}, will use default config!"
+    table = f"/tmp/aiter_configs/{GEMM_TABLE}"
+    return f"[aiter] shape is M:{m}, N:{n}, K:{k}, not found tuned config in {table}, will use default config!"
 
 
 def write(path, *lines):
@@ -82,9 +79,7 @@ def run(*args, env=None, code=0, **options):
 def python(source, env=None):
     """The JSON that a script prints last."""
     script = f"import json\n{textwrap.dedent(source)}"
-    done = subprocess.run(
-        [sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=900
-    )
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -104,9 +99,7 @@ def made_up_us(m, n, block_m, block_n, split, warps):
 
 def recording(path, sizes=((16, 512), (64, 512), (64, 4096)), gfx="sm90"):
     """An invented exhaustive run, in which 8 warps with 8 splits is always wrong."""
-    lines = [
-        "gfx,cu_num,M,N,K,family,BLOCK_M,BLOCK_N,SPLIT_K,num_warps,status,compile_s,rel_err,us,samples_us"
-    ]
+    lines = ["gfx,cu_num,M,N,K,family,BLOCK_M,BLOCK_N,SPLIT_K,num_warps,status,compile_s,rel_err,us,samples_us"]
     for (m, n), *params in product(sizes, (16, 32, 64, 128), (32, 64, 128, 256), (1, 2, 4, 8), (2, 4, 8)):
         us = made_up_us(m, n, *params)
         result = "wrong,1.0,0.5,," if params[2:] == [8, 8] else f"ok,1.0,1e-3,{us},{us} {us} {us}"

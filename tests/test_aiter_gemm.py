@@ -78,21 +78,10 @@ def test_small_batches_go_to_triton_and_large_ones_to_the_table(tmp_path):
         'cache_modifier = "none"\nGROUP_SIZE_M = 1\nnum_stages = 1',
     )
     run(
-        "tune",
-        "16x128x256",
-        "128x128x256",
-        "--family",
-        "aiter_asm",
-        "--family",
-        "*a16wfp4*",
-        "--space",
-        space,
-        env=env,
+        "tune", "16x128x256", "128x128x256", "--family", "aiter_asm", "--family", "*a16wfp4*", "--space", space, env=env
     )
     small, large = rows("out/dispatch.csv")
-    assert small["kernel"].startswith("aiter_triton_a16wfp4") and small["table_kernel"].startswith(
-        "aiter_asm"
-    )
+    assert small["kernel"].startswith("aiter_triton_a16wfp4") and small["table_kernel"].startswith("aiter_asm")
     assert large["kernel"] == large["table_kernel"]
     table = rows(f"out/{GEMM_TABLE}")
     assert all(row["kernelName"].startswith("_ZN") for row in table)
@@ -101,8 +90,7 @@ def test_small_batches_go_to_triton_and_large_ones_to_the_table(tmp_path):
 
     name = "gemm/gfx950-GEMM-A16WFP4_PRESHUFFLED-N=128-K=256.json"
     tiles = {
-        bound: config["BLOCK_SIZE_N"]
-        for bound, config in json.loads(Path("out/triton", name).read_text()).items()
+        bound: config["BLOCK_SIZE_N"] for bound, config in json.loads(Path("out/triton", name).read_text()).items()
     }
     assert (tiles["M_LEQ_16"], tiles["M_LEQ_64"], tiles["any"]) == (32, 128, 128)
     configs = tree / "aiter/ops/triton/configs"
@@ -156,7 +144,8 @@ def test_aiter_reads_our_triton_files_at_every_m(real):
             ours = {**op.installed_config(tree, GemmShape(16, 1040, 2048)), "num_stages": 7}
             install({op.file_for(tree, 1040, 2048): op.layer_file(tree, 1040, 2048, {16: ours})}, tree)
             ask = import_module(f"aiter.ops.triton._triton_kernels.gemm.basic.{op.module}")._get_config
-            stages = {m: ask(m, 1040, 1024, *[True][: op.preshuffled])[0]["num_stages"] for m in (1, 8, 9, 16, 17, 32, 99999)}
+            sizes = (1, 8, 9, 16, 17, 32, 99999)
+            stages = {m: ask(m, 1040, 1024, *[True][: op.preshuffled])[0]["num_stages"] for m in sizes}
             found.append([m for m in stages if stages[m] == 7])
         uninstall(tree)
         print(json.dumps(found))

@@ -36,19 +36,14 @@ def our_rows(tree, env):
     shape = MoeShape(16, 7168, 256, 257, 9)
     every = [candidate.values() for candidate in family.candidates(shape, space)]
     chosen = [
-        next(
-            v
-            for v in every
-            if v["block_m"] == 128 and "_ck2" in v["kernelName1"] and "_ck2" in v["kernelName2"]
-        ),
+        next(v for v in every if v["block_m"] == 128 and "_ck2" in v["kernelName1"] and "_ck2" in v["kernelName2"]),
         next(v for v in every if v["ksplit"] == 7),
     ]
     if python("from tuner.aiter import moe_ops; print(json.dumps(moe_ops.has_flydsl()))", env):
         chosen.append([v for v in every if v["block_m"] == 64 and "flydsl_moe2_a" in v["kernelName2"]][-1])
     keys = [Key("gfx950", 256, shape.with_batch(token)) for token in (16, 32, 64)]
     table = tuple(
-        Row(key, {**key.cells(), **{k: str(x) for k, x in v.items()}})
-        for key, v in zip(keys, chosen, strict=False)
+        Row(key, {**key.cells(), **{k: str(x) for k, x in v.items()}}) for key, v in zip(keys, chosen, strict=False)
     )
     write(f"out/{MOE_TABLE}", Table(MOE, table).render().strip())
     return [[v["block_m"], v["ksplit"], v["kernelName1"], v["kernelName2"]] for v in chosen]
@@ -83,8 +78,7 @@ def test_apply_works_on_the_other_forms_of_the_table(form):
     cli("export", "t.csv", "--out", "cfg_2stages.py")
     env = standins.environment("gfx950", standins.AITER_TREE, STANDIN_FORM=form)
     asked = python(
-        f"{ASKED}    ask(16); exec(open('cfg_2stages.py').read()); apply(); print(json.dumps(ask(16, 32)))",
-        env,
+        f"{ASKED}    ask(16); exec(open('cfg_2stages.py').read()); apply(); print(json.dumps(ask(16, 32)))", env
     )
     assert [(ksplit, name[:6]) for _, ksplit, name, _ in asked] == [(0, "flydsl"), (2, "cktile")]
 
@@ -103,9 +97,7 @@ def test_tune_ranks_the_whole_call_and_keeps_other_rows(any_aiter):
     (foreign,) = rows(f"out/{MOE_TABLE}")
     space = write("aiter_moe.toml", "[parameters]", 'kernelName1 = "moe_ck*"', 'kernelName2 = "moe_ck*"')
     fastest = "gemm1_256x128x128x128.*gemm2_256x128x128x128"
-    done = run(
-        "tune", untuned, "--family", "aiter_moe", "--space", space, env={**env, "FASTEST": fastest}, code=1
-    )
+    done = run("tune", untuned, "--family", "aiter_moe", "--space", space, env={**env, "FASTEST": fastest}, code=1)
     assert "untuned.csv:3" in done.stderr and "unsupported" in done.stderr and "FAILED" not in done.stdout
 
     ours, theirs = rows(f"out/{MOE_TABLE}")
@@ -114,11 +106,7 @@ def test_tune_ranks_the_whole_call_and_keeps_other_rows(any_aiter):
     assert foreign.items() <= theirs.items()
     assert [t["status"] for t in rows("out/trials.csv") if t["ksplit"] == "2"] == ["ok"]
     is_forced = AiterTree(tree).forces_flydsl
-    assert (
-        ("AITER_FLYDSL_FORCE=0" in Path("out/env.sh").read_text())
-        == is_forced
-        == ("FLYDSL_FORCE" in done.stdout)
-    )
+    assert ("AITER_FLYDSL_FORCE=0" in Path("out/env.sh").read_text()) == is_forced == ("FLYDSL_FORCE" in done.stdout)
     assert len(rows(f"out/deploy/{MOE_TABLE}")) > 3
 
 
@@ -139,9 +127,5 @@ def test_only_stage_kernels_of_the_rows_block_m_are_paired(any_aiter):
     assert len(set(pairs)) == len(pairs)
     kernels = stage_kernels(family.tree)
     for values in map(dict, (candidate.params for candidate in pairs)):
-        assert (
-            kernels[values["kernelName1"]].block_m
-            == kernels[values["kernelName2"]].block_m
-            == values["block_m"]
-        )
+        assert kernels[values["kernelName1"]].block_m == kernels[values["kernelName2"]].block_m == values["block_m"]
         assert f"{values['block_m']}x" in values["kernelName1"]

@@ -3,19 +3,7 @@ from pathlib import Path
 import pytest
 
 from standins import AITER_TREE
-from support import (
-    ASM,
-    CK_PAIR,
-    FLYDSL_PAIR,
-    FP4,
-    GEMM_HEADER,
-    MOE_HEADER,
-    cli,
-    cli_json,
-    gemm_row,
-    moe_row,
-    write,
-)
+from support import ASM, CK_PAIR, FLYDSL_PAIR, FP4, GEMM_HEADER, MOE_HEADER, cli, cli_json, gemm_row, moe_row, write
 from test_sheets import CLEAN, SAVED
 from tuner.aiter.tree import AiterTree
 from tuner.tables.formats import FORMATS, GEMM
@@ -85,9 +73,7 @@ def test_fix_keeps_the_faster_duplicate_and_what_it_cannot_mend():
 
 
 def test_a_table_without_gfx_or_us_is_valid():
-    table = write(
-        "t.csv", "cu_num,M,N,K,kernelId,splitK,kernelName", f"256,8192,8192,8192,54,0,{ASM('256x256')}"
-    )
+    table = write("t.csv", "cu_num,M,N,K,kernelId,splitK,kernelName", f"256,8192,8192,8192,54,0,{ASM('256x256')}")
     assert [finding["level"] for finding in findings(table, code=0)] == ["warning"]
 
 

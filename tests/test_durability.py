@@ -56,10 +56,7 @@ def test_a_full_disk_leaves_the_old_tables_whole(keeps_state):
 
 def test_a_second_run_on_the_directory_is_refused():
     with held(Path("out")):
-        assert (
-            "another run is using this directory"
-            in run("tune", "--replay", recording("r.csv"), code=2).stderr
-        )
+        assert "another run is using this directory" in run("tune", "--replay", recording("r.csv"), code=2).stderr
 
 
 def test_state_from_other_conditions_is_not_reused():

@@ -18,7 +18,7 @@ from tuner.measure.moe_case import MoeCase
 from tuner.measure.settings import Settings
 from tuner.outcomes import status
 from tuner.runners.local import LocalRunner, Rig
-from tuner.runtime import misses, served
+from tuner.runtime import choices, misses
 from tuner.shapes import GemmShape, MoeShape
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -80,7 +80,7 @@ def test_first_calls_can_be_captured_and_never_tune_online(monkeypatch, tmp_path
     gemm.args[0].neg_(), ids.copy_(ids.roll(1, 0))
     graph.replay()
     assert not gemm.judge(product, [("triton",)]).fault and not moe.judge(mixed, [("triton", "triton")]).fault
-    assert not (tmp_path / "learnt").exists() and not served.choices
+    assert not (tmp_path / "learnt").exists() and not choices.choices
 
 
 @pytest.mark.skipif(not SOURCES or bool(torch.version.hip), reason="needs AITER_SRC and an NVIDIA GPU")

@@ -36,13 +36,7 @@ def test_regen_tunes_only_what_is_missing_or_stale():
     def stale():
         return json.loads(run("regen", "jobs/job.toml", "--check", "--json", env=TOY, code=1).stdout)["stale"]
 
-    write(
-        "jobs/job.toml",
-        'sources = ["shapes.csv"]',
-        'spaces = "toy.toml"',
-        'out = "../tuned/{gfx}"',
-        "trials = 3",
-    )
+    write("jobs/job.toml", 'sources = ["shapes.csv"]', 'spaces = "toy.toml"', 'out = "../tuned/{gfx}"', "trials = 3")
     write("jobs/shapes.csv", "M,N,K", "16,64,256")
     space, table = write("jobs/toy.toml", "[parameters]", "number = [1, 2]"), Path("tuned/cpu", GEMM_TABLE)
     assert stale() == {"16x64x256": "not tuned yet"} and not Path("tuned").exists()
@@ -164,7 +158,5 @@ def test_the_report_is_one_page_in_which_text_stays_text():
     cli("tune", "--replay", path, "--exhaustive")
     cli("report", "out")
     page = Path("out/report.html").read_text()
-    assert all(
-        words in page for words in ("Replayed", "64x4096x1024: 16 of 192", "&lt;script&gt;x", "<circle")
-    )
+    assert all(words in page for words in ("Replayed", "64x4096x1024: 16 of 192", "&lt;script&gt;x", "<circle"))
     assert not any(words in page for words in ("<script", "http", "src="))

@@ -31,9 +31,7 @@ def test_the_format_by_hand():
     values, scales = mxfp4.quantise(x * 4)
     assert scales.tolist() == [[129]]
     assert values[0, :4].tolist() == [0x87, 0x22, 0x64, 0xC6]
-    scale_of = {
-        rule: [int(mxfp4.quantise(x / 6 * m, rule)[1]) for m in (1.5, 1.625, 1.75)] for rule in mxfp4.RULES
-    }
+    scale_of = {rule: [int(mxfp4.quantise(x / 6 * m, rule)[1]) for m in (1.5, 1.625, 1.75)] for rule in mxfp4.RULES}
     assert scale_of == {"triton": [125, 125, 126], "hip_old": [126, 126, 126], "hip": [125, 126, 126]}
 
 
@@ -44,12 +42,7 @@ def test_shuffles_put_each_byte_where_aiters_layout_says(row, column):
     place = row // 16 * 16 * 160 + column // 16 * 256 + row % 16 * 16 + column % 16
     assert mxfp4.shuffle_weights(marked).flatten()[place] == 1
     place = (
-        row // 32 * 32 * 160
-        + column // 8 * 256
-        + column % 4 * 64
-        + row % 16 * 4
-        + column % 8 // 4 * 2
-        + row % 32 // 16
+        row // 32 * 32 * 160 + column // 8 * 256 + column % 4 * 64 + row % 16 * 4 + column % 8 // 4 * 2 + row % 32 // 16
     )
     assert mxfp4.shuffle_scales(marked, 0).flatten()[place] == 1
 
@@ -98,8 +91,7 @@ def test_the_moe_with_splits_padding_and_unused_slots(inter_dim, ksplit, tiles, 
 
 
 @pytest.mark.parametrize(
-    ("gfx", "warp", "instruction"),
-    [("gfx950", 64, "v_mfma_scale"), ("sm90", 32, "wgmma"), ("sm80", 32, "mma.sync")],
+    ("gfx", "warp", "instruction"), [("gfx950", 64, "v_mfma_scale"), ("sm90", 32, "wgmma"), ("sm80", 32, "mma.sync")]
 )
 def test_the_default_kernels_compile_to_matrix_instructions(gfx, warp, instruction):
     found = python(

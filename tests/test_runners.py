@@ -24,18 +24,8 @@ from tuner.tables.table import Key
 
 SHAPE = GemmShape(32, 64, 256)
 RIG = Rig(Settings(timeout_s=5), family_types=(Toy,))
-NO_GPU = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "HIP_VISIBLE_DEVICES": "",
-    "PYTHONPATH": standins.environment("")["PYTHONPATH"],
-}
-STATUSES = {
-    "good": "ok",
-    "partial": "wrong",
-    "raises": "unsupported",
-    "segfault": "crashed",
-    "hang": "timed_out",
-}
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "PYTHONPATH": standins.environment("")["PYTHONPATH"]}
+STATUSES = {"good": "ok", "partial": "wrong", "raises": "unsupported", "segfault": "crashed", "hang": "timed_out"}
 
 pytestmark = pytest.mark.xdist_group("runners")
 
@@ -60,10 +50,7 @@ class TestConformance:
                 lines = [f"cpu,1,32,64,256,toy,{kind},1,{word},100" for kind, word in STATUSES.items()]
                 header = "gfx,cu_num,M,N,K,family,kind,number,status,us"
                 path = write(
-                    tmp_path_factory.mktemp("replay") / "r.csv",
-                    header,
-                    *lines,
-                    "cpu,1,32,64,256,toy,slow,1,ok,1000",
+                    tmp_path_factory.mktemp("replay") / "r.csv", header, *lines, "cpu,1,32,64,256,toy,slow,1,ok,1000"
                 )
                 runner = ReplayRunner(path, 0.05)
             elif request.param == "ray":
@@ -88,10 +75,7 @@ class TestConformance:
         assert status(runner.audit(SHAPE, toy("partial", 1))) == "wrong"
 
     def test_a_race_answers_in_order_or_fails_whole(self, runner):
-        assert [round(time.us) for time in runner.race(SHAPE, [toy("slow", 1), toy("good", 1)])] == [
-            1000,
-            100,
-        ]
+        assert [round(time.us) for time in runner.race(SHAPE, [toy("slow", 1), toy("good", 1)])] == [1000, 100]
         assert status(runner.race(SHAPE, [toy("good", 1), toy("partial", 1)])) == "wrong"
 
     def test_it_works_again_after_a_cancel(self, runner):
@@ -102,11 +86,7 @@ class TestConformance:
         assert isinstance(runner.run(SHAPE, toy("good", 1)), Measured)
 
     def test_it_verifies_what_it_can_run(self, runner, tmp_path):
-        write(
-            tmp_path / GEMM_TABLE,
-            GEMM_HEADER,
-            gemm_row(32, 64, 256, toy("slow", 1)).replace("gfx950,256", "cpu,1"),
-        )
+        write(tmp_path / GEMM_TABLE, GEMM_HEADER, gemm_row(32, 64, 256, toy("slow", 1)).replace("gfx950,256", "cpu,1"))
         faults = [proof.fault for proof in runner.verify(tmp_path, [Key("cpu", 1, SHAPE)])]
         assert faults == ["slower than the default"] * (runner.mode == "live")
 
@@ -142,8 +122,7 @@ def test_gpus_that_differ_or_do_not_open_are_left_out_and_a_busy_one_is_named(tm
     with closing(LocalRunner(rig)) as runner:
         assert runner.devices == 2
     assert all(
-        words in caplog.text
-        for words in ("GPU 1 is left out", "GPU 2 is left out", "another process is using GPU 3")
+        words in caplog.text for words in ("GPU 1 is left out", "GPU 2 is left out", "another process is using GPU 3")
     )
 
 
@@ -161,9 +140,7 @@ def test_a_lost_nodes_trials_are_requeued_and_another_kind_of_node_is_left_out(t
             for name in ("paper", "paper", "other"):
                 monkeypatch.setenv("PAPER_NAME", name)
                 nodes.append(
-                    cluster.add_node(
-                        num_cpus=1, num_gpus=1, node_ip_address="127.0.0.1", include_dashboard=False
-                    )
+                    cluster.add_node(num_cpus=1, num_gpus=1, node_ip_address="127.0.0.1", include_dashboard=False)
                 )
             rig = paper_rig(tmp_path, seconds=0.2)
             with closing(RayRunner(cluster.address, rig)) as runner, ThreadPoolExecutor() as threads:
@@ -185,10 +162,7 @@ def test_a_private_ray_listens_on_loopback_and_starts_no_dashboard():
     with closing(RayRunner("local", paper_rig(os.path.curdir))):
         children = psutil.Process().children(recursive=True)
         listening = {
-            c.laddr.ip
-            for child in children
-            for c in child.net_connections()
-            if c.status == psutil.CONN_LISTEN
+            c.laddr.ip for child in children for c in child.net_connections() if c.status == psutil.CONN_LISTEN
         }
         assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
         assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
@@ -212,6 +186,4 @@ LocalRunner(Rig(family_types=[Toy], station=PaperGpus(Path({str(tmp_path)!r}), 3
         workers = psutil.Process(parent.pid).children()
         parent.kill()
     assert len(workers) == 3
-    wait_for(
-        lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers)
-    )
+    wait_for(lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers))

@@ -7,24 +7,14 @@ import sys
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 import standins
-from support import (
-    GEMM_HEADER,
-    GEMM_TABLE,
-    MOE_HEADER,
-    MOE_TABLE,
-    cli,
-    gemm_row,
-    moe_row,
-    python,
-    rows,
-    write,
-)
+from support import GEMM_HEADER, GEMM_TABLE, MOE_HEADER, MOE_TABLE, cli, gemm_row, moe_row, python, rows, write
 from tuner import runtime
 from tuner.kernels.derived import Derived
 from tuner.measure.data import Draw
@@ -32,18 +22,20 @@ from tuner.measure.device import detect_device
 from tuner.measure.gemm_case import GemmCase
 from tuner.measure.moe_case import MoeCase
 from tuner.measure.settings import Settings
-from tuner.runtime import misses, served
+from tuner.runtime import choices, misses
 from tuner.shapes import GemmShape, MoeShape
 
 DEVICE = detect_device()
 HERE = f"{DEVICE.gfx},{DEVICE.cu_num}"
-KERNEL = "triton_gemm/BLOCK_K=256/BLOCK_M={}/BLOCK_N=128/DOT_SCALED=0/FUSE_QUANT=1/SPLIT_K=2/num_stages=2/num_warps=4".format
+KERNEL = (
+    "triton_gemm/BLOCK_K=256/BLOCK_M={}/BLOCK_N=128/DOT_SCALED=0/FUSE_QUANT=1/SPLIT_K=2/num_stages=2/num_warps=4".format
+)
 
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     monkeypatch.setattr(misses, "policy", misses.Policy())
-    served.forget_choices()
+    choices.forget_choices()
 
 
 def case(m=20, seed=0):
@@ -52,17 +44,15 @@ def case(m=20, seed=0):
 
 def table(name, **kernels):
     return write(
-        name,
-        GEMM_HEADER,
-        *(gemm_row(m[1:], 64, 512, k).replace("gfx950,256", HERE) for m, k in kernels.items()),
+        name, GEMM_HEADER, *(gemm_row(m[1:], 64, 512, k).replace("gfx950,256", HERE) for m, k in kernels.items())
     )
 
 
 def kernel_for(m):
-    served.choices.clear()
+    choices.choices.clear()
     made = case(m)
     assert not made.judge(runtime.gemm(*made.args), [("triton",)]).fault
-    return str(next(iter(served.choices.values())).candidate)
+    return str(next(iter(choices.choices.values())).candidate)
 
 
 def test_gemm_follows_the_variable_with_aiters_padding():
@@ -76,11 +66,7 @@ def test_gemm_follows_the_variable_with_aiters_padding():
 
 def test_dispatch_overrides_the_table_but_not_a_closer_row_and_activate_replaces_it():
     table(f"a/{GEMM_TABLE}", m24=KERNEL(16), m32=KERNEL(32))
-    write(
-        "a/dispatch.csv",
-        "gfx,cu_num,M,N,K,kernel,table_kernel",
-        f"{HERE},32,64,512,{KERNEL(64)},{KERNEL(32)}",
-    )
+    write("a/dispatch.csv", "gfx,cu_num,M,N,K,kernel,table_kernel", f"{HERE},32,64,512,{KERNEL(64)},{KERNEL(32)}")
     runtime.activate("a")
     assert [kernel_for(m) for m in (20, 24)] == [KERNEL(64), KERNEL(16)]
     runtime.activate(table(f"b/{GEMM_TABLE}", m32=KERNEL(32)).parent)
@@ -94,10 +80,7 @@ def test_a_kernel_that_raises_warns_once_and_gives_way_to_the_default(kernel):
     runtime.activate(table(f"a/{GEMM_TABLE}", m32=kernel).parent)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        faults = [
-            made.judge(runtime.gemm(*made.args), [("triton",)]).fault
-            for made in (case(20), case(20), case(21))
-        ]
+        faults = [made.judge(runtime.gemm(*made.args), [("triton",)]).fault for made in (case(20), case(20), case(21))]
     assert faults == [""] * 3
     assert sum("the default runs instead" in str(warning.message) for warning in caught) == 1
 
@@ -150,13 +133,22 @@ def test_both_ops_compile_into_one_graph():
         mixed = runtime.fused_moe(x, w1, w2, weights, ids, w1_scale=w1_scale, w2_scale=w2_scale)
         return mixed, runtime.gemm(mixed, b, b_scale)
 
-    mixed, out = torch.compile(layer, fullgraph=True, backend="inductor" if hidden.is_cuda else "aot_eager")(
-        hidden
-    )
+    mixed, out = torch.compile(layer, fullgraph=True, backend="inductor" if hidden.is_cuda else "aot_eager")(hidden)
     assert not moe.judge(mixed, [("triton", "triton")]).fault
     assert torch.equal(out, layer(hidden)[1])
     with pytest.raises(ValueError, match="bias1 as given needs aiter"):
         runtime.fused_moe(hidden, w1, w2, weights, ids, w1_scale=w1_scale, w2_scale=w2_scale, bias1=hidden)
+
+
+def test_moe_types_may_be_named_as_aiter_names_them():
+    moe = MoeCase(MoeShape(3, 256, 64, 2, 1), Draw(0, False, DEVICE.kind), Settings())
+    hidden, w1, w2, w1_scale, w2_scale, weights, ids = moe.args
+    call = partial(runtime.fused_moe, hidden, w1, w2, weights, ids, w1_scale=w1_scale, w2_scale=w2_scale)
+    first, second = (call(activation="ActivationType.Silu", quant_type="QuantType.per_1x32") for _ in range(2))
+    assert torch.equal(first, second) and not moe.judge(first, [("triton", "triton")]).fault
+    for options in ({"activation": "ActivationType.Gelu"}, {"doweight_stage1": True}, {"expert_mask": ids}):
+        with pytest.raises(ValueError, match="as given needs aiter"):
+            call(**{"activation": "ActivationType.Silu", "quant_type": "QuantType.per_1x32", **options})
 
 
 def test_misses_are_appended_once_in_a_form_that_tune_reads():
@@ -171,15 +163,13 @@ def test_online_tuning_keeps_its_result_for_later_processes():
     script = """
         import torch
         from tuner import runtime
-        from tuner.runtime.served import choices
+        from tuner.runtime.choices import choices
         runtime.activate("learnt", online=600)
         runtime.gemm(torch.ones(20, 256).bfloat16(), torch.zeros(64, 128).byte(), torch.zeros(256, 8).byte())
         print(json.dumps([str(served.candidate) for served in choices.values()]))
     """
     env = standins.environment("toy", CUDA_VISIBLE_DEVICES="")
-    assert (
-        python(script, env) == python(script, {**env, "TOY_LOG": "binds.log"}) == ["toy/kind=good/number=3"]
-    )
+    assert python(script, env) == python(script, {**env, "TOY_LOG": "binds.log"}) == ["toy/kind=good/number=3"]
     assert [row["M"] for row in rows(f"learnt/{GEMM_TABLE}")] == ["32"]
     assert len(Path("binds.log").read_text().splitlines()) == 1
 
@@ -196,7 +186,5 @@ for rank in range(8):
         os.write(1, b"%d " % len(open(os.environ["AITER_CONFIG_GEMM_A4W4"]).readlines()))
         os._exit(0)
 """
-    printed = subprocess.check_output(
-        [sys.executable, "-c", script], env=standins.environment("", standins.AITER_TREE)
-    )
+    printed = subprocess.check_output([sys.executable, "-c", script], env=standins.environment("", standins.AITER_TREE))
     assert printed.split() == [b"2004"] * 8

@@ -41,8 +41,7 @@ SIZES = [(m, n) for m in (16, 64, 256) for n in (512, 2048, 8192)]
 
 def tried(out):
     return [
-        (t["M"], t["N"], t["BLOCK_M"], t["BLOCK_N"], t["SPLIT_K"], t["num_warps"])
-        for t in rows(f"{out}/trials.csv")
+        (t["M"], t["N"], t["BLOCK_M"], t["BLOCK_N"], t["SPLIT_K"], t["num_warps"]) for t in rows(f"{out}/trials.csv")
     ]
 
 
@@ -60,9 +59,7 @@ def efficiency(sizes, sampler, trials):
 
 
 def test_the_surrogate_learns_across_shapes_and_on_one():
-    assert (
-        efficiency(SIZES, SurrogateSampler(0, 64), 12) > 0.98 > 0.93 > efficiency(SIZES, RandomSampler(0), 12)
-    )
+    assert efficiency(SIZES, SurrogateSampler(0, 64), 12) > 0.98 > 0.93 > efficiency(SIZES, RandomSampler(0), 12)
     assert efficiency([(256, 2048)], SurrogateSampler(0, 64), 32) > 0.98
 
 
@@ -77,19 +74,7 @@ def test_a_batch_holds_no_candidate_twice():
 @pytest.mark.parametrize("sampler", ["surrogate", "tpe", "random"])
 def test_a_seed_fixes_the_distinct_candidates_of_a_replay(sampler):
     for out, seed in (("a", 1), ("b", 1), ("c", 2)):
-        cli(
-            "tune",
-            "--replay",
-            recording("r.csv"),
-            "--trials",
-            14,
-            "--sampler",
-            sampler,
-            "--seed",
-            seed,
-            "--out",
-            out,
-        )
+        cli("tune", "--replay", recording("r.csv"), "--trials", 14, "--sampler", sampler, "--seed", seed, "--out", out)
     assert tried("a") == tried("b") != tried("c")
     assert len(set(tried("a"))) == len(tried("a")) == 3 * 14
     assert json.loads(Path("a/manifest.json").read_text())["mode"] == "replayed"
@@ -103,10 +88,7 @@ def test_the_search_sees_only_what_it_asks_for():
     write(
         path,
         header,
-        *(
-            ",".join(c if (*c[2:4], *c[6:10]) in asked else [*c[:10], "ok", "1", "0", "0.1", "0.1"])
-            for c in cells
-        ),
+        *(",".join(c if (*c[2:4], *c[6:10]) in asked else [*c[:10], "ok", "1", "0", "0.1", "0.1"]) for c in cells),
     )
     cli("tune", "--replay", path, "--trials", 10, "--out", "b")
     assert tried("a") == tried("b")
@@ -119,8 +101,7 @@ def test_a_larger_budget_goes_on_from_a_smaller_one_and_optuna_opens_the_studies
     assert set(first) < set(tried("out"))
     storage = JournalStorage(JournalFileBackend("out/state/journal.log"))
     assert [
-        len(optuna.load_study(study_name=s.study_name, storage=storage).trials)
-        for s in storage.get_all_studies()
+        len(optuna.load_study(study_name=s.study_name, storage=storage).trials) for s in storage.get_all_studies()
     ] == [9] * 3
 
 
@@ -148,36 +129,22 @@ def test_aiters_gemm_profile_replays_and_its_shipped_rows_go_first():
     assert [(row["kernelName"], row["kernelId"], row["us"]) for row in rows(f"all/{GEMM_TABLE}")] == [
         (ASM("64x128"), "4", "7.0")
     ]
-    assert Counter(trial["status"] for trial in rows("all/trials.csv")) == {
-        "ok": 2,
-        "unsupported": 3,
-        "wrong": 1,
-    }
+    assert Counter(trial["status"] for trial in rows("all/trials.csv")) == {"ok": 2, "unsupported": 3, "wrong": 1}
     cli("tune", "--replay", path, "--trials", 1, "--aiter", AITER_TREE)
     assert [trial["kernelName"] for trial in rows("out/trials.csv")] == [ASM("64x128")]
 
 
 def test_aiters_moe_profile_pairs_stages_of_one_block_m():
-    stages = [
-        (1, 32, 10, "a", 0),
-        (1, 64, 5, "b", 0),
-        (2, 32, 4, "c", 1.5),
-        (2, 32, 1, "d", 99),
-        (2, 64, 20, "e", 0),
-    ]
+    stages = [(1, 32, 10, "a", 0), (1, 64, 5, "b", 0), (2, 32, 4, "c", 1.5), (2, 32, 1, "d", 99), (2, 64, 20, "e", 0)]
     lines = (f"stage{s},256,4,512,256,8,2,{FP4},{m},0,{us},{name},{err}%" for s, m, us, name, err in stages)
-    cli(
-        "tune", "--replay", write("p.csv", f"stage,cu_num,{MOE_KEY},block_m,ksplit,us,kernelName,err", *lines)
-    )
+    cli("tune", "--replay", write("p.csv", f"stage,cu_num,{MOE_KEY},block_m,ksplit,us,kernelName,err", *lines))
     (row,) = rows(f"out/{MOE_TABLE}")
     assert (row["gfx"], row["kernelName1"], row["kernelName2"], row["us"]) == ("gfx950", "a", "c", "14.0")
     assert len(rows("out/trials.csv")) == 3
 
 
 def test_a_row_without_gfx_that_is_as_fast_as_any_stays_byte_for_byte():
-    profile = write(
-        "p.csv", GEMM_HEADER, gemm_row(us=5.0), gemm_row(name=ASM("64x128"), us=4.9), gemm_row(64)
-    )
+    profile = write("p.csv", GEMM_HEADER, gemm_row(us=5.0), gemm_row(name=ASM("64x128"), us=4.9), gemm_row(64))
     old = [GEMM_HEADER.removeprefix("gfx,"), gemm_row(us="0.10").removeprefix("gfx950,")]
     table = write(f"out/{GEMM_TABLE}", *old)
     cli("tune", "32x4096x512", "--replay", profile)
@@ -218,9 +185,7 @@ def test_a_gain_counts_only_beyond_three_percent_and_beyond_the_noise():
 
 def test_kernel_names_are_parsed_into_fields_and_tiles():
     def pair(first):
-        return Candidate.of(
-            "moe", {"block_m": 32, "kernelName1": first, "kernelName2": "ck_gemm2_256x32x64x128_v1"}
-        )
+        return Candidate.of("moe", {"block_m": 32, "kernelName1": first, "kernelName2": "ck_gemm2_256x32x64x128_v1"})
 
     a, b = pair("fly_moe1_t32x128x256_w3_kb4_go"), pair("fly_moe1_t32x128x256_w2_kb4")
     assert tiles(a) == ((32, 128, 256, 4), (32, 64, 128, 1))

@@ -12,9 +12,7 @@ from tuner.shapes import GemmShape, MoeShape, logs
 from tuner.shapes.padding import fewest_rows, lookup_order, served_extremes
 from tuner.shapes.sources import read_sources, shipped_lists
 
-TYPES = (
-    "'torch.bfloat16', 'torch.float4_e2m1fn_x2', 'torch.float4_e2m1fn_x2', 'QuantType.per_1x32', True, False)"
-)
+TYPES = "'torch.bfloat16', 'torch.float4_e2m1fn_x2', 'torch.float4_e2m1fn_x2', 'QuantType.per_1x32', True, False)"
 OLD_KEY = f"(256, 8, 4096, 256, 65, 5, 'ActivationType.Silu', {TYPES}"
 NEW_KEY = f"('gfx950', 256, 64, 4096, 256, 65, 5, <ActivationType.Silu: 0>, {TYPES}"
 USED_KEY = NEW_KEY.replace(" 64,", " 256,")
@@ -23,7 +21,7 @@ LOG = [
     f"\x1b[1;36m(Worker_TP1 pid=7)\x1b[0;0m {miss(17, 1024, 512)}",
     f"(Worker_TP0 pid=6) {miss(30, 1024, 512)}",
     "[aiter] shape is M:200, N:512, K:256, not found tuned config in CKGEMM or asmGEMM, will use default config!",
-    "shape is M:64, N:96, K:256, found padded_M: 64, N:96, K:256 is tuned on cu_num = 256 in /x/a4w4.csv, kernel name is k",
+    "shape is M:64, N:96, K:256, found padded_M: 64, N:96, K:256 is tuned on cu_num = 256 in /x/a4w4.csv, kernel name",
     miss(5, 6, 7).replace("a4w4", "a8w8"),
     "shape is M:8, N:16, K:64 dtype='torch.bfloat16', not found tuned config in /x/bf16_tuned_gemm.csv, will use",
     f"[2026-01-01 10:00:00 TP3] [fused_moe] using 2stage default for {OLD_KEY} ",
@@ -130,16 +128,8 @@ def test_a_model_whose_layers_are_all_experts():
 
 
 def test_gpt_oss_is_padded_and_has_no_mxfp4_dense_layers():
-    config = {
-        "model_type": "gpt_oss",
-        "hidden_size": 2880,
-        "intermediate_size": 2880,
-        "num_local_experts": 128,
-    }
-    assert layers({**config, "experts_per_token": 4}) == (
-        set(),
-        {(3072, 3072, 128, 4, "ActivationType.Swiglu")},
-    )
+    config = {"model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 128}
+    assert layers({**config, "experts_per_token": 4}) == (set(), {(3072, 3072, 128, 4, "ActivationType.Swiglu")})
 
 
 def test_a_models_rows_serve_every_batch_size():
@@ -150,11 +140,7 @@ def test_a_models_rows_serve_every_batch_size():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [
-        (json.dumps(DENSE), "does not divide by --tp 7"),
-        ("{", "config.json:2: not JSON"),
-        ("{}", "no hidden_size"),
-    ],
+    [(json.dumps(DENSE), "does not divide by --tp 7"), ("{", "config.json:2: not JSON"), ("{}", "no hidden_size")],
 )
 def test_an_unusable_config_is_refused(text, message):
     assert message in cli("shapes", write("config.json", text), "--tp", 7, code=2).stderr
@@ -176,8 +162,7 @@ def test_an_unusable_shape_does_not_stop_the_others():
     result = cli("shapes", write("s.csv", "M,N,K", "4,64,100", "-1,64,256", "4,64,256"), code=1)
     assert result.stdout.split() == ["4x64x256"]
     assert (
-        "s.csv:2: 4x64x100: K = 100 is not a multiple of 64" in result.stderr
-        and "s.csv:3: M must be" in result.stderr
+        "s.csv:2: 4x64x100: K = 100 is not a multiple of 64" in result.stderr and "s.csv:3: M must be" in result.stderr
     )
 
 

@@ -12,9 +12,7 @@ FAMILIES = families_on(Machine(Device("sm90", 132)))
 
 
 def test_a_users_space_replaces_only_what_it_lists_and_the_device_section_wins():
-    path = write(
-        "triton_gemm.toml", "[parameters]", "BLOCK_M = 16", "SPLIT_K = [1]", "[sm90]", "SPLIT_K = [7]"
-    )
+    path = write("triton_gemm.toml", "[parameters]", "BLOCK_M = 16", "SPLIT_K = [1]", "[sm90]", "SPLIT_K = [7]")
     space = load_spaces(FAMILIES, [path])["triton_gemm"]
     assert (space["BLOCK_M"], space["SPLIT_K"], space["FUSE_QUANT"]) == ([16], [7], [0, 1])
 

@@ -42,24 +42,16 @@ def test_where_tables_share_a_key_the_earlier_wins_and_no_source_changes():
 
 
 def test_moe_tables_with_different_headers_merge_into_whole_rows():
-    tagged = write(
-        "a.csv", f"{MOE_HEADER},_tag,xbf16", f"{moe_row(16)},,1", f"{moe_row(16)},flydsl_fallback,0"
-    )
+    tagged = write("a.csv", f"{MOE_HEADER},_tag,xbf16", f"{moe_row(16)},,1", f"{moe_row(16)},flydsl_fallback,0")
     bare = write("b.csv", MOE_HEADER.removeprefix("gfx,"), moe_row(32, types=FP8).removeprefix("gfx950,"))
     cli("merge", tagged, bare, "--out", "merged.csv")
     merged = [(row["gfx"], row["token"], row["_tag"], row["xbf16"]) for row in rows("merged.csv")]
-    assert merged == [
-        ("gfx950", "16", "", "1"),
-        ("gfx950", "16", "flydsl_fallback", "0"),
-        ("gfx950", "32", "", "0"),
-    ]
+    assert merged == [("gfx950", "16", "", "1"), ("gfx950", "16", "flydsl_fallback", "0"), ("gfx950", "32", "", "0")]
 
 
 def test_diff_reports_rows_and_not_spelling():
     before = write("a.csv", GEMM_HEADER, gemm_row(16), gemm_row(32), gemm_row(64))
-    after = write(
-        "b.csv", GEMM_HEADER.upper(), gemm_row(128), gemm_row(64, us="5"), gemm_row(32, name="a|`<b>@me")
-    )
+    after = write("b.csv", GEMM_HEADER.upper(), gemm_row(128), gemm_row(64, us="5"), gemm_row(32, name="a|`<b>@me"))
     found = cli_json("diff", before, after)
     assert {kind: [change["key"]["M"] for change in changes] for kind, changes in found.items()} == {
         "added": ["128"],
@@ -104,9 +96,7 @@ def test_commands_that_need_no_gpu_import_no_torch(args):
     write("t.csv", MOE_HEADER, moe_row(types=FP4))
     write("job.toml", 'out = "o"', 'device = "gfx950"')
     recording("r.csv")
-    script = (
-        "import atexit, sys; from tuner.cli import main; atexit.register(lambda: print(*sys.modules)); main()"
-    )
+    script = "import atexit, sys; from tuner.cli import main; atexit.register(lambda: print(*sys.modules)); main()"
     done = subprocess.run([sys.executable, "-c", script, *args.split()], capture_output=True, text=True)
     imported = set(done.stdout.splitlines()[-1].split())
     assert done.returncode == ("regen" in args), done.stderr

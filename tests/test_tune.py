@@ -15,9 +15,7 @@ TOY = standins.environment("toy")
 
 
 def space(*kinds, numbers=(1,)):
-    return "--space", write(
-        "toy.toml", "[parameters]", f"kind = {json.dumps(kinds)}", f"number = {list(numbers)}"
-    )
+    return "--space", write("toy.toml", "[parameters]", f"kind = {json.dumps(kinds)}", f"number = {list(numbers)}")
 
 
 def toy_row(m, candidate):
@@ -43,10 +41,11 @@ def test_our_kernels_are_tuned_verified_and_then_served(tmp_path):
         f"""
         import sys, torch
         from tuner import runtime
-        from tuner.runtime.served import choices
+        from tuner.runtime.choices import choices
         runtime.activate({str(out)!r})
         runtime.gemm(torch.ones(3, 256).bfloat16(), torch.zeros(64, 128).byte(), torch.zeros(256, 8).byte())
-        print(json.dumps([[str(s.candidate) for s in choices.values()], "optuna" in sys.modules, "typer" in sys.modules]))
+        ran = [str(served.candidate) for served in choices.values()]
+        print(json.dumps([ran, "optuna" in sys.modules, "typer" in sys.modules]))
         """
     )
     assert served == [[gemm["kernelName"]], False, False]
@@ -71,9 +70,7 @@ def test_fast_but_faulty_kernels_never_win_and_are_not_retried():
 
 
 def test_when_every_candidate_is_wrong_the_set_up_is_suspect_and_nothing_is_emitted():
-    done = run(
-        "tune", "32x64x256", *space("other_rounding"), env={**TOY, "TOY_DEFAULT": "other_rounding"}, code=1
-    )
+    done = run("tune", "32x64x256", *space("other_rounding"), env={**TOY, "TOY_DEFAULT": "other_rounding"}, code=1)
     assert "the reference or the set-up is suspect" in done.stdout
     assert not Path("out", GEMM_TABLE).exists()
 
@@ -82,8 +79,7 @@ def test_unusable_shapes_are_named_and_the_others_tuned():
     shapes = write("s.csv", "M,N,K", "4,64,100", "0,64,256", "65536,65536,65536", "4,64,256")
     done = run("tune", shapes, env=TOY, code=1)
     assert all(
-        words in done.stderr
-        for words in ("s.csv:2: 4x64x100: K = 100", "s.csv:3: M must", "s.csv:4", "too large")
+        words in done.stderr for words in ("s.csv:2: 4x64x100: K = 100", "s.csv:3: M must", "s.csv:4", "too large")
     )
     assert [row["M"] for row in rows(f"out/{GEMM_TABLE}")] == ["4"]
 
@@ -92,21 +88,7 @@ def test_aiters_flags_update_a_table_in_place():
     close, slow = toy_row(8, toy("good", 100)), toy_row(16, toy("slow", 1))
     table = write("tuned.csv", GEMM_HEADER, close, slow, gemm_row())
     untuned = write("untuned.csv", "M,N,K", "8,64,256", "16,64,256", "32,64,256")
-    flags = (
-        "-i",
-        untuned,
-        "-o",
-        table,
-        "-o2",
-        "profile.csv",
-        "--mp",
-        1,
-        "-k",
-        "--errRatio",
-        0.1,
-        "--warmup",
-        2,
-    )
+    flags = ("-i", untuned, "-o", table, "-o2", "profile.csv", "--mp", 1, "-k", "--errRatio", 0.1, "--warmup", 2)
     flags += ("--iters", 5, "--timeout", 30, *space("good", numbers=[200]))
     run("tune", *flags, env=TOY)
     assert {trial["M"] for trial in rows("profile.csv")} == {"32"}
@@ -118,19 +100,10 @@ def test_aiters_flags_update_a_table_in_place():
 
 
 def test_verify_fails_rows_that_are_ignored_wrong_or_slow():
-    kernels = {
-        8: toy("good", 1),
-        16: "gone/x=1",
-        32: toy("partial", 1),
-        64: toy("slow", 1),
-        128: toy("raises", 1),
-    }
-    write(
-        f"out/{GEMM_TABLE}", GEMM_HEADER, *(toy_row(m, kernel) for m, kernel in kernels.items()), gemm_row()
-    )
+    kernels = {8: toy("good", 1), 16: "gone/x=1", 32: toy("partial", 1), 64: toy("slow", 1), 128: toy("raises", 1)}
+    write(f"out/{GEMM_TABLE}", GEMM_HEADER, *(toy_row(m, kernel) for m, kernel in kernels.items()), gemm_row())
     faults = [
-        proof["fault"].split(":")[0]
-        for proof in json.loads(run("verify", "out", "--json", env=TOY, code=1).stdout)
+        proof["fault"].split(":")[0] for proof in json.loads(run("verify", "out", "--json", env=TOY, code=1).stdout)
     ]
     assert faults == ["", "ignored", "wrong", "slower than the default", "ignored"]
 

@@ -80,9 +80,7 @@ def _find_header(path: Path, text: str, known: Collection[str]) -> tuple[int, st
             if count > best[0]:
                 best = (count, number, separator)
     if not best[0]:
-        cause = (
-            "no header row with aiter's column names, such as M,N,K" if text.strip() else "the file is empty"
-        )
+        cause = "no header row with aiter's column names, such as M,N,K" if text.strip() else "the file is empty"
         raise InputError(f"{path}:1: {cause}")
     return best[1:]
 

@@ -1,5 +1,6 @@
 """Lets aiter's own Python run without ROCm: only the device query and the native calls are replaced."""
 
+import ast
 import inspect
 import os
 import re
@@ -10,10 +11,7 @@ from types import SimpleNamespace
 
 from standins import after_import
 
-_TOOLS = {
-    "rocminfo": "Agent 1\n  Name: gfx950\n  Device Type: GPU\n  Compute Unit: 256",
-    "hipconfig": "7.1.0",
-}
+_TOOLS = {"rocminfo": "Agent 1\n  Name: gfx950\n  Device Type: GPU\n  Compute Unit: 256", "hipconfig": "7.1.0"}
 
 
 def prepare(source, work):
@@ -27,17 +25,13 @@ def prepare(source, work):
         (work / "bin" / name).chmod(0o755)
     paths = {"ROCM_HOME": work, "AITER_JIT_DIR": work / "jit", "AITER_ROOT_DIR": work / "home"}
     variables = {name: str(path) for name, path in paths.items()}
-    return work / "tree", {
-        **variables,
-        "PATH": f"{work / 'bin'}:{os.environ['PATH']}",
-        "AITER_LOG_LEVEL": "ERROR",
-    }
+    return work / "tree", {**variables, "PATH": f"{work / 'bin'}:{os.environ['PATH']}", "AITER_LOG_LEVEL": "ERROR"}
 
 
 def install():
     os.environ["TRITON_INTERPRET"] = "1"
     after_import("triton", _give_triton_a_target)
-    after_import("triton.runtime.interpreter", _let_the_interpreter_loop)
+    after_import("triton.runtime.interpreter", _complete_the_interpreter)
     after_import("torch", _accept_old_schemas)
     after_import("aiter.jit.core", _replace_natives)
     after_import("aiter.fused_moe", _compute_moe)
@@ -47,27 +41,32 @@ def _give_triton_a_target(triton):
     from triton.backends.compiler import GPUTarget
 
     target = GPUTarget("hip", "gfx950", 64)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_benchmarker=lambda: None)
-    )
+    triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target, get_benchmarker=lambda: None))
 
 
-def _let_the_interpreter_loop(interpreter):
-    """With a recent NumPy, Triton 3.6 cannot turn a scalar tensor into a loop bound, as aiter's quantiser needs."""
+def _complete_the_interpreter(interpreter):
+    """What aiter's quantiser needs and Triton 3.6 lacks here: a tensor as a loop bound, `x.floor()` and `not mask`."""
     patch = interpreter._patch_lang_tensor
 
     def patch_further(tensor, scope):
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+        scope.set_attr(tensor, "floor", lambda self: interpreter.tl.floor(self))
 
     interpreter._patch_lang_tensor = patch_further
+    interpreter.ASTTransformer.visit_Module = lambda self, node: self.generic_visit(_NotOfEach().visit(node))
+
+
+class _NotOfEach(ast.NodeTransformer):
+    def visit_UnaryOp(self, node):
+        self.generic_visit(node)
+        negate = ast.parse("lambda x: ~x if getattr(x, 'shape', ()) else not x", mode="eval").body
+        return ast.Call(negate, [node.operand], []) if isinstance(node.op, ast.Not) else node
 
 
 def _accept_old_schemas(torch):
     define = torch.library.Library.define
-    torch.library.Library.define = lambda self, schema, *a, **k: define(
-        self, schema.removeprefix("aiter::"), *a, **k
-    )
+    torch.library.Library.define = lambda self, schema, *a, **k: define(self, schema.removeprefix("aiter::"), *a, **k)
 
 
 class _Member:
@@ -113,8 +112,7 @@ def _replace_natives(core):
         """Older releases compile the table's choice into the module, which we take to be freshly built."""
         table = sys.modules["aiter.ops.gemm_op_a4w4"].get_GEMM_config
         return (
-            given.get("kernelName")
-            or table(len(given["XQ"]), len(given["WQ"]), 2 * given["WQ"].shape[1])["kernelName"]
+            given.get("kernelName") or table(len(given["XQ"]), len(given["WQ"]), 2 * given["WQ"].shape[1])["kernelName"]
         )
 
     def call(name, given):

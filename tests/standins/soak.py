@@ -38,23 +38,17 @@ def stored(out):
 def soak(work, shapes, trials, kills, seed=0):
     """The budget grows in four steps, so that some kills fall while tables exist and are being replaced."""
     rng, out, log = random.Random(seed), work / "out", work / "binds.log"
-    space = write(
-        work / "toy.toml", "[parameters]", 'kind = "mixed"', f"number = {list(range(1, 2 * trials))}"
-    )
+    space = write(work / "toy.toml", "[parameters]", 'kind = "mixed"', f"number = {list(range(1, 2 * trials))}")
     names = [f"{16 * (number + 1)}x64x256" for number in range(shapes)]
     steps = [trials * step // 4 for step in (1, 2, 3, 4)][-max(kills // 4, 2) :]
     # Kills come once a random number of trials is stored, or as a step's tables are about to be written.
-    moments = sorted(
-        [*rng.sample(range(1, shapes * trials), kills - len(steps) + 1), *(shapes * s for s in steps[1:])]
-    )
+    moments = sorted([*rng.sample(range(1, shapes * trials), kills - len(steps) + 1), *(shapes * s for s in steps[1:])])
     found, finished = Findings(Counter()), set()
     for budget in steps:
         while True:
             args = command("tune", *names, "--space", space, "--trials", budget, "--timeout", 3, "--out", out)
             env = standins.environment("toy", TOY_LOG=str(log))
-            with subprocess.Popen(
-                args, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-            ) as tuner:
+            with subprocess.Popen(args, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as tuner:
                 while tuner.poll() is None:
                     _read_table(out, shapes, found)
                     if moments and len(stored(out)) >= moments[0]:

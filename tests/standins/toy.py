@@ -33,9 +33,7 @@ class Toy(Family):
     parameters = ("kind", "number")
 
     def candidates(self, shape, space):
-        return [
-            toy(*values) for values in product(space.get("kind", ["good"]), space.get("number", [1, 2, 3]))
-        ]
+        return [toy(*values) for values in product(space.get("kind", ["good"]), space.get("number", [1, 2, 3]))]
 
     def default(self, shape):
         return toy(os.environ.get("TOY_DEFAULT", "good"))

@@ -117,10 +117,6 @@ def _mxmoe(tree: AiterTree) -> Iterator[StageKernel]:
         name = f"flydsl_mxmoe_g1_a4w4_{block_m}x256x256{'_f16in' * inline_quant}{'_nt' * non_temporal}"
         yield StageKernel(name, 1, "flydsl_mxmoe", block_m, 128, 256, requantises=True)
     for block_m, non_temporal, epilogue in second:
-        endings = {
-            "atomic": "_atomic" + "_nt" * non_temporal,
-            "nonatomic": "",
-            "nonatomic_cshuffle": "_cshuffle",
-        }
+        endings = {"atomic": "_atomic" + "_nt" * non_temporal, "nonatomic": "", "nonatomic_cshuffle": "_cshuffle"}
         name = f"flydsl_mxmoe_g2_a4w4_{block_m}x256x256{endings.get(epilogue, '_f4out')}"
         yield StageKernel(name, 2, "flydsl_mxmoe", block_m, 256, 256, is_lossy=epilogue not in endings)

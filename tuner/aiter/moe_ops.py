@@ -88,33 +88,17 @@ class Launched:
 def launched(shape: MoeShape) -> Launched:
     """What aiter would run now. Its log is no guide: it prints a row even when it then replaces it."""
     fp4 = torch.float4_e2m1fn_x2
-    chosen = _moe.get_2stage_cfgs(
-        *(_moe.get_padded_M(shape.token), shape.model_dim, shape.inter_dim, shape.expert, shape.topk),
-        *(
-            torch.bfloat16,
-            fp4,
-            fp4,
-            aiter.QuantType.per_1x32,
-            True,
-            aiter.ActivationType.Silu,
-            False,
-            0,
-            0,
-            True,
-        ),
-    )
-    return Launched(
-        int(chosen.block_m), int(chosen.ksplit), _kernel_name(chosen.stage1), _kernel_name(chosen.stage2)
-    )
+    sizes = (_moe.get_padded_M(shape.token), shape.model_dim, shape.inter_dim, shape.expert, shape.topk)
+    kind = (torch.bfloat16, fp4, fp4, aiter.QuantType.per_1x32, True, aiter.ActivationType.Silu, False)
+    chosen = _moe.get_2stage_cfgs(*sizes, *kind, 0, 0, True)  # no padding, and shuffled weights
+    return Launched(int(chosen.block_m), int(chosen.ksplit), _kernel_name(chosen.stage1), _kernel_name(chosen.stage2))
 
 
 def _kernel_name(stage: Callable[..., Any] | None) -> str:
     function = getattr(getattr(stage, "func", stage), "__name__", "")
     if function.startswith(CKTILE):
         return CKTILE
-    names = [
-        str(value) for key, value in getattr(stage, "keywords", {}).items() if key.startswith("kernelName")
-    ]
+    names = [str(value) for key, value in getattr(stage, "keywords", {}).items() if key.startswith("kernelName")]
     name = names[0] if names else ""
     # Without FlyDSL, aiter hands a FlyDSL name to CK, which ignores it.
     ignored = name.startswith("flydsl_") and not any(word in function for word in ("flydsl", "mxfp4"))

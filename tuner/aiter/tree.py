@@ -113,9 +113,7 @@ class AiterTree:
 
     def shipped(self, fmt: Format) -> Table:
         """aiter's own rows."""
-        return Table(
-            fmt, tuple(row for path in self.table_paths(fmt) for row in read_table(path, fmt).rows)
-        ).fastest()
+        return Table(fmt, tuple(row for path in self.table_paths(fmt) for row in read_table(path, fmt).rows)).fastest()
 
 
 def merge_over_shipped(tables: list[Table], tree: AiterTree | None) -> Merged:

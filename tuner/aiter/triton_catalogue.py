@@ -58,9 +58,7 @@ class TritonOp:
 
     def _default_file(self, tree: AiterTree) -> str:
         nested = f"gfx950/triton/gemm/{self.config_name.lower().replace('-', '_')}/DEFAULT.json"
-        return (
-            nested if tree.path(f"{CONFIGS}/{nested}").is_file() else f"gemm/gfx950-{self.config_name}.json"
-        )
+        return nested if tree.path(f"{CONFIGS}/{nested}").is_file() else f"gemm/gfx950-{self.config_name}.json"
 
     def installed_config(self, tree: AiterTree, shape: GemmShape) -> Config | None:
         """What aiter uses when it is given no configuration."""
@@ -88,11 +86,7 @@ class TritonOp:
         configs, below = {}, 0
         for bound in (*self._bounds, None):
             inside = [m for m in tuned if m > below and (bound is None or m <= bound)]
-            config = (
-                tuned[max(inside)]
-                if inside
-                else self.installed_config(tree, GemmShape(bound or 2 * below, n, k))
-            )
+            config = tuned[max(inside)] if inside else self.installed_config(tree, GemmShape(bound or 2 * below, n, k))
             config = config or tuned[max(tuned)]
             configs[f"M_LEQ_{bound}" if bound else "any"] = self.fitted(config, bound or 2 * below)
             below = bound or below

@@ -44,6 +44,4 @@ def _import(op: TritonOp, device: Device) -> Any:
         vars(import_module("aiter.ops.triton.utils._triton.arch_info"))["_CACHED_ARCH"] = "gfx950"
     function = getattr(import_module(f"{WRAPPERS.replace('/', '.')}.{op.module}"), op.function)
     # Older releases would load a kernel compiled ahead of time, whatever the configuration.
-    return (
-        partial(function, use_aot=False) if "use_aot" in inspect.signature(function).parameters else function
-    )
+    return partial(function, use_aot=False) if "use_aot" in inspect.signature(function).parameters else function

@@ -32,9 +32,7 @@ def collision_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding
             and not tree.reads_gfx(fmt)
             and (first := by_loader.setdefault(row.key._replace(gfx=""), row)) is not row
         ):
-            yield Finding(
-                row.origin, f"this aiter ignores gfx, so the row is a duplicate of {first.origin}", _MERGE
-            )
+            yield Finding(row.origin, f"this aiter ignores gfx, so the row is a duplicate of {first.origin}", _MERGE)
         elif ignores_activation and isinstance(shape := row.key.shape, MoeShape):
             first = by_shape.setdefault(row.key._replace(shape=replace(shape, act_type="")), row)
             if first is not row:
@@ -62,17 +60,12 @@ def _listed(fmt: Format, paths: Sequence[Path], tree: AiterTree | None) -> Itera
     merged = merge_tables(list(tables.values()))
     if len(paths) > 1:
         if overlaps := merged.overlaps:
-            cause = f"{len(overlaps)} keys are repeated, as at {overlaps[0].kept.origin} and {overlaps[0].dropped.origin}"
-            yield Finding(
-                name, f"{cause}, so aiter rewrites these files without the slower rows, and raises", _MERGE
-            )
+            kept, dropped = overlaps[0].kept, overlaps[0].dropped
+            cause = f"{len(overlaps)} keys are repeated, as at {kept.origin} and {dropped.origin}"
+            yield Finding(name, f"{cause}, so aiter rewrites these files without the slower rows, and raises", _MERGE)
         if len({frozenset(read_sheet(path, KNOWN_COLUMNS).columns) for path in tables}) > 1:
-            yield Finding(
-                name, "the files' columns differ, so most aiter releases raise or drop rows", _MERGE, False
-            )
+            yield Finding(name, "the files' columns differ, so most aiter releases raise or drop rows", _MERGE, False)
     if tree and (lost := tree.shipped(fmt).by_key.keys() - merged.table.by_key.keys()):
-        kept = merge_tables([merged.table, tree.shipped(fmt)], tree.reads_gfx(fmt)).table.by_key.keys()
-        if lost := lost & kept:
-            yield Finding(
-                name, f"it hides {len(lost)} of aiter's own rows, those of model_configs too", _MERGE, False
-            )
+        usable = merge_tables([merged.table, tree.shipped(fmt)], tree.reads_gfx(fmt)).table.by_key.keys()
+        if lost := lost & usable:
+            yield Finding(name, f"it hides {len(lost)} of aiter's own rows, those of model_configs too", _MERGE, False)

@@ -16,13 +16,7 @@ class Finding:
     def described(self) -> dict[str, object]:
         file, _, line = self.origin.rpartition(":")
         place = {"file": file, "line": int(line)} if file else {"variable": self.origin}
-        return {
-            **place,
-            "level": self.level,
-            "cause": self.cause,
-            "remedy": self.remedy,
-            "fixable": self.is_fixable,
-        }
+        return {**place, "level": self.level, "cause": self.cause, "remedy": self.remedy, "fixable": self.is_fixable}
 
     def __str__(self) -> str:
         return f"{self.origin}: {self.level}: {self.cause}; {self.remedy}{' (--fix does)' * self.is_fixable}"

@@ -28,19 +28,14 @@ def gemm_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     if not name or row.key.gfx != "gfx950":
         return
     kernel = _kernel(name, tree)
+    split_step = kernel.tile_k if kernel and split and not is_asm(name) else 1
     has_catalogue = tree and (asm_kernels if is_asm(name) else ck_kernels)(tree)
     if (has_catalogue and not kernel) or not (is_asm(name) or name.startswith("a4w4_")):
         yield Finding(row.origin, f"aiter has no kernel {name} for shuffled weights", RETUNE)
     elif ignores_split(row, tree):
-        yield Finding(
-            row.origin, f"{name} ignores splitK = {split}", "write 0", is_error=False, is_fixable=True
-        )
-    elif not 0 <= split <= 16 or shape.k % (
-        2**split * (kernel.tile_k if kernel and split and not is_asm(name) else 1)
-    ):
-        yield Finding(
-            row.origin, f"K = {shape.k} does not divide into 2^{split} splits, so aiter raises", RETUNE
-        )
+        yield Finding(row.origin, f"{name} ignores splitK = {split}", "write 0", is_error=False, is_fixable=True)
+    elif not 0 <= split <= 16 or shape.k % (2**split * split_step):
+        yield Finding(row.origin, f"K = {shape.k} does not divide into 2^{split} splits, so aiter raises", RETUNE)
     if fault := shape.fault():
         yield Finding(row.origin, fault, "delete the row", is_error=False)
     elif is_asm(name) and shape.k % 256:
@@ -52,16 +47,11 @@ def gemm_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     if tree and kernel and not is_asm(name):
         if not tree.ck_gemm_by_name and row.cells.get("kernelId") != str(kernel.id):
             yield Finding(
-                row.origin,
-                "this aiter builds CK rows from kernelId, which names another kernel",
-                f"write {kernel.id}",
+                row.origin, "this aiter builds CK rows from kernelId, which names another kernel", f"write {kernel.id}"
             )
         if otherwise := unbuilt_effect(row, tree):
             yield Finding(
-                row.origin,
-                f"until it is rebuilt, aiter {otherwise}",
-                "start once with AITER_REBUILD=1",
-                False,
+                row.origin, f"until it is rebuilt, aiter {otherwise}", "start once with AITER_REBUILD=1", False
             )
 
 

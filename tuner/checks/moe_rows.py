@@ -32,11 +32,7 @@ def unreachable_findings(table: Table, tree: AiterTree | None) -> Iterator[Findi
 def moe_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     shape, cells = row.key.shape, row.cells
     assert isinstance(shape, MoeShape)
-    if (
-        cells.get("_tag")
-        and not row.key.fallback
-        and not (tree and tree.mentions(MOE_OP, r'!= "flydsl_fallback"'))
-    ):
+    if cells.get("_tag") and not row.key.fallback and not (tree and tree.mentions(MOE_OP, r'!= "flydsl_fallback"')):
         yield Finding(
             row.origin, f"older aiter releases hide a row with _tag = {cells['_tag']}", "clear it", bool(tree)
         )
@@ -50,21 +46,15 @@ def moe_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     names = {stage: cells[f"kernelName{stage}"] for stage in (1, 2)}
     if ksplit > 1 and not any(name.startswith("flydsl_") for name in names.values()):
         if shape.model_dim % (256 * ksplit):
-            yield Finding(
-                row.origin, f"model_dim is not a multiple of 256 x ksplit = {256 * ksplit}", RETUNE, False
-            )
+            yield Finding(row.origin, f"model_dim is not a multiple of 256 x ksplit = {256 * ksplit}", RETUNE, False)
         if not all(names.values()):
-            yield Finding(
-                row.origin, "most aiter releases raise on a blank kernel name", "write cktile", False
-            )
+            yield Finding(row.origin, "most aiter releases raise on a blank kernel name", "write cktile", False)
         return
     for stage, name in names.items():
         yield from _stage_findings(row, shape, stage, name, tree)
 
 
-def _stage_findings(
-    row: Row, shape: MoeShape, stage: int, name: str, tree: AiterTree | None
-) -> Iterator[Finding]:
+def _stage_findings(row: Row, shape: MoeShape, stage: int, name: str, tree: AiterTree | None) -> Iterator[Finding]:
     if not name:
         yield Finding(row.origin, f"kernelName{stage} is blank, on which aiter raises", RETUNE)
         return
@@ -80,6 +70,4 @@ def _stage_findings(
     elif kernel and kernel.stage != stage:
         yield Finding(row.origin, f"{name} is a kernel of stage {kernel.stage}, not {stage}", RETUNE)
     elif kernel and not kernel.fits(shape.model_dim, shape.inter_dim):
-        yield Finding(
-            row.origin, f"the tiles of {name} do not divide this shape", "run verify", is_error=False
-        )
+        yield Finding(row.origin, f"the tiles of {name} do not divide this shape", "run verify", is_error=False)

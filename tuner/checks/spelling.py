@@ -13,17 +13,7 @@ from tuner.tables.formats import Format
 from tuner.tables.table import KNOWN_COLUMNS, Row
 
 _INTEGER = re.compile(r"\s*[-+]?\d+\s*")
-_TEXT = (
-    "gfx",
-    "act_type",
-    "dtype",
-    "q_dtype_a",
-    "q_dtype_w",
-    "q_type",
-    "kernelName",
-    "kernelName1",
-    "kernelName2",
-)
+_TEXT = ("gfx", "act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type", "kernelName", "kernelName1", "kernelName2")
 _PASSED_TO_KERNELS = ("splitK", "block_m", "ksplit")
 
 _fixable = partial(Finding, is_fixable=True)
@@ -38,9 +28,7 @@ def spelling_findings(sheet: Sheet, fmt: Format, rows: dict[int, Row]) -> Iterat
     reader, origin = csv.reader(lines, delimiter=sheet.separator), f"{sheet.path}:{sheet.header_line}"
     header = next(reader)
     if sheet.separator != ",":
-        yield _fixable(
-            origin, f"cells are separated by {sheet.separator!r}, and aiter reads only commas", "use commas"
-        )
+        yield _fixable(origin, f"cells are separated by {sheet.separator!r}, and aiter reads only commas", "use commas")
     spelling = {name.lower(): name for name in KNOWN_COLUMNS}
     columns = [spelling.get(name.strip(' \t"').lower(), name) for name in header]
     for found, wanted in zip(header, columns, strict=True):
@@ -56,9 +44,7 @@ def spelling_findings(sheet: Sheet, fmt: Format, rows: dict[int, Row]) -> Iterat
             yield _fixable(origin, cause, "delete it")
         elif line in rows:
             if len(values) > len(header):
-                yield _fixable(
-                    origin, "a trailing separator shifts the columns, and no row is found", "delete it"
-                )
+                yield _fixable(origin, "a trailing separator shifts the columns, and no row is found", "delete it")
             cells = dict.fromkeys(columns, "") | dict(zip(columns, values, strict=False))
             yield from _cell_findings(cells, fmt, rows[line])
 
@@ -82,10 +68,6 @@ def _cell_findings(cells: dict[str, str], fmt: Format, row: Row) -> Iterator[Fin
             cause = f"{column} is {text!r}, which makes the whole column floats, and aiter then fails on other rows too"
             yield _fixable(row.origin, cause, remedy)
         elif column == "run_1stage" and is_blank:
-            yield _fixable(
-                row.origin, "aiter takes a blank run_1stage for true, and runs its one-stage kernel", remedy
-            )
+            yield _fixable(row.origin, "aiter takes a blank run_1stage for true, and runs its one-stage kernel", remedy)
         elif column == "kernelId" or (is_blank and is_one_stage):
-            yield _fixable(
-                row.origin, f"{column} is {text!r}, not a whole number", remedy, column != "kernelId"
-            )
+            yield _fixable(row.origin, f"{column} is {text!r}, not a whole number", remedy, column != "kernelId")

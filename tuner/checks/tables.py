@@ -19,9 +19,7 @@ from tuner.tables.table import KNOWN_COLUMNS, Row, Table, format_of, parse_row
 def check_table(path: Path, tree: AiterTree | None) -> tuple[list[Finding], int]:
     """The findings in order of line, and how many rows there are."""
     if path.is_file() and not path.stat().st_size:
-        return [
-            Finding(f"{path}:1", "aiter raises on an empty file", "write the header, or delete the file")
-        ], 0
+        return [Finding(f"{path}:1", "aiter raises on an empty file", "write the header, or delete the file")], 0
     sheet = read_sheet(path, KNOWN_COLUMNS)
     fmt, header = format_of(sheet), f"{path}:{sheet.header_line}"
     needed = ("cu_num", *fmt.shape_type.COLUMNS, *fmt.choice_columns, "splitK" if fmt is GEMM else "ksplit")

@@ -35,9 +35,7 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Tunes aiter's MXFP4 GEMM and MoE kernels, and proves that aiter launches the result.
 
@@ -69,15 +67,8 @@ def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
 
 for _command in (
     *(tune.tune, deploy.verify, tune.doctor, sources.shapes, sources.coverage),
-    *(
-        tables.check,
-        tables.diff,
-        tables.merge,
-        tables.export,
-        deploy.deploy,
-        deploy.install_triton,
-        deploy.report,
-    ),
+    *(tables.check, tables.diff, tables.merge, tables.export),
+    *(deploy.deploy, deploy.install_triton, deploy.report),
     *(jobs.regen, jobs.serve, jobs.rollback),
 ):
     app.command()(_without_traceback(_command))

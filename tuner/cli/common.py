@@ -21,21 +21,15 @@ from tuner.tables.table import Table, read_table
 if TYPE_CHECKING:
     from tuner.tuning.run import Summary
 
-SOURCES_HELP = (
-    "CSV files, server logs, a config.json, a task.yml, shipped lists, or shapes such as 16x2112x7168."
-)
+SOURCES_HELP = "CSV files, server logs, a config.json, a task.yml, shipped lists, or shapes such as 16x2112x7168."
 INTERRUPTED = 130
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Aiter = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="An aiter source tree, instead of the installed one.")
-]
+Aiter = Annotated[Path | None, typer.Option(metavar="DIR", help="An aiter source tree, instead of the installed one.")]
 Results = Annotated[Path, typer.Argument(metavar="DIR", help="The --out of a tuning run.")]
 Tp = Annotated[int, typer.Option(min=1, metavar="N", help="Tensor-parallel ranks, for a config.json.")]
 Ep = Annotated[int, typer.Option(min=1, metavar="N", help="Expert-parallel ranks, for a config.json.")]
-MaxTokens = Annotated[
-    int, typer.Option(min=1, max=2**20, metavar="N", help="The largest batch, for a config.json.")
-]
+MaxTokens = Annotated[int, typer.Option(min=1, max=2**20, metavar="N", help="The largest batch, for a config.json.")]
 
 
 def use_aiter(directory: Path | None) -> None:
@@ -89,8 +83,6 @@ def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
             step = (phase, 10 * done // total if total else done // 100)
             if not console.is_terminal and step not in printed:
                 printed.add(step)
-                print(
-                    f"{phase} {done}/{total}" if total else f"{phase} {done or ''}".rstrip(), file=sys.stderr
-                )
+                print(f"{phase} {done}/{total}" if total else f"{phase} {done or ''}".rstrip(), file=sys.stderr)
 
         yield update

@@ -66,9 +66,7 @@ def install_triton(
 
 def report(
     directory: common.Results,
-    out: Annotated[
-        Path | None, Option("--out", "-o", metavar="FILE", help="Default: DIR/report.html.")
-    ] = None,
+    out: Annotated[Path | None, Option("--out", "-o", metavar="FILE", help="Default: DIR/report.html.")] = None,
 ) -> None:
     """Write one self-contained HTML page about a run."""
     from tuner.report.page import render_page

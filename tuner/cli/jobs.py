@@ -55,9 +55,7 @@ def _conclude(found: Survey, as_json: bool) -> None:
     ]
     common.tell(found.refusals, "skipped")
     common.show(
-        as_json,
-        {"fresh": found.fresh, "stale": stale, "refused": list(map(asdict, found.refusals))},
-        "\n".join(lines),
+        as_json, {"fresh": found.fresh, "stale": stale, "refused": list(map(asdict, found.refusals))}, "\n".join(lines)
     )
     raise typer.Exit(int(bool(stale or found.refusals)))
 

@@ -28,9 +28,7 @@ Sources = Annotated[list[str], Argument(metavar="SOURCE...", help=common.SOURCES
 
 def shapes(
     sources: Sources,
-    out: Annotated[
-        Path | None, Option("--out", "-o", metavar="DIR", help="Without it, the shapes are listed.")
-    ] = None,
+    out: Annotated[Path | None, Option("--out", "-o", metavar="DIR", help="Without it, the shapes are listed.")] = None,
     tp: common.Tp = 1,
     ep: common.Ep = 1,
     max_tokens: common.MaxTokens = Serving.max_tokens,
@@ -50,11 +48,10 @@ def shapes(
     if refusals and not rows:
         raise InputError("\n".join(["no usable shape", *map(str, refusals)]))
 
-    lines, data = [], {}
+    lines: list[str] = []
+    data = {}
     for fmt in FORMATS:
-        ours = sorted(
-            (shape for shape in rows if format_for(shape) is fmt), key=lambda s: (s.with_batch(0), s.batch)
-        )
+        ours = sorted((shape for shape in rows if format_for(shape) is fmt), key=lambda s: (s.with_batch(0), s.batch))
         data[fmt.op] = [dict(zip(shape.COLUMNS, asdict(shape).values(), strict=True)) for shape in ours]
         if out:
             common.refuse_overwriting(path := out / fmt.untuned_name, map(Path, sources))
@@ -63,9 +60,7 @@ def shapes(
     common.tell(dict.fromkeys(notes))
     common.tell(refusals, "skipped")
     common.show(
-        as_json,
-        {**data, "other_families": reading.others, "refused": list(map(asdict, refusals))},
-        "\n".join(lines),
+        as_json, {**data, "other_families": reading.others, "refused": list(map(asdict, refusals))}, "\n".join(lines)
     )
     raise typer.Exit(int(bool(refusals)))
 
@@ -94,9 +89,7 @@ def coverage(
     devices = Counter(row.key[:2] for found in tables.values() for row in found.rows)
     wanted = (gfx or "gfx950").lower()
     chosen = [device for device, _ in devices.most_common() if device[0] == wanted]
-    device = next(
-        iter(chosen or ([] if gfx else [device for device, _ in devices.most_common()])), (wanted, 256)
-    )
+    device = next(iter(chosen or ([] if gfx else [device for device, _ in devices.most_common()])), (wanted, 256))
 
     covers = [
         c
@@ -123,9 +116,7 @@ def coverage(
     common.tell([*reading_notes(reading), *others])
     common.tell(reading.refusals, "skipped")
     common.show(
-        as_json,
-        {"gfx": device[0], "shapes": list(map(_described, covers)), "missing_tokens": gaps},
-        "\n".join(lines),
+        as_json, {"gfx": device[0], "shapes": list(map(_described, covers)), "missing_tokens": gaps}, "\n".join(lines)
     )
     raise typer.Exit(int(bool(counts["miss"] or reading.refusals)))
 
@@ -133,9 +124,7 @@ def coverage(
 def _about(c: Cover) -> str:
     if not c.row:
         return "the table is empty"
-    differences = ", ".join(
-        f"{column} is {has}, not {asked}" for column, (asked, has) in c.differences.items()
-    )
+    differences = ", ".join(f"{column} is {has}, not {asked}" for column, (asked, has) in c.differences.items())
     return (
         f"nearest is {c.row.key.shape} at {c.row.origin}: {differences}"
         if differences

@@ -30,9 +30,7 @@ def check(
     tables: Annotated[
         list[Path] | None, Argument(help="Tables, or directories of them. Default: those of AITER_CONFIG_*.")
     ] = None,
-    fix: Annotated[
-        bool, Option("--fix", help="Mend what needs no measuring, and keep the old file as .bak.")
-    ] = False,
+    fix: Annotated[bool, Option("--fix", help="Mend what needs no measuring, and keep the old file as .bak.")] = False,
     aiter: common.Aiter = None,
     as_json: common.Json = False,
 ) -> None:
@@ -46,11 +44,7 @@ def check(
     rows = 0
     for path in dict.fromkeys(paths):
         found, count = check_table(path, tree)
-        if (
-            fix
-            and (fixable := sum(finding.is_fixable for finding in found))
-            and (backup := fix_table(path, tree))
-        ):
+        if fix and (fixable := sum(finding.is_fixable for finding in found)) and (backup := fix_table(path, tree)):
             common.tell([f"{path}: {fixable} findings; the old file is {backup}"], "fixed")
             found, count = check_table(path, tree)
         findings, rows = findings + found, rows + count
@@ -62,13 +56,9 @@ def check(
     for finding in findings:
         seen[finding.remedy, finding.is_error] += 1
         lines += [str(finding)] * (finding.is_error or seen[finding.remedy, False] <= _MOST_ALIKE)
-    hidden = f" ({len(findings) - len(lines)} like those above are only in --json)" * (
-        len(findings) > len(lines)
-    )
+    hidden = f" ({len(findings) - len(lines)} like those above are only in --json)" * (len(findings) > len(lines))
     lines.append(f"{rows} rows: {errors} errors, {len(findings) - errors} warnings{hidden}")
-    common.show(
-        as_json, {"rows": rows, "findings": [finding.described() for finding in findings]}, "\n".join(lines)
-    )
+    common.show(as_json, {"rows": rows, "findings": [finding.described() for finding in findings]}, "\n".join(lines))
     raise typer.Exit(int(errors > 0))
 
 
@@ -76,10 +66,7 @@ def _tables_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     found = [
-        table
-        for fmt in FORMATS
-        for table in sorted(path.glob(f"*{fmt.stem}*.csv"))
-        if "untuned" not in table.name
+        table for fmt in FORMATS for table in sorted(path.glob(f"*{fmt.stem}*.csv")) if "untuned" not in table.name
     ]
     if not found:
         raise InputError(f"{path}: no tuned tables in this directory")
@@ -124,8 +111,7 @@ def merge(
     data = {
         "rows": len(merged.table.rows),
         "overlaps": [
-            {"key": o.kept.key.cells(), "kept": o.kept.origin, "dropped": o.dropped.origin}
-            for o in merged.overlaps
+            {"key": o.kept.key.cells(), "kept": o.kept.origin, "dropped": o.dropped.origin} for o in merged.overlaps
         ],
         "left_out": [row.origin for row in merged.foreign],
     }

@@ -30,76 +30,49 @@ if TYPE_CHECKING:
 
 def tune(
     sources: Annotated[
-        list[str] | None,
-        Argument(help=f"{common.SOURCES_HELP} Without any, shipped shapes that suit the device."),
+        list[str] | None, Argument(help=f"{common.SOURCES_HELP} Without any, shipped shapes that suit the device.")
     ] = None,
     out: Annotated[
         Path,
         Option(
-            "--out",
-            "-o",
-            "--tune_file",
-            metavar="DIR",
-            help="A directory, or a table FILE.csv to update in place.",
+            "--out", "-o", "--tune_file", metavar="DIR", help="A directory, or a table FILE.csv to update in place."
         ),
     ] = Path("out"),
-    trials: Annotated[
-        int | None, Option(min=1, metavar="N", help="Distinct candidates for each shape.")
-    ] = None,
+    trials: Annotated[int | None, Option(min=1, metavar="N", help="Distinct candidates for each shape.")] = None,
     time_budget: Annotated[str | None, Option(metavar="TIME", help="For the whole run, such as 10m.")] = None,
     exhaustive: Annotated[
         bool, Option("--exhaustive", help="Measure every candidate in full, as a recording.")
     ] = False,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="List shapes, candidates and the expected cost.")
-    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="List shapes, candidates and the expected cost.")] = False,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="S", help="For the search and the data.")] = 0,
     sampler: Annotated[Sampler, Option(case_sensitive=False)] = Sampler.SURROGATE,
     replay: Annotated[
         Path | None, Option(metavar="FILE", help="Answer from a trials.csv or aiter's profile file.")
     ] = None,
-    warm_start: Annotated[
-        list[Path] | None, Option(metavar="DIR", help="An earlier run, whose best go first.")
-    ] = None,
+    warm_start: Annotated[list[Path] | None, Option(metavar="DIR", help="An earlier run, whose best go first.")] = None,
     family: Annotated[list[str] | None, Option(metavar="NAME", help="Search only these; see doctor.")] = None,
-    space: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="A search space of your own, in TOML.")
-    ] = None,
-    aiter_triton: Annotated[
-        bool, Option("--aiter-triton", help="Run aiter's Triton GEMMs on NVIDIA too.")
-    ] = False,
+    space: Annotated[list[Path] | None, Option(metavar="FILE", help="A search space of your own, in TOML.")] = None,
+    aiter_triton: Annotated[bool, Option("--aiter-triton", help="Run aiter's Triton GEMMs on NVIDIA too.")] = False,
     tp: common.Tp = 1,
     ep: common.Ep = 1,
     max_tokens: common.MaxTokens = Serving.max_tokens,
-    routing: Annotated[
-        Routing, Option(case_sensitive=False, help="How tokens choose experts.")
-    ] = Routing.SOFTMAX,
+    routing: Annotated[Routing, Option(case_sensitive=False, help="How tokens choose experts.")] = Routing.SOFTMAX,
     shared_experts: Annotated[
         int | None, Option(min=0, metavar="N", help="Default: one if the expert count is odd.")
     ] = None,
-    gpus: Annotated[
-        int | None, Option("--mp", min=1, metavar="N", help="Use at most this many GPUs.")
-    ] = None,
+    gpus: Annotated[int | None, Option("--mp", min=1, metavar="N", help="Use at most this many GPUs.")] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster to join, or local.")] = None,
     timeout: Annotated[float, Option(min=0.1, metavar="SECONDS", help="For one trial.")] = Settings.timeout_s,
     err_ratio: Annotated[
         float, Option("--errRatio", min=0, max=1, metavar="X", help="aiter's GEMM limit, besides ours.")
     ] = Settings.err_ratio,
-    warmup: Annotated[
-        int, Option(min=0, max=10_000, metavar="N", help="Samples to discard.")
-    ] = Settings.warmup,
-    iters: Annotated[
-        int, Option(min=1, max=10_000, metavar="N", help="Samples in a trial.")
-    ] = Settings.iters,
-    untuned: Annotated[
-        list[str] | None, Option("-i", "--untune_file", metavar="FILE", help="A source.")
-    ] = None,
+    warmup: Annotated[int, Option(min=0, max=10_000, metavar="N", help="Samples to discard.")] = Settings.warmup,
+    iters: Annotated[int, Option(min=1, max=10_000, metavar="N", help="Samples in a trial.")] = Settings.iters,
+    untuned: Annotated[list[str] | None, Option("-i", "--untune_file", metavar="FILE", help="A source.")] = None,
     profile_file: Annotated[
         Path | None, Option("-o2", "--profile_file", metavar="FILE", help="A copy of this run's trials.")
     ] = None,
-    retune_all: Annotated[
-        bool, Option("--all", help="With -o FILE.csv, also tune shapes that have a row.")
-    ] = False,
+    retune_all: Annotated[bool, Option("--all", help="With -o FILE.csv, also tune shapes that have a row.")] = False,
     split_k: Annotated[bool, Option("-k", "--splitK", help="Accepted; split-K is always searched.")] = False,
     aiter: common.Aiter = None,
     as_json: common.Json = False,
@@ -166,12 +139,7 @@ def _show_plans(plans: Sequence["Plan"], job: Job, runner: "Runner", as_json: bo
     seconds = [0.0 if job.replay else costs.plan_seconds(plan, runner) for plan in plans]
     total = min(sum(seconds) + 2 * costs.START_S * (not job.replay), job.time_budget_s or float("inf"))
     listed = [
-        {
-            "shape": str(plan.shape),
-            "candidates": len(plan.candidates),
-            "trials": plan.trials,
-            "seconds": round(cost, 1),
-        }
+        {"shape": str(plan.shape), "candidates": len(plan.candidates), "trials": plan.trials, "seconds": round(cost, 1)}
         for plan, cost in zip(plans, seconds, strict=True)
     ]
     rows = [
@@ -202,6 +170,4 @@ def doctor(aiter: common.Aiter = None, as_json: common.Json = False) -> None:
         "families": {name: {"available": not fault, "reason": fault} for name, fault in faults.items()},
     }
     first, *rest = facts.items()
-    common.show(
-        as_json, data, f"{columns(first, rest)}\n\n{columns(('family', 'runs here'), states.items())}"
-    )
+    common.show(as_json, data, f"{columns(first, rest)}\n\n{columns(('family', 'runs here'), states.items())}")

@@ -33,9 +33,7 @@ def switches(tuned: Tuned, tree: AiterTree | None) -> dict[str, str]:
 
 def require_usable_path(directory: Path) -> None:
     if ":" in str(directory.resolve()):
-        raise InputError(
-            f"{directory.resolve()}: aiter takes a colon for the end of a path; choose another directory"
-        )
+        raise InputError(f"{directory.resolve()}: aiter takes a colon for the end of a path; choose another directory")
 
 
 def write_deployment(directory: Path, tuned: Tuned, tree: AiterTree | None) -> None:

@@ -14,7 +14,8 @@ from tuner.measure.bench import Wrong
 from tuner.measure.settings import Settings
 from tuner.outcomes import Measured
 from tuner.runners.station import Station
-from tuner.runtime.router import Router, Served
+from tuner.runtime.router import Router
+from tuner.runtime.served import Served
 from tuner.search.speedup import speedup
 from tuner.shapes import GemmShape, MoeShape, Shape
 from tuner.tables.table import Row
@@ -38,9 +39,8 @@ class Prover:
 
 class _Deployed(Station):
     def __init__(self, family_types: Sequence[type[Family]], settings: Settings, place: Place) -> None:
-        self._deployed = dict(
-            place.environment
-        )  # kept, since timing aiter's default MoE changes the variables
+        # Kept, since timing aiter's default MoE changes the variables.
+        self._deployed = dict(place.environment)
         os.environ.update(self._deployed)
         super().__init__(family_types, settings, place.gpu)
         self._usable = available(self.families.values())
@@ -51,9 +51,7 @@ class _Deployed(Station):
         if isinstance(choice, Row) and self.machine.device.gfx == "gfx950":
             launcher, ran, obeyed = self._through_aiter(shape, choice, expected)
         else:
-            launcher, ran, obeyed = self._through_runtime(
-                shape, expected, detours=not isinstance(choice, Row)
-            )
+            launcher, ran, obeyed = self._through_runtime(shape, expected, detours=not isinstance(choice, Row))
         proof = Proof(claim.key, claim.source, ran)
         if not obeyed:
             return replace(proof, fault=f"ignored: {ran} ran instead")
@@ -62,17 +60,13 @@ class _Deployed(Station):
         except Wrong as error:
             return replace(proof, fault=f"wrong: {error}", rel_err=error.rel_err)
 
-    def _through_runtime(
-        self, shape: Shape, expected: Candidate | None, detours: bool
-    ) -> tuple[Launcher, str, bool]:
+    def _through_runtime(self, shape: Shape, expected: Candidate | None, detours: bool) -> tuple[Launcher, str, bool]:
         served = Served(Router(self.machine, self.families, self._deployed, detours), shape)
         served(*self.bench.case(shape).args)  # a kernel that raises gives way to the default here
         ran = str(served.candidate or "aiter's own choice")
         return served.launcher, ran, served.is_tuned and served.candidate == expected
 
-    def _through_aiter(
-        self, shape: Shape, row: Row, expected: Candidate | None
-    ) -> tuple[Launcher, str, bool]:
+    def _through_aiter(self, shape: Shape, row: Row, expected: Candidate | None) -> tuple[Launcher, str, bool]:
         from tuner.aiter import gemm_ops
         from tuner.aiter.moe_ops import PinnedMoe
 
@@ -90,9 +84,7 @@ class _Deployed(Station):
         default = default_for(self._usable, shape)
         rival = self._sound(shape, default) if default != expected else None
         ours, theirs, is_slower = self._race(shape, launcher, rival)
-        proof = replace(
-            proof, us=ours.us, rel_err=ours.rel_err, default_us=ours.us if default == expected else theirs
-        )
+        proof = replace(proof, us=ours.us, rel_err=ours.rel_err, default_us=ours.us if default == expected else theirs)
         if is_slower:
             return replace(proof, fault="slower than the default")
         if (
@@ -100,19 +92,13 @@ class _Deployed(Station):
             and self._may_be_unbuilt(shape, expected)
             and self._race(shape, launcher, self._sound(shape, expected))[2]
         ):
-            return replace(
-                proof, fault="ignored: aiter runs a slower kernel; verify again with AITER_REBUILD=1"
-            )
+            return replace(proof, fault="ignored: aiter runs a slower kernel; verify again with AITER_REBUILD=1")
         return proof
 
     def _may_be_unbuilt(self, shape: Shape, candidate: Candidate) -> bool:
         """An older aiter does not say which CK kernel it runs, so only the time can tell."""
         tree = self.machine.aiter
-        return (
-            isinstance(shape, GemmShape)
-            and candidate.family == "aiter_ck"
-            and not (tree and tree.ck_gemm_by_name)
-        )
+        return isinstance(shape, GemmShape) and candidate.family == "aiter_ck" and not (tree and tree.ck_gemm_by_name)
 
     def _sound(self, shape: Shape, candidate: Candidate | None) -> Launcher | None:
         """A rival that is wrong or raises has no time to compare with."""
@@ -125,9 +111,7 @@ class _Deployed(Station):
             return None
         return launcher
 
-    def _race(
-        self, shape: Shape, ours: Launcher, rival: Launcher | None
-    ) -> tuple[Measured, float | None, bool]:
+    def _race(self, shape: Shape, ours: Launcher, rival: Launcher | None) -> tuple[Measured, float | None, bool]:
         if rival is None:
             return self.bench.race(shape, [ours], parts=False)[0], None, False
         for _ in range(_RACES):

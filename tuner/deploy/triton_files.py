@@ -24,9 +24,7 @@ def layer_files(manifest: Manifest, tree: AiterTree) -> dict[str, str]:
     for key, entry in manifest.entries.items():
         if key.gfx == "gfx950" and isinstance(shape := key.shape, GemmShape):
             for family, candidate in entry.triton.items():
-                layers.setdefault((_OPS[family], shape.n, shape.k), {})[shape.m] = to_config(
-                    Candidate.parse(candidate)
-                )
+                layers.setdefault((_OPS[family], shape.n, shape.k), {})[shape.m] = to_config(Candidate.parse(candidate))
     return {op.file_for(tree, n, k): op.layer_file(tree, n, k, tuned) for (op, n, k), tuned in layers.items()}
 
 

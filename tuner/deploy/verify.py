@@ -22,14 +22,7 @@ from tuner.shapes import MoeShape
 from tuner.tables.directory import Tuned
 from tuner.tables.table import Key
 
-_CHOOSING = (
-    "AITER_CONFIG_",
-    "AITER_TUNER_",
-    "AITER_FLYDSL_FORCE",
-    "AITER_BYPASS_",
-    "AITER_KSPLIT",
-    "AITER_ONLINE_",
-)
+_CHOOSING = ("AITER_CONFIG_", "AITER_TUNER_", "AITER_FLYDSL_FORCE", "AITER_BYPASS_", "AITER_KSPLIT", "AITER_ONLINE_")
 _TRIALS_WORTH = 5  # how much longer than a trial a proof may take
 
 
@@ -57,9 +50,7 @@ class Verifier:
             proofs = []
             for claim in (claim for claim in claims if claim.key[:2] == (device.gfx, device.cu_num)):
                 proof = worker.call("prove", place, claim, timeout=_TRIALS_WORTH * self._timeout)
-                proofs.append(
-                    Proof(claim.key, claim.source, fault=str(proof)) if isinstance(proof, Failed) else proof
-                )
+                proofs.append(Proof(claim.key, claim.source, fault=str(proof)) if isinstance(proof, Failed) else proof)
             return proofs
 
 
@@ -72,8 +63,7 @@ def _claims(tuned: Tuned) -> list[Claim]:
     return [
         claim
         for claim in sorted(claims, key=lambda claim: claim.key.order())
-        if not claim.key.fallback
-        and not (isinstance(claim.key.shape, MoeShape) and claim.key.shape.foreign_types())
+        if not claim.key.fallback and not (isinstance(claim.key.shape, MoeShape) and claim.key.shape.foreign_types())
     ]
 
 
@@ -83,7 +73,5 @@ def _sourced(script: Path, clean: dict[str, str]) -> dict[str, str]:
     if done.returncode:
         raise InputError(f"{script}: bash cannot source it: {os.fsdecode(done.stderr).strip()}")
     return {
-        name: value
-        for name, _, value in (pair.partition("=") for pair in os.fsdecode(done.stdout).split("\0"))
-        if name
+        name: value for name, _, value in (pair.partition("=") for pair in os.fsdecode(done.stdout).split("\0")) if name
     }

@@ -51,8 +51,7 @@ class _AiterGemm(AiterFamily):
         return [
             self._candidate(name, log2)
             for name, kernel in self.kernels.items()
-            if name not in self.missing
-            and (matches(name, space["kernelName"]) or kernel.id in space["kernelName"])
+            if name not in self.missing and (matches(name, space["kernelName"]) or kernel.id in space["kernelName"])
             for log2 in map(int, space["splitK"])
             if (kernel.splits or not log2) and self.accepts(kernel, shape, 1 << log2)
         ]
@@ -115,14 +114,9 @@ class AiterCk(_AiterGemm):
     def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
         from tuner.aiter.gemm_ops import ck_gemm, quantise
 
-        run = partial(
-            ck_gemm, kernel_id=self._kernel(candidate).id, log2_splits=candidate.integers()["splitK"]
-        )
+        run = partial(ck_gemm, kernel_id=self._kernel(candidate).id, log2_splits=candidate.integers()["splitK"])
         return Launcher(run, (("triton",),), quantise)
 
     def deployment_note(self, row: Row) -> str | None:
         effect = unbuilt_effect(row, self.tree)
-        return (
-            effect
-            and f"the CK winner needs one start with env.sh and AITER_REBUILD=1; until then aiter {effect}"
-        )
+        return effect and f"the CK winner needs one start with env.sh and AITER_REBUILD=1; until then aiter {effect}"

@@ -34,9 +34,7 @@ class AiterMoe(AiterFamily):
         key = (shape.model_dim, shape.inter_dim, str(space))
         if key not in self._pairs:
             self._pairs[key] = list(self._stage_pairs(shape, space))
-        block_m = (
-            16 if shape.token < 2048 else 32 if shape.token < 16384 else 64
-        )  # aiter's choice on that path
+        block_m = 16 if shape.token < 2048 else 32 if shape.token < 16384 else 64  # aiter's choice with ksplit
         splits = [int(s) for s in space["ksplit"] if int(s) > 1 and shape.model_dim % (256 * int(s)) == 0]
         return [*(self._candidate(block_m, s, CKTILE, CKTILE) for s in splits), *self._pairs[key]]
 

@@ -57,9 +57,7 @@ class AiterTriton(AiterFamily):
         op = self.triton_op
         if op.preshuffled and shape.k % 256:
             return []
-        tiles_m = [
-            op.fitted({"BLOCK_SIZE_M": tile}, shape.m)["BLOCK_SIZE_M"] for tile in space["BLOCK_SIZE_M"]
-        ]
+        tiles_m = [op.fitted({"BLOCK_SIZE_M": tile}, shape.m)["BLOCK_SIZE_M"] for tile in space["BLOCK_SIZE_M"]]
         tiles_n = limits.useful_tiles(space["BLOCK_SIZE_N"], shape.n)
         space = {
             **space,
@@ -68,7 +66,7 @@ class AiterTriton(AiterFamily):
             "BLOCK_SIZE_N": [n for n in tiles_n if not op.preshuffled or (n >= 32 and shape.n % n == 0)],
         }
         others = [key for key in KEYS if key not in ("BLOCK_SIZE_K", "NUM_KSPLIT")]
-        found = {}
+        found: dict[Candidate, None] = {}
         for (block_k, splits), values in product(
             self._k_splits(shape, space), product(*map(space.__getitem__, others))
         ):
@@ -83,9 +81,7 @@ class AiterTriton(AiterFamily):
     def _k_splits(self, shape: GemmShape, space: Space) -> list[tuple[int, int]]:
         """One request for each K tile and split count that aiter can be made to launch."""
         requests: dict[tuple[int, int], tuple[int, int]] = {}
-        for request in product(
-            sorted(map(int, space["BLOCK_SIZE_K"])), sorted(map(int, space["NUM_KSPLIT"]))
-        ):
+        for request in product(sorted(map(int, space["BLOCK_SIZE_K"])), sorted(map(int, space["NUM_KSPLIT"]))):
             block_k, splits = launched = self.triton_op.normalise(self.tree, shape.k, *request)
             fits = not self.triton_op.preshuffled or (block_k >= 256 and shape.k % block_k == 0)
             if fits and limits.partials_are_affordable(shape, splits):
@@ -96,12 +92,7 @@ class AiterTriton(AiterFamily):
     def configured(self, shape: Shape) -> Candidate | None:
         assert isinstance(shape, GemmShape)
         config = self.triton_op.installed_config(self.tree, shape)
-        if (
-            not config
-            or set(KEYS) - config.keys()
-            or self.is_opt_in
-            or (self.triton_op.preshuffled and shape.k % 256)
-        ):
+        if not config or set(KEYS) - config.keys() or self.is_opt_in or (self.triton_op.preshuffled and shape.k % 256):
             return None
         return Candidate.of(self.name, to_params(config))
 
@@ -113,9 +104,7 @@ class AiterTriton(AiterFamily):
 
 class A16wfp4Preshuffle(AiterTriton):
     name = "aiter_triton_a16wfp4_preshuffle"
-    triton_op = TritonOp(
-        "gemm_a16wfp4", "gemm_a16wfp4_preshuffle", "GEMM-A16WFP4_PRESHUFFLED", True, quantises=True
-    )
+    triton_op = TritonOp("gemm_a16wfp4", "gemm_a16wfp4_preshuffle", "GEMM-A16WFP4_PRESHUFFLED", True, quantises=True)
 
 
 class Afp4wfp4(AiterTriton):
@@ -125,6 +114,4 @@ class Afp4wfp4(AiterTriton):
 
 class Afp4wfp4Preshuffle(AiterTriton):
     name = "aiter_triton_afp4wfp4_preshuffle"
-    triton_op = TritonOp(
-        "gemm_afp4wfp4", "gemm_afp4wfp4_preshuffle", "GEMM-AFP4WFP4_PRESHUFFLED", preshuffled=True
-    )
+    triton_op = TritonOp("gemm_afp4wfp4", "gemm_afp4wfp4_preshuffle", "GEMM-AFP4WFP4_PRESHUFFLED", preshuffled=True)

@@ -44,9 +44,7 @@ class _Recorded(Family):
     def from_cells(self, cells: Cells) -> Candidate | None:
         if not self.in_aiter:
             return super().from_cells(cells)
-        candidate = Candidate.of(
-            self.name, {key: parse_value(cells.get(key, "0")) for key in _IN_AITER[self.name]}
-        )
+        candidate = Candidate.of(self.name, {key: parse_value(cells.get(key, "0")) for key in _IN_AITER[self.name]})
         return candidate if any(candidate in recorded for recorded in self._by_shape.values()) else None
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import tomli
 
@@ -49,7 +50,7 @@ def _read(path: Path, families: Mapping[str, Family]) -> tuple[Family, Space]:
 
 
 def _choices(key: str, listed: object) -> list[Value]:
-    values = listed if isinstance(listed, list) else [listed]
+    values: list[Any] = listed if isinstance(listed, list) else [listed]
     if not values or not all(isinstance(value, int | str) for value in values):
         raise ValueError(f"{key} must list at least one whole number or text")
     return list(dict.fromkeys(int(value) if isinstance(value, int) else value for value in values))

@@ -71,7 +71,5 @@ class TritonGemm(Family):
         from tuner.kernels.quantise import quantise_activations
 
         config = GemmConfig(**candidate.integers())
-        quantise = (
-            None if config.FUSE_QUANT else partial(quantise_activations, scaled=bool(config.DOT_SCALED))
-        )
+        quantise = None if config.FUSE_QUANT else partial(quantise_activations, scaled=bool(config.DOT_SCALED))
         return Launcher(partial(gemm, config=config), (("triton",),), quantise)

@@ -72,9 +72,7 @@ def _sum_splits(
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     split = tl.arange(0, SPLITS).to(tl.int64)[:, None]
     begin(BACKEND)
-    partials = tl.load(
-        partials_ptr + split * size + offsets, mask=(split < splits) & (offsets < size), other=0
-    )
+    partials = tl.load(partials_ptr + split * size + offsets, mask=(split < splits) & (offsets < size), other=0)
     tl.store(out_ptr + offsets, to_bf16(tl.sum(partials, axis=0), BACKEND), mask=offsets < size)
 
 
@@ -102,9 +100,7 @@ def _plan(m: int, n: int, k: int, config: GemmConfig) -> tuple[int, Launch, Laun
     )
 
 
-def gemm(
-    activations: Tensor | tuple[Tensor, Tensor], w: Tensor, w_scales: Tensor, config: GemmConfig
-) -> Tensor:
+def gemm(activations: Tensor | tuple[Tensor, Tensor], w: Tensor, w_scales: Tensor, config: GemmConfig) -> Tensor:
     """bf16 [M, N] from shuffled uint8 weights [N, K/2] and their scales.
 
     The activations are bf16 [M, K] with FUSE_QUANT, and else what `quantise_activations` made of them.

@@ -59,9 +59,7 @@ def _plan(
     )
     rows = 64 if INTERPRETED else 4
     grid = (triton.cdiv(total, rows), triton.cdiv(inter_dim, 128))
-    finish = Launch(
-        moe_stages.finish_gate_up, grid, total, inter_dim, inter_used, splits, ROWS=rows, SCALED=scaled
-    )
+    finish = Launch(moe_stages.finish_gate_up, grid, total, inter_dim, inter_used, splits, ROWS=rows, SCALED=scaled)
     down = Launch(
         moe_stages.down,
         (blocks * triton.cdiv(model_dim, config.TILES2 * config.BLOCK_N2),),
@@ -77,9 +75,7 @@ def _plan(
     )
     rows = 32 if INTERPRETED else 1
     grid = (triton.cdiv(tokens, rows), triton.cdiv(model_dim, 1024))
-    weighted_sum = Launch(
-        moe_stages.weighted_sum, grid, tokens, experts, model_dim, model_used, TOPK=topk, ROWS=rows
-    )
+    weighted_sum = Launch(moe_stages.weighted_sum, grid, tokens, experts, model_dim, model_used, TOPK=topk, ROWS=rows)
     return _Plan(splits, gate_up, finish, down, weighted_sum)
 
 

@@ -17,7 +17,7 @@ class Blocks(NamedTuple):
 
     slots: Tensor  # [most blocks possible, block_m]
     experts: Tensor  # one for each block
-    count: Tensor  # blocks in use
+    used: Tensor  # how many blocks are
 
 
 @triton.jit(do_not_specialize=["total"])

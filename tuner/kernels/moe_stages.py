@@ -65,9 +65,7 @@ def gate_up(
         tl.store(ptrs + inter_dim, up, mask=mask)
     else:
         x = _activate(gate, up, columns < inter_used, BACKEND)
-        store_activations(
-            x, out_ptr, out_scales_ptr, slots, slots >= 0, first, inter_dim, SCALED, True, BACKEND
-        )
+        store_activations(x, out_ptr, out_scales_ptr, slots, slots >= 0, first, inter_dim, SCALED, True, BACKEND)
 
 
 @triton.jit(do_not_specialize=["total", "splits"])
@@ -94,9 +92,7 @@ def finish_gate_up(
         gate += tl.load(ptrs, mask=mask, other=0)
         up += tl.load(ptrs + inter_dim, mask=mask, other=0)
     x = _activate(gate, up, columns < inter_used, BACKEND)
-    store_activations(
-        x, out_ptr, out_scales_ptr, slots, slots < total, first, inter_dim, SCALED, True, BACKEND
-    )
+    store_activations(x, out_ptr, out_scales_ptr, slots, slots < total, first, inter_dim, SCALED, True, BACKEND)
 
 
 @triton.jit(do_not_specialize=["steps", "tiles"])
@@ -137,9 +133,7 @@ def down(
         columns = first + tile * BLOCK_N + lanes
         w_rows = expert * model_dim + tl.minimum(columns, model_dim - 1)
         if ONE_STEP:
-            w, w_scales = load_weights(
-                w_ptr, w_scales_ptr, w_rows, shifts, 0, inter_dim, BLOCK_K, EVEN_K, SCALED
-            )
+            w, w_scales = load_weights(w_ptr, w_scales_ptr, w_rows, shifts, 0, inter_dim, BLOCK_K, EVEN_K, SCALED)
             acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
             acc = unshift(accumulate(acc, w, w_scales, a, a_scales, SCALED, BACKEND), SCALED)
         else:
@@ -173,9 +167,7 @@ def weighted_sum(
         slots = rows * TOPK + choice
         ids = tl.load(ids_ptr + slots, mask=rows < tokens, other=-1)
         routed = (ids >= 0) & (ids < experts)  # servers mark unused slots with an id out of range
-        output = tl.load(
-            outputs_ptr + slots * model_dim + columns, mask=routed & (columns < model_used), other=0
-        )
+        output = tl.load(outputs_ptr + slots * model_dim + columns, mask=routed & (columns < model_used), other=0)
         acc += widen(output, BACKEND) * widen(tl.load(weights_ptr + slots, mask=routed, other=0), BACKEND)
     mask = (rows < tokens) & (columns < model_dim)
     tl.store(out_ptr + rows * model_dim + columns, to_bf16(acc, BACKEND), mask=mask)

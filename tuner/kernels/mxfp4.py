@@ -36,7 +36,7 @@ def quantise(x: Tensor, rule: str = "triton") -> tuple[Tensor, Tensor]:
 def dequantise(values: Tensor, scales: Tensor) -> Tensor:
     signed = (*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES))
     pairs = torch.tensor([(low, high) for high in signed for low in signed], device=values.device)
-    blocks = pairs[values.int()].flatten(-2).unflatten(-1, (-1, BLOCK))
+    blocks: Tensor = pairs[values.int()].flatten(-2).unflatten(-1, (-1, BLOCK))
     return (blocks * _scale_values(scales)[..., None]).flatten(-2)
 
 

@@ -26,9 +26,7 @@ def split_k(k: int, block_k: int, wanted: int) -> tuple[int, int]:
 
 
 @triton.jit
-def _decode_pair(
-    words: tl.tensor, factor: tl.tensor, NIBBLE: tl.constexpr, BACKEND: tl.constexpr
-) -> tl.tensor:
+def _decode_pair(words: tl.tensor, factor: tl.tensor, NIBBLE: tl.constexpr, BACKEND: tl.constexpr) -> tl.tensor:
     """Nibbles NIBBLE and NIBBLE + 4 of each word, times a bf16 that `factor` holds twice, along a new dimension."""
     # Placed so, an E2M1 code is a bf16 that is 2**126 times too small. The multiplication copies each
     # nibble to both the magnitude's place and the sign's.
@@ -72,9 +70,7 @@ def scale_shifts(ptr: tl.tensor, rows: tl.tensor, K: tl.tensor, BLOCK_K: tl.cons
 
 
 @triton.jit
-def _scale_words(
-    ptr: tl.tensor, rows: tl.tensor, K: tl.tensor, BLOCK_K: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def _scale_words(ptr: tl.tensor, rows: tl.tensor, K: tl.tensor, BLOCK_K: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Pointers [BLOCK_K/64, rows], and the block whose scale each word holds besides that of four blocks on."""
     quads = tl.arange(0, BLOCK_K // 64)
     offsets = quads[:, None] * 16 + ((rows >> 5) * ((K + 255) >> 8) * 64 + (rows & 15))[None, :]
@@ -149,9 +145,7 @@ def load_activations(
     mask = (rows >= 0)[:, None]
     if not EVEN_K:
         mask &= columns < (K - k) // PER_ITEM
-    a = tl.load(
-        ptr + rows.to(tl.int64)[:, None] * (K // PER_ITEM) + columns + k // PER_ITEM, mask=mask, other=0
-    )
+    a = tl.load(ptr + rows.to(tl.int64)[:, None] * (K // PER_ITEM) + columns + k // PER_ITEM, mask=mask, other=0)
     if PACKED:
         rows = tl.maximum(rows, 0)
         return a, _load_scales(scales_ptr, rows, _shifts(rows), k, K, BLOCK_K, EVEN_K)
@@ -213,9 +207,7 @@ def multiply(
     for step in range(steps):
         k = (split * steps + step) * BLOCK_K
         # Both loads come before any work, so that their latencies overlap.
-        a, a_scales = load_activations(
-            a_ptr, a_scales_ptr, a_rows, k, K, BLOCK_K, EVEN_K, SCALED and not QUANTISE
-        )
+        a, a_scales = load_activations(a_ptr, a_scales_ptr, a_rows, k, K, BLOCK_K, EVEN_K, SCALED and not QUANTISE)
         w, w_scales = load_weights(w_ptr, w_scales_ptr, w_rows, shifts, k, K, BLOCK_K, EVEN_K, SCALED)
         if QUANTISE and SCALED:
             a, a_scales = pack_tile(widen(a, BACKEND))

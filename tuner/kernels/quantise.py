@@ -43,9 +43,7 @@ def activation_buffers(
         return values, values
     return (
         torch.empty((rows, k // 2), dtype=torch.uint8, device=device),
-        torch.empty(
-            shuffled_scale_shape(rows, k) if shuffled else (rows, k // 32), dtype=torch.uint8, device=device
-        ),
+        torch.empty(shuffled_scale_shape(rows, k) if shuffled else (rows, k // 32), dtype=torch.uint8, device=device),
     )
 
 
@@ -56,9 +54,7 @@ def _plan(m: int, k: int, scaled: bool, shuffled: bool, pad: int) -> Launch:
     return Launch(_quantise, grid, m, k, k - pad, BLOCK_M=block_m, SCALED=scaled, SHUFFLED=shuffled)
 
 
-def quantise_activations(
-    x: Tensor, scaled: bool = True, shuffled: bool = True, pad: int = 0
-) -> tuple[Tensor, Tensor]:
+def quantise_activations(x: Tensor, scaled: bool = True, shuffled: bool = True, pad: int = 0) -> tuple[Tensor, Tensor]:
     """Contiguous bf16 [M, K] to MXFP4 bytes [M, K/2] and their scales, by aiter's Triton rule.
 
     The last `pad` columns count as zero.

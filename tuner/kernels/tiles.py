@@ -68,9 +68,7 @@ def round_tile(x: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
         # The same rounding, two elements at a time and without scaling: 96 times a binade has a last bit of
         # half that binade.
         blocks = x.reshape(x.shape[0], x.shape[1] // 32, 32)
-        unit = (
-            (_block_scales(blocks.to(tl.float32)) << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)[:, :, None]
-        )
+        unit = (_block_scales(blocks.to(tl.float32)) << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)[:, :, None]
         values = tl.inline_asm_elementwise(
             """{
             .reg .b32 x, binade, six, up, down;
@@ -131,6 +129,4 @@ def store_activations(
     else:
         columns = k0 + tl.arange(0, WIDTH)
         mask = valid[:, None] & (columns < K)[None, :]
-        tl.store(
-            values_ptr + rows.to(tl.int64)[:, None] * K + columns[None, :], round_tile(x, BACKEND), mask=mask
-        )
+        tl.store(values_ptr + rows.to(tl.int64)[:, None] * K + columns[None, :], round_tile(x, BACKEND), mask=mask)

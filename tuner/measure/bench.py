@@ -79,9 +79,7 @@ class Bench:
                 alone[index] = len(ops)
                 ops.append([partial(launcher.run, quantised, *args[1:]) for args in copies])
         clocks = clocks_for(ops, self._device)
-        samples = self._sample(
-            clocks, _FIRST_SAMPLES if self._device.kind == "cpu" else 2 * self._settings.iters + 1
-        )
+        samples = self._sample(clocks, _FIRST_SAMPLES if self._device.kind == "cpu" else 2 * self._settings.iters + 1)
         return [
             Measured(
                 samples[index],
@@ -120,9 +118,7 @@ class Bench:
         case = self.case(shape)
         size = sum(case.args[index].nbytes for index in case.WEIGHTS)
         count = (
-            1
-            if self._device.kind == "cpu"
-            else min(_MOST_COPIES, _COPIES_BYTES // size, _COPIES_FLOPS // shape.flops)
+            1 if self._device.kind == "cpu" else min(_MOST_COPIES, _COPIES_BYTES // size, _COPIES_FLOPS // shape.flops)
         )
         copies = (
             tuple(arg.clone() if index in case.WEIGHTS else arg for index, arg in enumerate(case.args))

@@ -35,9 +35,7 @@ class Draw:
     def shifts(self, k: int) -> Tensor:
         """The power of two by which each block of a dimension `k` long is raised in the activations."""
         span = _SPAN * self.wide
-        return torch.randint(
-            -span, span + 1, (k // mxfp4.BLOCK,), generator=self.generator(0), device=self.device
-        )
+        return torch.randint(-span, span + 1, (k // mxfp4.BLOCK,), generator=self.generator(0), device=self.device)
 
     def activations(self, rows: int, k: int) -> Tensor:
         generator = self.generator(1)
@@ -74,12 +72,7 @@ class Draw:
 
     def _jitter(self, size: torch.Size, generator: torch.Generator) -> Tensor:
         return torch.randint(
-            -int(self.wide),
-            int(self.wide) + 1,
-            size,
-            generator=generator,
-            device=self.device,
-            dtype=torch.int16,
+            -int(self.wide), int(self.wide) + 1, size, generator=generator, device=self.device, dtype=torch.int16
         )
 
     def routing(self, shape: MoeShape, settings: Settings) -> tuple[Tensor, Tensor]:

@@ -41,9 +41,7 @@ def moe_reference(
     parts = x.new_zeros((*topk_ids.shape, min(SKETCH_COLUMNS, model_dim)))
     for expert in set(topk_ids.flatten().tolist()) & set(range(experts)):
         tokens, choices = torch.where(topk_ids == expert)
-        gate, up = (
-            x[tokens] @ mxfp4.dequantise(mxfp4.unshuffle_weights(w1[expert]), scales1[expert]).T
-        ).chunk(2, 1)
+        gate, up = (x[tokens] @ mxfp4.dequantise(mxfp4.unshuffle_weights(w1[expert]), scales1[expert]).T).chunk(2, 1)
         activated = (silu(gate) * up).bfloat16()
         activated[:, inter_dim - intermediate_pad :] = 0
         down = mxfp4.dequantise(mxfp4.unshuffle_weights(w2[expert]), scales2[expert])

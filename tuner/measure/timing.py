@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd import DeviceType
+from torch._C._autograd import DeviceType
 
 from tuner.machine import Device
 
@@ -42,9 +42,8 @@ def capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, Any]:
             finally:
                 graph.capture_end()
         except RuntimeError as error:
-            with suppress(
-                RuntimeError
-            ):  # torch leaves its allocator capturing, and then cannot free its cache
+            # torch leaves its allocator capturing, and then cannot free its cache.
+            with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
             raise NotCapturable from error
     return graph, out
@@ -52,7 +51,7 @@ def capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, Any]:
 
 @cache
 def _capture_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream()
 
 
 @cache
@@ -76,7 +75,7 @@ class GraphClock:
         self._calls, self._device = len(calls), device
 
     def start(self) -> Callable[[], float]:
-        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         _flush(self._device)
         begin.record()
         self._graph.replay()
@@ -104,13 +103,9 @@ class ProfilerClock:
             for call in self._calls:
                 call()
             torch.cuda.synchronize()
-        total = sum(
-            event.device_time for event in profile.events() or () if event.device_type == DeviceType.CUDA
-        )
+        total = sum(event.device_time for event in profile.events() or () if event.device_type == DeviceType.CUDA)
         if not total:
-            raise RuntimeError(
-                "the op cannot be captured in a graph, and the profiler saw none of its kernels"
-            )
+            raise RuntimeError("the op cannot be captured in a graph, and the profiler saw none of its kernels")
         return lambda: float(total / len(self._calls))
 
 

@@ -14,16 +14,12 @@ _MOST_MARKDOWN = 60_000  # characters; GitHub refuses a longer description
 
 
 def changes_text(changes: Sequence[Change]) -> str:
-    return "\n".join(
-        [*(f"{_KINDS[c.kind]} {c.key}: {'; '.join(_details(c))}" for c in changes), _counts(changes)]
-    )
+    return "\n".join([*(f"{_KINDS[c.kind]} {c.key}: {'; '.join(_details(c))}" for c in changes), _counts(changes)])
 
 
 def changes_json(changes: Sequence[Change]) -> dict[str, Any]:
     def described(change: Change) -> dict[str, Any]:
-        rows = {
-            name: dict(row.cells) for name, row in (("before", change.before), ("after", change.after)) if row
-        }
+        rows = {name: dict(row.cells) for name, row in (("before", change.before), ("after", change.after)) if row}
         return {"key": change.key.cells(), **rows, "columns": list(change.cells)}
 
     return {kind: [described(change) for change in changes if change.kind == kind] for kind in _KINDS}

@@ -54,10 +54,7 @@ class _Shape:
         times = [(i, t.outcome.us) for i, t in enumerate(self.trials) if isinstance(t.outcome, Measured)]
         best = min((us for _, us in times), default=1.0)
         dots = [
-            (
-                round(100 * i / len(self.trials), 1),
-                round(40 * max(1 - math.log(us / best, _SLOWEST_SHOWN), 0), 1),
-            )
+            (round(100 * i / len(self.trials), 1), round(40 * max(1 - math.log(us / best, _SLOWEST_SHOWN), 0), 1))
             for i, us in times
         ]
         steps: list[tuple[float, float]] = []
@@ -78,9 +75,7 @@ def render_page(directory: Path) -> str:
     shapes = [_Shape(key, manifest.entries.get(key), trials[key]) for key in sorted(trials, key=Key.order)]
     tuned = [shape for shape in shapes if shape.entry]
     gains = [entry.speedup for entry in manifest.entries.values() if entry.speedup]
-    templates = Environment(
-        loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined
-    )
+    templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     return templates.get_template("page.html").render(
         run=manifest.run,
         caveat=caveat(manifest.run["mode"], manifest.run["device"]["gfx"]),

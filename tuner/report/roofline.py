@@ -39,9 +39,5 @@ def weight_bytes(shape: Shape, experts_read: float | None = None) -> float:
 
 
 def floor(shape: Shape, peaks: Peaks) -> Floor:
-    activations = (
-        shape.activation_elements if isinstance(shape, GemmShape) else 2 * shape.token * shape.model_dim
-    )
-    return Floor(
-        (weight_bytes(shape) + 2 * activations) / peaks.tb_per_s / 1e6, shape.flops / peaks.tflops / 1e6
-    )
+    activations = shape.activation_elements if isinstance(shape, GemmShape) else 2 * shape.token * shape.model_dim
+    return Floor((weight_bytes(shape) + 2 * activations) / peaks.tb_per_s / 1e6, shape.flops / peaks.tflops / 1e6)

@@ -16,24 +16,20 @@ if TYPE_CHECKING:
 
 def summary_text(summary: "Summary") -> str:
     faults = {proof.key: proof.fault for proof in sorted(summary.proofs, key=lambda proof: bool(proof.fault))}
-    rows = []
+    rows: list[tuple[object, ...]] = []
     for result in summary.results:
         if entry := result.entry:
             gain = f"{entry.speedup[0]:.2f}x" if entry.speedup else "-"
             verified = "-" if result.key not in faults else "FAILED" if faults[result.key] else "yes"
             times = (micros(entry.default_us), micros(entry.us))
-            rows.append(
-                (result.key.shape, entry.trials, *times, gain, f"{entry.rel_err:.1e}", verified, entry.winner)
-            )
+            rows.append((result.key.shape, entry.trials, *times, gain, f"{entry.rel_err:.1e}", verified, entry.winner))
         else:
             rows.append((result.key.shape, *"------", "not tuned"))
     device = summary.machine.device
     lines = [f"{device}. {caveat(summary.mode, device.gfx)}".rstrip()]
     if rows:
         lines.append(
-            columns(
-                ("shape", "trials", "default µs", "best µs", "speed-up", "error", "verified", "winner"), rows
-            )
+            columns(("shape", "trials", "default µs", "best µs", "speed-up", "error", "verified", "winner"), rows)
         )
     lines += [f"{result.key.shape}: {note}" for result in summary.results for note in result.notes]
     lines += [f"{proof.key.shape}: verify: {proof.fault}" for proof in summary.proofs if proof.fault]

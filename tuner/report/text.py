@@ -14,21 +14,13 @@ def micros(us: float | None) -> str:
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 120
-        else f"{seconds / 60:.0f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def caveat(mode: str, gfx: str) -> str:
     """What these results are not."""
     if mode != "live":
         return "Replayed from a recording: nothing was run or verified."
-    return (
-        "CPU results: they show that the pipeline works, and say nothing about any GPU."
-        if gfx == "cpu"
-        else ""
-    )
+    return "CPU results: they show that the pipeline works, and say nothing about any GPU." if gfx == "cpu" else ""

@@ -1,6 +1,6 @@
 """Where a trial runs."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -17,7 +17,7 @@ class Runner(Protocol):
     """Its methods block, and may be called from `slots` threads at once."""
 
     machine: Machine
-    families: Mapping[str, Family]
+    families: dict[str, Family]
     devices: int
     slots: int
     mode: str  # "live" or "replayed"

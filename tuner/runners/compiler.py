@@ -22,19 +22,13 @@ from tuner.shapes import GemmShape, Shape
 def compile_only(device: Device) -> list[Any]:
     """From now on, a launch compiles its kernel for `device`, present or not, and adds it to this list."""
     is_amd = device.gfx.startswith("gfx")
-    target = GPUTarget(
-        "hip" if is_amd else "cuda", device.gfx if is_amd else int(device.gfx[2:]), device.warp_size
-    )
+    target = GPUTarget("hip" if is_amd else "cuda", device.gfx if is_amd else int(device.gfx[2:]), device.warp_size)
     triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
-        )
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
     compiled: list[Any] = []
     run = triton.JITFunction.run
-    triton.JITFunction.run = lambda *args, **options: compiled.append(
-        run(*args, **{**options, "warmup": True})
-    )
+    triton.JITFunction.run = lambda *args, **options: compiled.append(run(*args, **{**options, "warmup": True}))
     return compiled
 
 
@@ -68,10 +62,7 @@ class Compiler:
     def compile(self, machine: Machine, shape: Shape, candidate: Candidate) -> float:
         """Seconds taken. An error is left for the trial to meet and report."""
         if not self._families:
-            self._families, self._compiled = (
-                families_on(machine, self._family_types),
-                compile_only(machine.device),
-            )
+            self._families, self._compiled = (families_on(machine, self._family_types), compile_only(machine.device))
         started = time.perf_counter()
         with suppress(Exception):
             self._families[candidate.family].bind(shape, candidate)(*blank_args(shape))

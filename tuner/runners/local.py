@@ -28,12 +28,7 @@ _MOST_COMPILERS = 64  # each holds torch and Triton in memory
 _PROBES = 3
 _PROBE_TIMEOUT_S = 60.0
 _OWN_CONTEXT_BYTES = 2**30
-_NO_GPU = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "HIP_VISIBLE_DEVICES": "",
-    "TRITON_INTERPRET": "0",
-    "OMP_NUM_THREADS": "1",
-}
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
 
 log = logging.getLogger(__name__)
 
@@ -92,25 +87,19 @@ class LocalRunner:
         machine, stations = sound[0].machine, []
         for index, (worker, description) in enumerate(opened):
             if isinstance(description, str) or not description.machine.measures_like(machine):
-                cause = (
-                    description if isinstance(description, str) else f"it is a {description.machine.device}"
-                )
+                cause = description if isinstance(description, str) else f"it is a {description.machine.device}"
                 log.warning("GPU %d is left out: %s", index, cause)
                 worker.close()
                 continue
             if description.used_bytes > _OWN_CONTEXT_BYTES:
                 gib = description.used_bytes / 2**30
-                log.warning(
-                    "another process is using GPU %d (%.1f GiB taken); its timings may be off", index, gib
-                )
+                log.warning("another process is using GPU %d (%.1f GiB taken); its timings may be off", index, gib)
             stations.append(worker)
         return machine, stations
 
     def _open(self, index: int) -> tuple[Worker, Description | str]:
         rig = self._rig
-        worker = Worker(
-            partial(rig.station, rig.family_types, rig.settings, index), os.environ, self._cancelled
-        )
+        worker = Worker(partial(rig.station, rig.family_types, rig.settings, index), os.environ, self._cancelled)
         self._gpu_of[worker] = index
         try:
             description = worker.call("describe", timeout=_PROBE_TIMEOUT_S)

@@ -26,9 +26,7 @@ class Pool(Generic[Member]):
             if self._cancelled.is_set():
                 raise CancelledError
             if not self.members:
-                raise SetupError(
-                    "no working device is left; what was measured is kept, and the same command resumes"
-                )
+                raise SetupError("no working device is left; what was measured is kept, and the same command resumes")
             member = self._idle.pop()
             self._busy += 1
         try:

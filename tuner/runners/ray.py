@@ -34,10 +34,8 @@ from tuner.tables.table import Key
 _POLL_S = 0.1
 _START_LIMIT_S = 600.0
 _MOST_CALLS = 128
-_PRIVATE = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-}  # the second means loopback
+# The second, despite its name, binds Ray to loopback on Linux too.
+_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 log = logging.getLogger(__name__)
 
@@ -98,17 +96,13 @@ class RayRunner:
             if theirs.measures_like(machine):
                 members.append([actor] * slots)
             else:
-                log.warning(
-                    "left out, as it differs from the rest: %s with %s", theirs.device, theirs.versions
-                )
+                log.warning("left out, as it differs from the rest: %s with %s", theirs.device, theirs.versions)
                 ray.kill(actor)
         if machine.aiter:
             _unpack(ray.get(members[0][0].aiter_files.remote()), Path(self._aiter_copy.name))
             machine = replace(machine, aiter=AiterTree(Path(self._aiter_copy.name)))
         # In turns, so that a few calls spread over the GPUs.
-        turns = [
-            actor[turn] for turn in range(max(map(len, members))) for actor in members if turn < len(actor)
-        ]
+        turns = [actor[turn] for turn in range(max(map(len, members))) for actor in members if turn < len(actor)]
         return machine, Pool(turns, self._cancelled)
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None = None) -> Outcome:
@@ -124,9 +118,7 @@ class RayRunner:
         return times
 
     def verify(self, directory: Path, keys: Collection[Key]) -> list[Proof]:
-        files = {
-            name: (directory / name).read_bytes() for name in PORTABLE_FILES if (directory / name).exists()
-        }
+        files = {name: (directory / name).read_bytes() for name in PORTABLE_FILES if (directory / name).exists()}
         proofs: list[Proof] = self._call("verify", files, keys)
         return proofs
 
@@ -143,14 +135,10 @@ class RayRunner:
                 except (ray.exceptions.RayError, SetupError) as error:
                     if self._cancelled.is_set():
                         raise CancelledError from None
-                    if isinstance(error, ray.exceptions.RayTaskError) and not isinstance(
-                        error.cause, SetupError
-                    ):
+                    if isinstance(error, ray.exceptions.RayTaskError) and not isinstance(error.cause, SetupError):
                         raise
                     if self._actors.retire(actor):
-                        log.warning(
-                            "a GPU was lost, and its trials move to the others: %s", _last_line(error)
-                        )
+                        log.warning("a GPU was lost, and its trials move to the others: %s", _last_line(error))
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -191,9 +179,7 @@ def _connect(address: str) -> None:
             ray.init(address, logging_level=logging.ERROR)
             return
         with kept_private():
-            ray.init(
-                "local", include_dashboard=False, _node_ip_address="127.0.0.1", logging_level=logging.ERROR
-            )
+            ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise SetupError(f"no Ray cluster at {address}: {_last_line(error)}") from None
 
@@ -207,10 +193,7 @@ def _start_actors(rig: Rig) -> list[Any]:
         count = gpus[node["NodeID"]] if gpus.total() else 1
         placement = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         actor = ray.remote(_Actor).options(
-            num_gpus=int(bool(gpus.total())),
-            num_cpus=0,
-            max_concurrency=_MOST_CALLS,
-            scheduling_strategy=placement,
+            num_gpus=int(bool(gpus.total())), num_cpus=0, max_concurrency=_MOST_CALLS, scheduling_strategy=placement
         )
         actors += [(actor, max(int(node["Resources"].get("CPU", 1)) // count, 1)) for _ in range(count)]
     return [actor.remote(rig, cores) for actor, cores in actors[: rig.gpus]]

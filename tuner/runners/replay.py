@@ -27,9 +27,7 @@ class ReplayRunner:
             found = " and ".join(f"{gfx} with {cu_num} CU" for gfx, cu_num in devices) or "no trials"
             raise InputError(f"{path}: a replay needs the trials of one device, and this holds {found}")
         digest = hashlib.sha256(path.read_bytes()).hexdigest()[:10]
-        self.machine = Machine(
-            Device(*devices[0], name="recording"), {"recording": digest}, AiterTree.installed()
-        )
+        self.machine = Machine(Device(*devices[0], name="recording"), {"recording": digest}, AiterTree.installed())
         self.families = recorded_families(self.machine, trials)
         self._outcomes = {(trial.key.shape, trial.candidate): trial.outcome for trial in trials}
         self.shapes = list(dict.fromkeys(shape for shape, _ in self._outcomes))

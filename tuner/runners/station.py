@@ -39,9 +39,7 @@ class Station:
             x = (torch.arange(256 * 256) % 7).view(256, 256).float()
             there = x.to(self.machine.device.kind)
             return (
-                None
-                if torch.equal((there @ there).cpu(), x @ x)
-                else Failed(Fault.WRONG, "a plain product is wrong")
+                None if torch.equal((there @ there).cpu(), x @ x) else Failed(Fault.WRONG, "a plain product is wrong")
             )
 
         return self.contained(compute)

@@ -15,7 +15,7 @@ from importlib import import_module
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from threading import Event
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
@@ -50,6 +50,10 @@ class Remote:
 
 
 class Worker:
+    # Set anew for each process.
+    _is_ready: bool
+    _log: IO[bytes]
+
     def __init__(self, factory: Callable[[], object], env: Mapping[str, str], cancelled: Event) -> None:
         self._factory, self._env, self._cancelled = factory, dict(env), cancelled
         self._process: subprocess.Popen[bytes] | None = None

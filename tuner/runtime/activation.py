@@ -9,7 +9,7 @@ from tuner.aiter.tree import AiterTree
 from tuner.deploy.files import deployed_files, require_usable_path, switches
 from tuner.files import holds, write_text
 from tuner.runtime import misses as miss_handling
-from tuner.runtime.served import forget_choices
+from tuner.runtime.choices import forget_choices
 from tuner.tables import dispatch
 from tuner.tables.directory import Tuned
 
@@ -17,10 +17,7 @@ _replaced: dict[str, tuple[str | None, str]] = {}  # what each variable held bef
 
 
 def activate(
-    directory: str | os.PathLike[str],
-    *,
-    online: float | None = None,
-    misses: str | os.PathLike[str] | None = None,
+    directory: str | os.PathLike[str], *, online: float | None = None, misses: str | os.PathLike[str] | None = None
 ) -> None:
     """Use the tables in `directory`, in aiter and in `gemm` and `fused_moe`. Each call replaces the last.
 

@@ -50,16 +50,7 @@ class Policy:
             self.reload()  # another rank may have tuned it while we waited
             if is_covered():
                 return
-            command = [
-                "tune",
-                str(row),
-                "--out",
-                str(self.directory),
-                "--time-budget",
-                f"{self.online_s}s",
-                "--mp",
-                "1",
-            ]
+            command = ["tune", str(row), f"--out={self.directory}", f"--time-budget={self.online_s}s", "--mp=1"]
             done = subprocess.run(
                 [sys.executable, "-m", "tuner", *command],
                 env={**os.environ, **_only_this_gpu(), "PYTHONPATH": os.pathsep.join(sys.path)},
@@ -77,9 +68,7 @@ class Policy:
 def _only_this_gpu() -> dict[str, str]:
     if not torch.cuda.is_available():
         return {}
-    names = (
-        ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if torch.version.hip else ("CUDA_VISIBLE_DEVICES",)
-    )
+    names = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if torch.version.hip else ("CUDA_VISIBLE_DEVICES",)
     visible, index = next(filter(None, map(os.environ.get, names)), ""), torch.cuda.current_device()
     return dict.fromkeys(names, visible.split(",")[index] if visible else str(index))
 

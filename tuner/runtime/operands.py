@@ -34,9 +34,7 @@ def prepare_weights(*tensors: Tensor) -> Weights:
 def gemm_shape(a: Tensor, b: Tensor, b_scale: Tensor) -> GemmShape:
     _require_activations("a", a, b, b_scale)
     if b.dim() != 2 or 2 * b.shape[1] != a.shape[1]:
-        raise ValueError(
-            f"for a of {list(a.shape)}, b_shuffled must be [N, {a.shape[1] // 2}], not {list(b.shape)}"
-        )
+        raise ValueError(f"for a of {list(a.shape)}, b_shuffled must be [N, {a.shape[1] // 2}], not {list(b.shape)}")
     shape = GemmShape(len(a), len(b), a.shape[1])
     if fault := shape.fault():
         raise ValueError(fault)

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from tuner.runtime.choices import choices, choose, router, variable
 from tuner.runtime.operands import gemm_shape, known_weights, moe_shape, prepare_weights
-from tuner.runtime.served import choices, choose, router, variable
+
+_plain_kinds: set[tuple[object, object]] = set()  # spellings of SiLU and per_1x32 that calls have used
 
 
 def gemm(a: Tensor, b_shuffled: Tensor, b_scale_shuffled: Tensor) -> Tensor:
@@ -21,14 +23,15 @@ def gemm(a: Tensor, b_shuffled: Tensor, b_scale_shuffled: Tensor) -> Tensor:
     weights = known_weights.get(id(b_shuffled))
     if weights is None or weights.pointers != (b_shuffled.data_ptr(), b_scale_shuffled.data_ptr()):
         weights = prepare_weights(b_shuffled, b_scale_shuffled)
+    b, b_scale = weights.views
     key = (a.shape, a.dtype, a.get_device(), weights.layout, variable(b"AITER_CONFIG_GEMM_A4W4"))
     served = choices.get(key)
     if served is None:
-        shape = gemm_shape(a, *weights.views)
+        shape = gemm_shape(a, b, b_scale)
         if not shape.m:
             return a.new_empty((0, shape.n))
         served = choose(key, shape, a.device)
-    return served(a.contiguous(), *weights.views)
+    return served(a.contiguous(), b, b_scale)
 
 
 def fused_moe(
@@ -52,29 +55,23 @@ def fused_moe(
 
     A call with another type, or with an option such as `expert_mask` or `bias1`, goes to aiter as it is.
     """
-    beyond_us: list[str] = []
-    given: dict[str, Any] = {}
-    if options or doweight_stage1 or not (expert_mask is activation is quant_type is None):
+    compiling = is_compiling()
+    is_usual = not (compiling or options or doweight_stage1) and expert_mask is None
+    if not (is_usual and (activation, quant_type) in _plain_kinds) or w1_scale is None or w2_scale is None:
         named = {"expert_mask": expert_mask, "activation": activation, "quant_type": quant_type, **options}
-        given = {name: value for name, value in named.items() if value is not None} | {
-            "doweight_stage1": doweight_stage1
-        }
+        given = {name: value for name, value in named.items() if value is not None}
+        given["doweight_stage1"] = doweight_stage1
         beyond_us = [name for name, value in given.items() if not _is_plain(name, value)]
-    if beyond_us or w1_scale is None or w2_scale is None:
-        given |= {
-            "w1_scale": w1_scale,
-            "w2_scale": w2_scale,
-            "hidden_pad": hidden_pad,
-            "intermediate_pad": intermediate_pad,
-        }
-        return _through_aiter(beyond_us, hidden_states, w1, w2, topk_weight, topk_ids, **given)
-    weights = (w1, w2, w1_scale, w2_scale)
-    if is_compiling():
-        out: Tensor = _moe_op(
-            hidden_states, *map(_traced_bytes, weights), topk_weight, topk_ids, hidden_pad, intermediate_pad
-        )
-        return out
-    return _moe(hidden_states, *weights, topk_weight, topk_ids, hidden_pad, intermediate_pad)
+        if beyond_us or w1_scale is None or w2_scale is None:
+            given |= {"w1_scale": w1_scale, "w2_scale": w2_scale}
+            given |= {"hidden_pad": hidden_pad, "intermediate_pad": intermediate_pad}
+            return _through_aiter(beyond_us, hidden_states, w1, w2, topk_weight, topk_ids, **given)
+        if compiling:
+            weights = map(_traced_bytes, (w1, w2, w1_scale, w2_scale))
+            out: Tensor = _moe_op(hidden_states, *weights, topk_weight, topk_ids, hidden_pad, intermediate_pad)
+            return out
+        _plain_kinds.add((activation, quant_type))
+    return _moe(hidden_states, w1, w2, w1_scale, w2_scale, topk_weight, topk_ids, hidden_pad, intermediate_pad)
 
 
 def _is_plain(name: str, value: Any) -> bool:
@@ -87,9 +84,7 @@ def _is_plain(name: str, value: Any) -> bool:
 def _through_aiter(beyond_us: list[str], hidden_states: Tensor, *args: Tensor, **options: Any) -> Tensor:
     if not is_compiling() and not router(hidden_states.device).has_aiter:
         cause = f"{', '.join(beyond_us)} as given" if beyond_us else "a call without w1_scale and w2_scale"
-        raise ValueError(
-            f"{cause} needs aiter on a gfx950; our own MoE does SiLU on MXFP4 weights, with no options"
-        )
+        raise ValueError(f"{cause} needs aiter on a gfx950; our own MoE does SiLU on MXFP4 weights, with no options")
     from tuner.aiter import moe_ops
 
     return moe_ops.fused_moe(hidden_states, *args, **options)
@@ -110,15 +105,17 @@ def _moe(
     pointers = (w1.data_ptr(), w2.data_ptr(), w1_scale.data_ptr(), w2_scale.data_ptr())
     if weights is None or weights.pointers != pointers:
         weights = prepare_weights(w1, w2, w1_scale, w2_scale)
-    pads, sizes = (hidden_pad, intermediate_pad), (hidden.shape, topk_weight.shape, topk_ids.shape)
-    key = (sizes, pads, hidden.dtype, hidden.get_device(), weights.layout, variable(b"AITER_CONFIG_FMOE"))
+    w1, w2, w1_scale, w2_scale = weights.views
+    sizes = (hidden.shape, topk_weight.shape, topk_ids.shape, hidden_pad, intermediate_pad)
+    key = (sizes, hidden.dtype, hidden.get_device(), weights.layout, variable(b"AITER_CONFIG_FMOE"))
     served = choices.get(key)
     if served is None:
-        shape = moe_shape(hidden, *weights.views, topk_weight, topk_ids, *pads)
+        shape = moe_shape(hidden, w1, w2, w1_scale, w2_scale, topk_weight, topk_ids, hidden_pad, intermediate_pad)
         if not shape.token:
             return torch.empty_like(hidden)
         served = choose(key, shape, hidden.device)
-    return served(hidden.contiguous(), *weights.views, topk_weight.contiguous(), topk_ids.contiguous(), *pads)
+    hidden, topk_weight, topk_ids = hidden.contiguous(), topk_weight.contiguous(), topk_ids.contiguous()
+    return served(hidden, w1, w2, w1_scale, w2_scale, topk_weight, topk_ids, hidden_pad, intermediate_pad)
 
 
 def _traced_bytes(tensor: Tensor) -> Tensor:

@@ -1,12 +1,7 @@
 """Which kernel serves a shape: by dispatch.csv, else by aiter's table, else the default."""
 
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from tuner.aiter.tree import merge_over_shipped
 from tuner.candidate import Candidate
@@ -25,11 +20,7 @@ class Router:
     """Reads the files that the variables name, each once."""
 
     def __init__(
-        self,
-        machine: Machine,
-        families: Mapping[str, Family],
-        variables: Mapping[str, str],
-        detours: bool = True,
+        self, machine: Machine, families: Mapping[str, Family], variables: Mapping[str, str], detours: bool = True
     ) -> None:
         self.machine, self.families, self._variables = machine, families, variables
         self._usable = available(families.values())
@@ -43,9 +34,7 @@ class Router:
         """The kernel, or None for aiter's public op; and whether any tuning covers the shape."""
         device, table = self.machine.device, self._table(format_for(shape))
         is_covered = False
-        for key in (
-            Key(device.gfx, device.cu_num, padded) for padded in lookup_order(shape, self.machine.pad_tokens)
-        ):
+        for key in (Key(device.gfx, device.cu_num, padded) for padded in lookup_order(shape, self.machine.pad_tokens)):
             route, row = self._routes.get(key), table.by_key.get(key)
             if route and route.detour and not is_covered:
                 return route.detour, True
@@ -86,44 +75,3 @@ class Router:
                     [Table(fmt)], self.machine.aiter if self.has_aiter else None
                 ).table
         return self._tables[fmt]
-
-
-class Served:
-    """A shape's kernel, ready to call. If it raises, the default takes its place from then on."""
-
-    def __init__(self, router: Router, shape: Shape) -> None:
-        self._router, self._shape = router, shape
-        self.candidate, self.is_tuned = router.tuned(shape)
-        try:
-            self.launcher = router.bind(shape, self.candidate)
-        except Exception as error:
-            self._fall_back(self.candidate, error)
-
-    def __call__(self, *args: Any) -> Tensor:
-        candidate = self.candidate
-        try:
-            out: Tensor = self.launcher(*args)
-        except torch.OutOfMemoryError:
-            raise  # no fault of the kernel's
-        except Exception as error:
-            self._fall_back(candidate, error)
-            return self(*args)
-        return out
-
-    def _fall_back(self, failed: Candidate | None, error: Exception) -> None:
-        router, shape = self._router, self._shape
-        if failed == router.own_default(shape):
-            raise error
-        if failed != self.candidate:
-            return  # another thread has seen to it
-        # aiter's public op follows the row that failed, so its failure leaves only our own default.
-        default = router.default(shape) if failed else router.own_default(shape)
-        self.launcher, self.candidate, self.is_tuned = router.bind(shape, default), default, False
-        if (
-            case := (failed, shape.with_batch(0))
-        ) not in router.warned:  # once for a layer, whatever the batch
-            router.warned.add(case)
-            message = (
-                f"aiter-tuner: {failed or 'aiter'} failed on {shape}, so the default runs instead: {error}"
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=4)

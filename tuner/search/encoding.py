@@ -45,6 +45,4 @@ class Encoding:
             name: params[name] if len(choices) <= _MOST_CHOICES else choices[params[name]]
             for name, choices in self._choices.items()
         }
-        return Candidate.of(
-            values.pop("family"), {name: value for name, value in values.items() if value is not None}
-        )
+        return Candidate.of(values.pop("family"), {name: value for name, value in values.items() if value is not None})

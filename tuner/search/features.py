@@ -21,10 +21,7 @@ class Features:
         self._index = {candidate: index for index, candidate in enumerate(self.candidates)}
         self._cu_num = cu_num
         described = [fields(candidate) for candidate in self.candidates]
-        columns = {
-            name: column
-            for column, name in enumerate(sorted({name for found in described for name in found}))
-        }
+        columns = {name: column for column, name in enumerate(sorted({name for found in described for name in found}))}
         matrix = np.zeros((len(described), len(columns)), np.float32)
         for row, found in zip(matrix, described, strict=True):
             row[[columns[name] for name in found]] = list(found.values())
@@ -32,9 +29,7 @@ class Features:
         matrix = np.unique(matrix[:, np.ptp(matrix, axis=0) > 0], axis=1) if matrix.size else matrix
         ranks = [np.unique(column, return_inverse=True)[1] for column in matrix.T]
         self.fields = (
-            np.unique(np.array(ranks, np.float32).reshape(len(ranks), len(matrix)).T, axis=1)
-            if ranks
-            else matrix
+            np.unique(np.array(ranks, np.float32).reshape(len(ranks), len(matrix)).T, axis=1) if ranks else matrix
         )
         self._tiles = np.array([tiles(candidate) for candidate in self.candidates], np.float32)
 
@@ -63,7 +58,4 @@ def _products(shape: Shape) -> Sequence[tuple[float, float, float, float]]:
         return [(shape.m, shape.n, shape.k, 1)]
     active = shape.active_experts
     rows = shape.token * shape.topk / active
-    return [
-        (rows, 2 * shape.inter_dim, shape.model_dim, active),
-        (rows, shape.model_dim, shape.inter_dim, active),
-    ]
+    return [(rows, 2 * shape.inter_dim, shape.model_dim, active), (rows, shape.model_dim, shape.inter_dim, active)]

@@ -49,11 +49,7 @@ class GaussianProcess:
             slope = (inverse - np.outer(alpha, alpha)) / 2  # of the loss, in each entry of the covariance
             pull = -6 * signal * slope * decay
             lengths = pull.sum(1) @ scaled**2 - (pull @ scaled * scaled).sum(0)
-            variances = [
-                signal * (slope * matern).sum(),
-                noise * np.trace(slope),
-                offset * (slope * same).sum(),
-            ]
+            variances = [signal * (slope * matern).sum(), noise * np.trace(slope), offset * (slope * same).sum()]
             moved = logs - self._prior
             value = y @ alpha / 2 + np.log(np.diag(factor[0])).sum() + moved @ moved / (2 * _PRIOR_VARIANCE)
             return value, np.concatenate([lengths, variances]) + moved / _PRIOR_VARIANCE

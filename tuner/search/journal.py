@@ -42,17 +42,13 @@ class Journal:
         try:
             self._storage = JournalStorage(JournalFileBackend(str(log), _NoLock()))  # type: ignore[arg-type]
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{log}: damaged ({error}); move it away to tune afresh, the tables are kept"
-            ) from None
+            raise InputError(f"{log}: damaged ({error}); move it away to tune afresh, the tables are kept") from None
         self._studies = {study.study_name: study for study in self._storage.get_all_studies()}
 
     def open(self, name: str) -> "StoredStudy":
         if stored := self._studies.get(name):
             return StoredStudy(self._storage, stored._study_id)
-        return StoredStudy(
-            self._storage, self._storage.create_new_study([optuna.study.StudyDirection.MINIMIZE], name)
-        )
+        return StoredStudy(self._storage, self._storage.create_new_study([optuna.study.StudyDirection.MINIMIZE], name))
 
 
 class StoredStudy:

@@ -31,9 +31,7 @@ def search(
         try:
             while True:
                 is_late = has_time is not None and not has_time()
-                while len(flying) < runner.slots and (
-                    study := _next_study(studies, has_time is not None, is_late)
-                ):
+                while len(flying) < runner.slots and (study := _next_study(studies, has_time is not None, is_late)):
                     candidate, to_beat = study.ask(), study.best_us if stop_early else None
                     flying[threads.submit(runner.run, study.shape, candidate, to_beat)] = study, candidate
                 if not flying or (is_late and all(study.best_us for study, _ in flying.values())):
@@ -49,19 +47,16 @@ def search(
                 threads.shutdown()
                 runner.resume()
                 # After a failed write, another could land behind half a line.
-                for future, (study, candidate) in (
-                    () if isinstance(sys.exc_info()[1], OSError) else flying.items()
-                ):
-                    if not future.exception():
+                can_store = not isinstance(sys.exc_info()[1], OSError)
+                for future, (study, candidate) in flying.items():
+                    if can_store and not future.exception():
                         study.tell(candidate, future.result())
 
 
 def _next_study(studies: Sequence[ShapeStudy], is_timed: bool, is_late: bool) -> ShapeStudy | None:
     waiting = [study for study in studies if study.remaining > 0]
     if is_late:
-        return next(
-            (s for s in waiting if not s.best_us and not s.pending and s.asked < 2 * _FIRST_LOOK), None
-        )
+        return next((s for s in waiting if not s.best_us and not s.pending and s.asked < 2 * _FIRST_LOOK), None)
     return max(waiting, key=_likely_saving if is_timed else lambda study: -study.asked, default=None)
 
 

@@ -24,17 +24,13 @@ class Holders:
     configured: tuple[Candidate, ...] = ()  # by the files of families that have their own
 
     def all(self) -> list[Candidate]:
-        return [
-            candidate for candidate in (self.row, self.dispatch, self.default, *self.configured) if candidate
-        ]
+        return [candidate for candidate in (self.row, self.dispatch, self.default, *self.configured) if candidate]
 
 
 @dataclass(frozen=True)
 class Verdict:
     winner: Candidate | None
-    served: (
-        Candidate | None
-    )  # through aiter's table: the kernel of a row, or the default where no row is best
+    served: Candidate | None  # through aiter's table: the kernel of a row, or the default where no row is best
     configured: list[Candidate]  # the best of each family that has files of its own
     results: dict[Candidate, Outcome]  # of the race, and of the audits that failed
 
@@ -62,9 +58,7 @@ def final_race(
     def is_sound(candidate: Candidate) -> bool:
         if candidate not in results:
             outcome = study.outcomes.get(candidate) or runner.run(study.shape, candidate)
-            results[candidate] = (
-                isinstance(outcome, Measured) and runner.audit(study.shape, candidate)
-            ) or outcome
+            results[candidate] = (isinstance(outcome, Measured) and runner.audit(study.shape, candidate)) or outcome
         return isinstance(results[candidate], Measured)
 
     def finalists(belongs: Callable[[Candidate], bool], places: int) -> list[Candidate]:
@@ -112,15 +106,11 @@ def _race(study: ShapeStudy, runner: Runner, entrants: list[Candidate]) -> dict[
         return dict(zip(entrants, times, strict=True))
     # One of them fails only now and then. Run each alone to find it; if none shows, none can be trusted.
     alone = {candidate: runner.race(study.shape, [candidate]) for candidate in entrants}
-    culprits: dict[Candidate, Outcome] = {
-        c: failure for c, failure in alone.items() if isinstance(failure, Failed)
-    }
+    culprits: dict[Candidate, Outcome] = {c: failure for c, failure in alone.items() if isinstance(failure, Failed)}
     return culprits or dict.fromkeys(entrants, Failed(times.fault, f"in the final race: {times.detail}"))
 
 
-def _decide(
-    results: dict[Candidate, Outcome], holders: Holders, fits_table: Callable[[Candidate], bool]
-) -> Verdict:
+def _decide(results: dict[Candidate, Outcome], holders: Holders, fits_table: Callable[[Candidate], bool]) -> Verdict:
     times = {candidate: outcome for candidate, outcome in results.items() if isinstance(outcome, Measured)}
 
     def challenge(holder: Candidate | None, challengers: Iterable[Candidate | None]) -> Candidate | None:
@@ -131,8 +121,8 @@ def _decide(
         return best if best and speedup(times[best], times[holder]).is_worthwhile else holder
 
     # Writing no row is a choice too.
-    served = challenge(challenge(holders.row, filter(fits_table, times)), [holders.default])
+    served = challenge(challenge(holders.row, [c for c in times if fits_table(c)]), [holders.default])
     rivals = [candidate for candidate in times if candidate.params and not fits_table(candidate)]
     rival = challenge(holders.dispatch if holders.dispatch in rivals else None, rivals)
-    configured = [challenge(holder, filter(_of_family(holder), times)) for holder in holders.configured]
+    configured = [challenge(holder, [c for c in times if c.family == holder.family]) for holder in holders.configured]
     return Verdict(challenge(served, [rival]), served, list(filter(None, configured)), results)

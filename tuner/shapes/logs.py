@@ -18,9 +18,7 @@ MAX_SHAPES = 200_000
 _CHUNK = 2**23
 _LONGEST_LINE = 2**16
 _MARKS = (re.compile(rb"shape is M:[^\n\r]{1,2000}"), re.compile(rb"\[fused_moe\] [^\n\r]{1,2000}"))
-_GEMM = re.compile(
-    r"shape is M:\s*(\d+), N:\s*(\d+), K:\s*(\d+)(.*?)(not found tuned config|is tuned on)(.*)"
-)
+_GEMM = re.compile(r"shape is M:\s*(\d+), N:\s*(\d+), K:\s*(\d+)(.*?)(not found tuned config|is tuned on)(.*)")
 _MOE = re.compile(
     r"\[fused_moe\] (using \dstage(?: xbf16)? default|using \dstage|no tuned FlyDSL config)"
     r".*? for \((?:'gfx\w+', )?\d+, ([^()]*)\)"
@@ -36,10 +34,9 @@ _NO_LINES = (
 def miss_line(shape: Shape) -> str:
     """A miss as aiter would log it."""
     if isinstance(shape, GemmShape):
-        return f"shape is M:{shape.m}, N:{shape.n}, K:{shape.k}, not found tuned config in a4w4_blockscale_tuned_gemm.csv,\n"
-    return (
-        f"[fused_moe] using 2stage default for {(0, *(getattr(shape, column) for column in shape.COLUMNS))}\n"
-    )
+        sizes = f"M:{shape.m}, N:{shape.n}, K:{shape.k}"
+        return f"shape is {sizes}, not found tuned config in a4w4_blockscale_tuned_gemm.csv,\n"
+    return f"[fused_moe] using 2stage default for {(0, *(getattr(shape, column) for column in shape.COLUMNS))}\n"
 
 
 class LogReader:
@@ -111,9 +108,7 @@ def _other_gemm_family(before: str, after: str) -> str | None:
     if "dtype" in before:
         return "bf16 GEMM"
     return (
-        None
-        if "f4gemm" in after or any("fp4" in name for name in names)
-        else "GEMM of a table that is not named a4w4"
+        None if "f4gemm" in after or any("fp4" in name for name in names) else "GEMM of a table that is not named a4w4"
     )
 
 
@@ -134,14 +129,10 @@ def read_log(path: Path, reading: Reading) -> None:
     reader = LogReader()
     reader.read(path)
     if not reader.requests and not reader.others:
-        raise InputError(
-            f"{path}: read as a log, and there are {_NO_LINES}. A list of shapes has to end in .csv"
-        )
+        raise InputError(f"{path}: read as a log, and there are {_NO_LINES}. A list of shapes has to end in .csv")
     reading.requests += reader.requests.values()
     reading.others.update({family: len(shapes) for family, shapes in reader.others.items()})
     if hits := sum(request.is_served for request in reader.requests.values()):
         reading.notes.append(f"{path}: {hits} of its shapes found a row and used it")
     if not any(isinstance(shape, GemmShape) for shape in reader.requests):
-        reading.notes.append(
-            f"{path}: no a4w4 GEMM lines; AITER_LOG_LEVEL=WARNING hides them, and Triton ops log none"
-        )
+        reading.notes.append(f"{path}: no a4w4 GEMM lines; AITER_LOG_LEVEL=WARNING hides them, and Triton ops log none")

@@ -9,7 +9,7 @@ from typing import Any
 from tuner.errors import InputError
 from tuner.files import read_text
 from tuner.shapes import GemmShape, MoeShape, Shape
-from tuner.shapes.padding import next_power_of_two
+from tuner.shapes.padding import next_power_of_two, round_up
 from tuner.shapes.reading import Reading, Request
 
 _WRAPPED = ("text_config", "language_config", "llm_config", "thinker_config")
@@ -37,9 +37,7 @@ class _Config:
 
     def need(self, *names: str) -> int:
         if not (value := self.get(*names)):
-            raise ValueError(
-                f"it has no {names[0]}, so it is not the config.json of a transformer that we know"
-            )
+            raise ValueError(f"it has no {names[0]}, so it is not the config.json of a transformer that we know")
         return value
 
 
@@ -49,10 +47,7 @@ def read_model(path: Path, serving: Serving, reading: Reading) -> None:
         config = _Config(_language_model(json.loads(text)))
         is_gpt_oss = config.values.get("model_type") == "gpt_oss"
         dense = [] if is_gpt_oss else [*_attention(config, serving.tp), *_mlps(config, serving.tp)]
-        layers: list[Shape] = [
-            *(GemmShape(1, n, k) for n, k in dense),
-            *_experts(config, serving, is_gpt_oss),
-        ]
+        layers: list[Shape] = [*(GemmShape(1, n, k) for n, k in dense), *_experts(config, serving, is_gpt_oss)]
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{error.lineno}: not JSON: {error.msg}") from None
     except ValueError as error:
@@ -110,9 +105,7 @@ def _expert_width(config: _Config) -> int:
 
 
 def _shared_width(config: _Config) -> int:
-    count = config.get("n_shared_experts", "num_shared_experts") or int(
-        "intermediate_size_mlp" in config.values
-    )
+    count = config.get("n_shared_experts", "num_shared_experts") or int("intermediate_size_mlp" in config.values)
     return config.get("shared_expert_intermediate_size") or count * _expert_width(config)
 
 
@@ -140,13 +133,9 @@ def _experts(config: _Config, serving: Serving, is_gpt_oss: bool) -> Iterator[Mo
     ranks = _share(serving.tp, serving.ep, "--tp", "--ep") if serving.tp > serving.ep else 1
     hidden, width = config.need("hidden_size"), _share(_expert_width(config), ranks, "the experts' width")
     if is_gpt_oss:
-        yield MoeShape(1, _round_up(hidden, 256), _round_up(width, 256), local, topk, "ActivationType.Swiglu")
+        yield MoeShape(1, round_up(hidden, 256), round_up(width, 256), local, topk, "ActivationType.Swiglu")
         return
-    yield MoeShape(1, hidden, _round_up(width, 64), local, topk)
+    yield MoeShape(1, hidden, round_up(width, 64), local, topk)
     shared, rest = divmod(_shared_width(config), _expert_width(config))
     if shared and not rest:  # servers can run them as further experts that every token gets
-        yield MoeShape(1, hidden, _round_up(width, 64), local + shared, topk + shared)
-
-
-def _round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
+        yield MoeShape(1, hidden, round_up(width, 64), local + shared, topk + shared)

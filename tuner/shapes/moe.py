@@ -7,9 +7,7 @@ FP4 = "torch.float4_e2m1fn_x2"
 _SIZES = ("token", "model_dim", "inter_dim", "expert", "topk")
 _TYPES = ("act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type")
 _FLAGS = ("use_g1u1", "doweight_stage1")
-_SPELLING = {
-    name.lower(): name for name in ("ActivationType.Silu", "torch.bfloat16", FP4, "QuantType.per_1x32")
-}
+_SPELLING = {name.lower(): name for name in ("ActivationType.Silu", "torch.bfloat16", FP4, "QuantType.per_1x32")}
 
 
 @dataclass(frozen=True, order=True)
@@ -43,9 +41,7 @@ class MoeShape:
             values[column] = _SPELLING.get(cells[column].lower(), cells[column])
         for column in cells.keys() & _FLAGS:
             word = cells[column].lower()
-            values[column] = (
-                int(word == "true") if word in ("true", "false") else whole_number(cells, column, 0)
-            )
+            values[column] = int(word == "true") if word in ("true", "false") else whole_number(cells, column, 0)
         return cls(**values)  # type: ignore[arg-type]
 
     def cells(self) -> dict[str, str]:

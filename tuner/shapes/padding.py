@@ -13,6 +13,10 @@ def next_power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
 def pad_tokens(tokens: int) -> int:
     """The rule of current aiter releases, for use where no aiter is at hand."""
     low, high = _TOKEN_TIERS
@@ -24,7 +28,7 @@ def _padded_batches(shape: Shape, pad: PadTokens) -> tuple[int, int]:
     if isinstance(shape, GemmShape):
         m = shape.m
         step = 16 if m <= 256 else 32 if m <= 1024 else 64 if m <= 4096 else 128
-        return -(-m // step) * step, 8192 if m > 8192 and shape.n > 4096 else next_power_of_two(m)
+        return round_up(m, step), 8192 if m > 8192 and shape.n > 4096 else next_power_of_two(m)
     return pad(shape.token), min(pad(shape.token), _TOKEN_TIERS[0])
 
 

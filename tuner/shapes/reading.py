@@ -39,9 +39,7 @@ class Reading:
         rows: dict[Shape, str] = {}
         for request in (request for request in wanted if not request.is_call):
             rows.setdefault(lookup_order(request.shape, pad)[0], request.origin)
-        calls = [
-            r for r in wanted if r.is_call and not any(key in rows for key in lookup_order(r.shape, pad))
-        ]
+        calls = [r for r in wanted if r.is_call and not any(key in rows for key in lookup_order(r.shape, pad))]
         origins = {key: call.origin for call in reversed(calls) for key in lookup_order(call.shape, pad)}
         rows |= {row: origins[row] for row in fewest_rows((call.shape for call in calls), pad)}
         return [Request(shape, origin) for shape, origin in rows.items()]

@@ -11,6 +11,7 @@ from tuner.files import bundled, read_text
 from tuner.shapes import SHAPE_COLUMNS, GemmShape, MoeShape, shape_from_cells, shape_from_sizes
 from tuner.shapes.logs import read_log
 from tuner.shapes.models import Serving, read_model
+from tuner.shapes.padding import round_up
 from tuner.shapes.reading import Reading, Refusal, Request
 from tuner.sheets import read_sheet
 
@@ -96,13 +97,7 @@ def _task_shape(case: object) -> GemmShape | MoeShape:
         return shape_from_sizes([str(sizes[name]) for name in "mnk"])
     if sizes.keys() >= {"bs", "dhidden", "dexpert", "nroutedexperts", "nexpertspertoken"}:
         shared = sizes.get("nsharedexperts", 0)
-        dims = [
-            -(-sizes[name] // 256) * 256 for name in ("dhidden", "dexpert")
-        ]  # as the task pads its weights
+        dims = [round_up(sizes[name], 256) for name in ("dhidden", "dexpert")]  # as the task pads its weights
         counts = [sizes["nroutedexperts"] + shared, sizes["nexpertspertoken"] + shared]
-        return shape_from_sizes(
-            [str(size) for size in (sizes["bs"] * sizes.get("seqlen", 1), *dims, *counts)]
-        )
-    raise ValueError(
-        "it needs whole numbers m, n and k, or bs, dhidden, dexpert, nroutedexperts and nexpertspertoken"
-    )
+        return shape_from_sizes([str(size) for size in (sizes["bs"] * sizes.get("seqlen", 1), *dims, *counts)])
+    raise ValueError("it needs whole numbers m, n and k, or bs, dhidden, dexpert, nroutedexperts and nexpertspertoken")

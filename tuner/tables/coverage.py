@@ -54,9 +54,7 @@ def _nearest(rows: list[Row], asked: list[Key]) -> tuple[Key, Row]:
 
 def _differences(asked: Key, found: Key) -> dict[str, tuple[str, str]]:
     theirs = found.cells()
-    return {
-        column: (value, theirs[column]) for column, value in asked.cells().items() if value != theirs[column]
-    }
+    return {column: (value, theirs[column]) for column, value in asked.cells().items() if value != theirs[column]}
 
 
 def _distance(asked: Key, found: Key) -> tuple[int, float]:

@@ -45,9 +45,7 @@ class Tuned:
         return Tuned(
             {fmt: table.updated(drop=keys) for fmt, table in self.tables.items()},
             {key: route for key, route in self.routes.items() if key not in keys},
-            replace(
-                self.manifest, entries={key: e for key, e in self.manifest.entries.items() if key not in keys}
-            ),
+            replace(self.manifest, entries={key: e for key, e in self.manifest.entries.items() if key not in keys}),
         )
 
     def write(self, directory: Path) -> None:
@@ -62,7 +60,5 @@ class Tuned:
 def write_table(path: Path, table: Table) -> None:
     """A file that holds these rows already stays as it is, byte for byte."""
     before = read_table(path).by_key if path.exists() and path.stat().st_size else None
-    if before is None or {key: row.cells for key, row in before.items()} != {
-        row.key: row.cells for row in table.rows
-    }:
+    if before is None or {key: row.cells for key, row in before.items()} != {row.key: row.cells for row in table.rows}:
         write_text(path, table.render())

@@ -39,9 +39,7 @@ def read_dispatch(path: Path) -> dict[Key, Route]:
         try:
             if record.fault or not record.cells["kernel"]:
                 raise ValueError(record.fault or "kernel is blank")
-            routes.setdefault(
-                parse_key(record.cells), Route(*(record.cells.get(column, "") for column in _CHOICES))
-            )
+            routes.setdefault(parse_key(record.cells), Route(*(record.cells.get(column, "") for column in _CHOICES)))
         except ValueError as error:
             raise InputError(f"{path}:{record.line}: {error}") from None
     return routes
@@ -50,6 +48,4 @@ def read_dispatch(path: Path) -> dict[Key, Route]:
 def render_dispatch(routes: Mapping[Key, Route]) -> str:
     used = {column for key in routes for column in key.shape.COLUMNS}
     columns = ["gfx", "cu_num", *(column for column in SHAPE_COLUMNS if column in used), *_CHOICES]
-    return render_sheet(
-        columns, ({**key.cells(), **vars(routes[key])} for key in sorted(routes, key=Key.order))
-    )
+    return render_sheet(columns, ({**key.cells(), **vars(routes[key])} for key in sorted(routes, key=Key.order)))

@@ -36,9 +36,7 @@ class Manifest:
     entries: dict[Key, Entry] = field(default_factory=dict)
 
     def render(self) -> str:
-        shapes = [
-            {"key": key.cells(), **asdict(self.entries[key])} for key in sorted(self.entries, key=Key.order)
-        ]
+        shapes = [{"key": key.cells(), **asdict(self.entries[key])} for key in sorted(self.entries, key=Key.order)]
         return json.dumps({"format": FORMAT_VERSION, **self.run, "shapes": shapes}, indent=1) + "\n"
 
 
@@ -49,7 +47,5 @@ def read_manifest(path: Path) -> Manifest:
         if (found := run.pop("format")) == FORMAT_VERSION:
             return Manifest(run, {parse_key(shape.pop("key")): Entry(**shape) for shape in run.pop("shapes")})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{path}: not a manifest of aiter-tuner ({error}); restore it, or move it away"
-        ) from None
+        raise InputError(f"{path}: not a manifest of aiter-tuner ({error}); restore it, or move it away") from None
     raise InputError(f"{path}: format {found} is from a newer aiter-tuner; upgrade")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner.aiter.gemm_catalogue import is_asm
-from tuner.candidate import Candidate
+from tuner.candidate import Candidate, Value
 from tuner.errors import InputError
 from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.shapes import GemmShape, MoeShape
@@ -58,25 +58,20 @@ def _moe_trials(sheet: Sheet) -> Iterator[Trial]:
         if run.name:
             stages = groups.setdefault((run.key, run.integers["block_m"]), {})
             stages.setdefault(run.stage, {})[run.name, run.integers["ksplit"]] = run
-    if (
-        sum(len(stages.get("stage1", ())) * len(stages.get("stage2", ())) for stages in groups.values())
-        > MAX_ROWS
-    ):
+    if sum(len(stages.get("stage1", ())) * len(stages.get("stage2", ())) for stages in groups.values()) > MAX_ROWS:
         raise InputError(f"{sheet.path}: more than the limit of {MAX_ROWS:,} pairs of stage kernels")
     for (key, _), stages in groups.items():
         for first, second in product(stages.pop("stage1", {}).values(), stages.pop("stage2", {}).values()):
-            params = {**first.integers, "kernelName1": first.name, "kernelName2": second.name}
+            params: dict[str, Value] = {**first.integers, "kernelName1": first.name, "kernelName2": second.name}
             yield Trial(key, Candidate.of("aiter_moe", params), _outcome([first, second], _MAX_STAGE_ERR))
         for run in (run for stage, runs in stages.items() if "1stage" in stage for run in runs.values()):
-            whole = {
+            whole: dict[str, Value] = {
                 "kernelName1": run.name,
                 "kernelName2": "Null",
                 "run_1stage": 1,
                 "xbf16": int("xbf16" in run.stage),
             }
-            yield Trial(
-                key, Candidate.of("aiter_moe", {**run.integers, **whole}), _outcome([run], _MAX_STAGE_ERR)
-            )
+            yield Trial(key, Candidate.of("aiter_moe", {**run.integers, **whole}), _outcome([run], _MAX_STAGE_ERR))
 
 
 def _runs(sheet: Sheet, integers: tuple[str, ...], error_column: str) -> Iterator[_Run]:

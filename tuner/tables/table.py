@@ -28,14 +28,7 @@ class Key(NamedTuple):
 
     def order(self) -> tuple[object, ...]:
         """Sorts each layer's rows together, by rising batch size."""
-        return (
-            self.gfx,
-            self.cu_num,
-            self.shape.OP,
-            self.shape.with_batch(0),
-            self.shape.batch,
-            self.fallback,
-        )
+        return (self.gfx, self.cu_num, self.shape.OP, self.shape.with_batch(0), self.shape.batch, self.fallback)
 
     def __str__(self) -> str:
         return f"{self.shape} on {self.gfx}"
@@ -106,9 +99,7 @@ def parse_key(cells: Cells) -> Key:
     gfx = cells.get("gfx", "").lower()
     if gfx in ("", "0", "nan"):  # aiter's own merge fills an absent column with zeros
         if cu_num not in GFX_BY_CU_NUM:
-            raise ValueError(
-                f"no gfx, and cu_num = {cu_num} does not tell which GPU this is; add a gfx column"
-            )
+            raise ValueError(f"no gfx, and cu_num = {cu_num} does not tell which GPU this is; add a gfx column")
         gfx = GFX_BY_CU_NUM[cu_num]
     return Key(gfx, cu_num, shape_from_cells(cells), cells.get("_tag") == FALLBACK_TAG)
 

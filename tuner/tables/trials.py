@@ -93,9 +93,7 @@ def _outcome(cells: Cells) -> Outcome:
     if word != "ok":
         return Failed(Fault(word), cells.get("detail", ""), rel_err, compile_s)
     us = number(cells, "us")
-    samples = tuple(
-        number({"samples_us": sample}, "samples_us") for sample in cells.get("samples_us", "").split()
-    )
+    samples = tuple(number({"samples_us": sample}, "samples_us") for sample in cells.get("samples_us", "").split())
     if not all(0 < sample < math.inf for sample in (us, *samples)):
         raise ValueError("a trial that is ok needs times above zero")
     agrees = samples and math.isclose(median(samples), us, rel_tol=1e-4)

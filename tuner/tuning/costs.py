@@ -1,5 +1,6 @@
 """Rough costs in seconds, for --dry-run and for keeping time back under --time-budget. No result rests on them."""
 
+import math
 from typing import TYPE_CHECKING
 
 from tuner.machine import Device
@@ -22,15 +23,15 @@ def too_large(shape: Shape, device: Device) -> str | None:
         return f"too large for the CPU interpreter, whose limit is about {_INTERPRETER_LIMIT:,} weights; it needs a GPU"
     needed = 2 * shape.weight_elements + 24 * shape.activation_elements
     if device.memory and needed > 0.8 * device.memory:
-        return f"too large: checking it takes about {needed / 2**30:,.0f} GiB, and the device has {device.memory / 2**30:.0f}"
+        gib, has = needed / 2**30, device.memory / 2**30
+        return f"too large: checking it takes about {gib:,.0f} GiB, and the device has {has:.0f}"
     return None
 
 
 def call_seconds(shape: Shape, device: Device) -> float:
     if device.kind == "cpu":
-        return (0.1 if isinstance(shape, GemmShape) else 0.5) + shape.weight_elements * -(
-            -shape.batch // 64
-        ) / 1e6
+        launches_s = 0.1 if isinstance(shape, GemmShape) else 0.5
+        return launches_s + shape.weight_elements * math.ceil(shape.batch / 64) / 1e6
     return shape.flops / _GPU_FLOPS + shape.weight_elements / 2 / _GPU_BYTES_PER_S
 
 

@@ -21,9 +21,7 @@ log = logging.getLogger(__name__)
 def new_misses(patterns: Iterable[str], positions: Positions) -> tuple[list[Request], Positions]:
     """A file that is not what it was is read from its start, which does no harm: shapes form a set."""
     reader, reached = LogReader(), {}
-    for path in sorted(
-        {Path(name) for pattern in patterns for tail in _ROTATED for name in glob(pattern + tail)}
-    ):
+    for path in sorted({Path(name) for pattern in patterns for tail in _ROTATED for name in glob(pattern + tail)}):
         try:
             stat = path.stat()
             start, mark = positions.get(identity := f"{stat.st_dev}:{stat.st_ino}", (0, ""))

@@ -22,20 +22,14 @@ _BATCH_WEIGHT = 2  # the batch size says more about the best tile than the other
 
 
 class Hints:
-    def __init__(
-        self, families: Collection[Family], tables: Iterable[Table], earlier: Iterable[Trial]
-    ) -> None:
+    def __init__(self, families: Collection[Family], tables: Iterable[Table], earlier: Iterable[Trial]) -> None:
         self._known: list[tuple[Shape, Candidate]] = []
         passed: dict[Shape, list[tuple[bool, float, Candidate]]] = {}
         for trial in earlier:
             if isinstance(trial.outcome, Measured):
-                passed.setdefault(trial.key.shape, []).append(
-                    (not trial.winner, trial.outcome.us, trial.candidate)
-                )
+                passed.setdefault(trial.key.shape, []).append((not trial.winner, trial.outcome.us, trial.candidate))
         for shape, ranked in passed.items():
-            self._known += [
-                (shape, best[2]) for best in nsmallest(_BEST_OF_A_RUN, ranked, key=lambda entry: entry[:2])
-            ]
+            self._known += [(shape, best[2]) for best in nsmallest(_BEST_OF_A_RUN, ranked, key=lambda entry: entry[:2])]
         for row in (row for table in tables for row in table.rows):
             is_foreign = isinstance(row.key.shape, MoeShape) and row.key.shape.foreign_types()
             if not is_foreign and (candidate := chosen_by(families, row)):

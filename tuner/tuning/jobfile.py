@@ -51,15 +51,10 @@ def read_job_file(path: Path) -> JobFile:
 def _checked(key: str, value: Any) -> Any:
     if key not in _KEYS:
         close = get_close_matches(key.lower(), _KEYS, 1)
-        raise ValueError(
-            f"unknown key {key}; " + (f"did you mean {close[0]}?" if close else f"use {', '.join(_KEYS)}")
-        )
+        raise ValueError(f"unknown key {key}; " + (f"did you mean {close[0]}?" if close else f"use {', '.join(_KEYS)}"))
     if key in _LISTS:
         value = [value] if isinstance(value, str) else value
-        kind, is_right = (
-            "a list of texts",
-            isinstance(value, list) and all(isinstance(item, str) for item in value),
-        )
+        kind, is_right = "a list of texts", isinstance(value, list) and all(isinstance(v, str) for v in value)
     elif key in _TEXTS:
         kind, is_right = "text", isinstance(value, str) and bool(value)
     elif key in (*_COUNTS, "seed"):
@@ -84,9 +79,7 @@ def _job_file(given: dict[str, Any], base: Path) -> JobFile:
     )
     job = Job(
         out=base / given["out"],
-        sources=tuple(
-            str(base / source) if is_path(source) else source for source in given.get("sources", ())
-        ),
+        sources=tuple(str(base / source) if is_path(source) else source for source in given.get("sources", ())),
         serving=Serving(**{key: given[key] for key in ("tp", "ep", "max_tokens") if key in given}),
         families=tuple(given.get("families", ())),
         aiter_triton=given.get("aiter_triton", False),

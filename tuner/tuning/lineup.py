@@ -56,9 +56,7 @@ class Lineup:
 
     def conditions(self, shape: Shape) -> dict[str, str]:
         spaces = {family.name: self.spaces[family.name] for family in self.searched if family.op == shape.OP}
-        versions = {
-            name: self.machine.versions[name] for name in _STALE_WITH if name in self.machine.versions
-        }
+        versions = {name: self.machine.versions[name] for name in _STALE_WITH if name in self.machine.versions}
         return {"device": self.machine.device.name, **versions, "search space": digest(spaces)}
 
 

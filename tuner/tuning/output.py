@@ -31,9 +31,7 @@ def held(directory: Path) -> Iterator[None]:
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise InputError(
-            f"{directory}: another run is using this directory; wait for it, or name another"
-        ) from None
+        raise InputError(f"{directory}: another run is using this directory; wait for it, or name another") from None
     try:
         yield
     finally:
@@ -72,13 +70,9 @@ class Output:
     def accept(self, mode: str, shapes: Collection[Shape]) -> None:
         """Raises InputError if these results would not belong here."""
         if (found := self.tuned.manifest.run.get("mode", mode)) != mode:
-            raise InputError(
-                f"{self.directory}: it holds {found} results, which {mode} ones must not mix with"
-            )
+            raise InputError(f"{self.directory}: it holds {found} results, which {mode} ones must not mix with")
         if self.table_file and len({*self.tuned.tables, *map(format_for, shapes)}) > 1:
-            raise InputError(
-                f"{self.table_file}: one table holds GEMM rows or MoE rows; for both, name a directory"
-            )
+            raise InputError(f"{self.table_file}: one table holds GEMM rows or MoE rows; for both, name a directory")
 
     def write(self, tuned: Tuned, new_trials: Sequence[Trial], tree: AiterTree | None) -> None:
         keys = {trial.key for trial in new_trials}
@@ -93,10 +87,7 @@ class Output:
             write_deployment(self.directory, tuned, tree)
         if self.trials:
             write_text(self.directory / trials.FILE_NAME, render_trials(self.trials))
-        for draft in (
-            *self.directory.glob(".*.tmp"),
-            *self.directory.glob("deploy/.*.tmp"),
-        ):  # of a killed run
+        for draft in (*self.directory.glob(".*.tmp"), *self.directory.glob("deploy/.*.tmp")):  # of a killed run
             draft.unlink()
 
 

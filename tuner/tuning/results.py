@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from tuner.candidate import Candidate
@@ -31,12 +31,7 @@ class Result:
 
 
 def judge(
-    plan: Plan,
-    outcomes: Mapping[Candidate, Outcome],
-    verdict: Verdict,
-    lineup: Lineup,
-    tuned: Tuned,
-    complete: bool,
+    plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: Verdict, lineup: Lineup, tuned: Tuned, complete: bool
 ) -> Result:
     key, holders = lineup.key(plan.shape), plan.holders
     existing = tuned.table(format_for(plan.shape)).by_key.get(key)
@@ -46,9 +41,7 @@ def judge(
             notes.append(f"{role} is not sound here: {failure}")
     best, served = verdict.time_of(verdict.winner), verdict.time_of(verdict.served)
     if not best or not verdict.winner:
-        return Result(
-            key, None, existing, tuned.routes.get(key), [_why_nothing({**outcomes, **verdict.results})]
-        )
+        return Result(key, None, existing, tuned.routes.get(key), [_why_nothing({**outcomes, **verdict.results})])
 
     row = None
     if verdict.served and served and lineup.fits_table(verdict.served):
@@ -61,12 +54,12 @@ def judge(
     elif served:
         notes.append("nothing that aiter's table can name beats its default, so there is no row")
     else:
-        notes.append(
-            "no kernel that aiter can launch is right here, so there is no row; serve it with tuner.runtime"
-        )
+        notes.append("no kernel that aiter can launch is right here, so there is no row; serve it with tuner.runtime")
 
     default = verdict.time_of(holders.default)
-    gain = speedup(best, default) if default else None
+    gain = None
+    if default:
+        gain = [1.0] * 3 if default is best else [round(x, 3) for x in astuple(speedup(best, default))]
     entry = Entry(
         conditions=lineup.conditions(plan.shape),
         complete=complete,
@@ -77,16 +70,10 @@ def judge(
         timer=best.timer,
         default=str(holders.default) if holders.default else None,
         default_us=round(default.us, 4) if default else None,
-        speedup=[1.0] * 3
-        if default is best
-        else [round(x, 3) for x in vars(gain).values()]
-        if gain
-        else None,
+        speedup=gain,
         triton={candidate.family: str(candidate) for candidate in verdict.configured},
     )
-    route = Route(
-        entry.winner, str(entry.us), str(verdict.served or ""), str(round(served.us, 4)) if served else ""
-    )
+    route = Route(entry.winner, str(entry.us), str(verdict.served or ""), str(round(served.us, 4)) if served else "")
     before = tuned.routes.get(key)
     is_same = before and (before.kernel, before.table_kernel) == (route.kernel, route.table_kernel)
     return Result(key, entry, row, before if is_same else route, notes)
@@ -114,9 +101,7 @@ def trials_of(
         family = lineup.families[candidate.family]
         is_numbered = family.in_aiter and candidate.params and isinstance(outcome, Measured)
         kernel_id = family.to_cells(candidate).get("kernelId", "") if is_numbered else ""
-        trials.append(
-            Trial(key, candidate, outcome, bool(verdict and candidate == verdict.winner), kernel_id)
-        )
+        trials.append(Trial(key, candidate, outcome, bool(verdict and candidate == verdict.winner), kernel_id))
     return trials
 
 

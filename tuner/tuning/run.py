@@ -45,9 +45,7 @@ class Summary:
 
     @property
     def is_clean(self) -> bool:
-        return (
-            not self.refusals and all(r.entry for r in self.results) and not any(p.fault for p in self.proofs)
-        )
+        return not self.refusals and all(r.entry for r in self.results) and not any(p.fault for p in self.proofs)
 
 
 class Run:
@@ -67,10 +65,7 @@ class Run:
             is_needed = probe and any(family.op == request.shape.OP for request in usable)
             if is_needed and (missing := family.probe(self._runner.run)):
                 log.warning(
-                    "this build of aiter lacks %d %s kernels: %s",
-                    len(missing),
-                    family.name,
-                    ", ".join(missing),
+                    "this build of aiter lacks %d %s kernels: %s", len(missing), family.name, ", ".join(missing)
                 )
         return make_plans(self._job, usable, self.lineup, self.output), refusals
 
@@ -109,12 +104,14 @@ class Run:
         sampler, studies = make_sampler(job.sampler, job.settings.seed, self._runner.machine), {}
         for plan in plans:
             # Trials count as measurements only under everything that could have changed them.
-            setting = {**self._description(), **self.lineup.conditions(plan.shape), "search_spaces": None}
+            setting: dict[str, Any] = {
+                **self._description(),
+                **self.lineup.conditions(plan.shape),
+                "search_spaces": None,
+            }
             setting["settings"] |= {"timeout_s": None, "trials": None, "time_budget_s": None}
             stored = journal.open(f"{plan.shape} {digest([setting, plan.shape.cells()])}")
-            study = ShapeStudy(
-                plan.shape, plan.candidates, plan.budget, sampler, stored, plan.first, plan.hints
-            )
+            study = ShapeStudy(plan.shape, plan.candidates, plan.budget, sampler, stored, plan.first, plan.hints)
             studies[study] = plan
         return studies
 
@@ -126,9 +123,7 @@ class Run:
             self._progress("searching", sum(len(study.outcomes) for study in studies), total)
 
         on_trial()
-        has_time = (
-            (lambda: self._spare_seconds(studies, self._places(studies)) > 0) if self._deadline else None
-        )
+        has_time = (lambda: self._spare_seconds(studies, self._places(studies)) > 0) if self._deadline else None
         search(studies, self._runner, on_trial, has_time, stop_early=not self._job.exhaustive)
 
     def _places(self, studies: Sequence[ShapeStudy]) -> int:
@@ -147,9 +142,7 @@ class Run:
         each = (costs.finish_seconds(s.shape, device, places, s.best_us and s.best_us / 1e6) for s in studies)
         return costs.START_S + sum(each) / self._runner.devices
 
-    def _race(
-        self, studies: dict[ShapeStudy, Plan], verdicts: dict[ShapeStudy, Verdict], in_haste: bool
-    ) -> None:
+    def _race(self, studies: dict[ShapeStudy, Plan], verdicts: dict[ShapeStudy, Verdict], in_haste: bool) -> None:
         entered = [study for study in studies if study.best_us or not in_haste]
         places = 1 if in_haste else self._places(entered)
         self._progress("racing", 0, len(entered))
@@ -178,9 +171,7 @@ class Run:
             trials += trials_of(plan, study.outcomes, verdicts.get(study), self.lineup)
             if study in verdicts:
                 complete = is_complete or not study.remaining
-                results.append(
-                    judge(plan, study.outcomes, verdicts[study], self.lineup, self.output.tuned, complete)
-                )
+                results.append(judge(plan, study.outcomes, verdicts[study], self.lineup, self.output.tuned, complete))
         self.output.write(
             with_results(self.output.tuned, results, self._description()), trials, self._runner.machine.aiter
         )
@@ -193,15 +184,9 @@ class Run:
         budget = {"trials": job.trials, "time_budget_s": job.time_budget_s, "exhaustive": job.exhaustive}
         return {
             "mode": self._runner.mode,
-            "device": {
-                "gfx": machine.device.gfx,
-                "cu_num": machine.device.cu_num,
-                "name": machine.device.name,
-            },
+            "device": {"gfx": machine.device.gfx, "cu_num": machine.device.cu_num, "name": machine.device.name},
             "versions": dict(machine.versions),
-            "search_spaces": {
-                family.name: self.lineup.spaces[family.name] for family in self.lineup.searched
-            },
+            "search_spaces": {family.name: self.lineup.spaces[family.name] for family in self.lineup.searched},
             "settings": {**asdict(job.settings), "sampler": job.sampler, **budget},
         }
 

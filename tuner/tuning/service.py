@@ -64,9 +64,7 @@ class _Service:
         self.pending: list[Shape] = []
         self._load()
         published = self._published()
-        own = [
-            Request(key.shape, CURRENT) for key in published.manifest.entries if key == lineup.key(key.shape)
-        ]
+        own = [Request(key.shape, CURRENT) for key in published.manifest.entries if key == lineup.key(key.shape)]
         stale = stale_rows([*reading.rows(lineup.machine.pad_tokens), *own], lineup, published)
         self.pending = list(dict.fromkeys([*self.pending, *(request.shape for request in stale)]))
 

@@ -36,9 +36,7 @@ def survey_offline(file: JobFile, reading: Reading) -> Survey:
     device = cpu_device()
     if file.device and file.device != device.gfx:
         entries = Output(file.on(file.device).out).tuned.manifest.entries.items()
-        recorded = (
-            Device(*key[:2], entry.conditions["device"]) for key, entry in entries if key.gfx == file.device
-        )
+        recorded = (Device(*key[:2], entry.conditions["device"]) for key, entry in entries if key.gfx == file.device)
         device = next(recorded, Device(file.device, 0))
     tree = AiterTree.installed()
     machine, job = Machine(device, installed_versions(tree), tree), file.on(device.gfx)
@@ -75,9 +73,7 @@ def _reason(request: Request, lineup: Lineup, tuned: Tuned) -> str:
         return "its run was interrupted"
     then, now = entry.conditions, lineup.conditions(request.shape)
     if changed := [name for name in {**then, **now} if then.get(name) != now.get(name)]:
-        return ", ".join(
-            f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}" for name in changed
-        )
+        return ", ".join(f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}" for name in changed)
     served, row = Candidate.parse(route.table_kernel), tuned.table(format_for(request.shape)).by_key.get(key)
     has_row = served.family in lineup.families and lineup.fits_table(served)
     if has_row and not (row and chosen_by(lineup.usable, row) == served):

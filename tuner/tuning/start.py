@@ -26,7 +26,7 @@ def open_runner(job: Job) -> Iterator[Runner]:
         runner = ReplayRunner(job.replay, job.settings.err_ratio)
     elif job.ray:
         if not find_spec("ray"):
-            raise SetupError("--ray needs Ray: pip install 'aiter-tuner[ray]'")
+            raise SetupError("--ray needs Ray: pip install ray")
         from tuner.runners.ray import RayRunner
 
         runner = RayRunner(job.ray, Rig(job.settings, job.gpus))
@@ -57,8 +57,8 @@ def wanted_rows(
     rows = reading.rows(machine.pad_tokens)
     if len(rows) > MAX_SHAPES:
         raise InputError(f"{len(rows):,} shapes are more than the limit of {MAX_SHAPES:,} for one run")
-    absent = {row.shape for row in rows} - set(runner.shapes) if isinstance(runner, ReplayRunner) else set()
-    refusals = [
-        Refusal(row.origin, f"{row.shape}: not in {job.replay}") for row in rows if row.shape in absent
-    ]
+    if not isinstance(runner, ReplayRunner):
+        return rows, reading.refusals
+    absent = {row.shape for row in rows} - set(runner.shapes)
+    refusals = [Refusal(row.origin, f"{row.shape}: not in {job.replay}") for row in rows if row.shape in absent]
     return [row for row in rows if row.shape not in absent], [*reading.refusals, *refusals]

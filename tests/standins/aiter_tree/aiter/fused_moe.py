@@ -48,9 +48,7 @@ def _load():
 
 
 @cache
-def get_2stage_cfgs(
-    token, model_dim, inter_dim, expert, topk, dtype, a, w, q_type, g1u1, activation, doweight, *rest
-):
+def get_2stage_cfgs(token, model_dim, inter_dim, expert, topk, dtype, a, w, q_type, g1u1, activation, doweight, *rest):
     global cfg_2stages
     if cfg_2stages is None:
         cfg_2stages = _load()
@@ -62,9 +60,7 @@ def get_2stage_cfgs(
         ]
 
     primary, fallback = cfg_2stages if "pair" in FORM else (cfg_2stages, {})
-    row = primary.get(key(activation if "enum" in FORM else str(activation))) or fallback.get(
-        key("__ignore__")
-    )
+    row = primary.get(key(activation if "enum" in FORM else str(activation))) or fallback.get(key("__ignore__"))
     names = [row["kernelName1"], row["kernelName2"]] if row else ["", ""]
     if not any(name.startswith("flydsl_") for name in names) and os.environ.get("AITER_FLYDSL_FORCE") != "0":
         row, names = None, ["", ""]
@@ -80,22 +76,9 @@ def get_2stage_cfgs(
 
 
 def fused_moe(
-    hidden,
-    w1,
-    w2,
-    weights,
-    ids,
-    activation,
-    quant_type,
-    w1_scale,
-    w2_scale,
-    hidden_pad=0,
-    intermediate_pad=0,
-    **more,
+    hidden, w1, w2, weights, ids, activation, quant_type, w1_scale, w2_scale, hidden_pad=0, intermediate_pad=0, **more
 ):
     assert w1.is_shuffled and w1.dtype == torch.float4_e2m1fn_x2
     sizes = (get_padded_M(len(hidden)), hidden.shape[1], w1.shape[1] // 2, len(w1), ids.shape[1])
     chosen = get_2stage_cfgs(*sizes, hidden.dtype, w1.dtype, w1.dtype, quant_type, True, activation, False)
-    return natives.moe(
-        chosen, hidden, w1, w2, weights, ids, w1_scale, w2_scale, (hidden_pad, intermediate_pad)
-    )
+    return natives.moe(chosen, hidden, w1, w2, weights, ids, w1_scale, w2_scale, (hidden_pad, intermediate_pad))

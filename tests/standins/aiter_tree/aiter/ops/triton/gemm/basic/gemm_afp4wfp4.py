@@ -17,6 +17,4 @@ def gemm_afp4wfp4(x, w, x_scales, w_scales, config):
 def gemm_afp4wfp4_preshuffle(x, w, x_scales, w_scales, config):
     assert (config["BLOCK_SIZE_M"] >= 32) == (len(x) >= 32)
     a = natives.dequantised(x, x_scales, shuffled=False) if len(x) >= 32 else mxfp4.dequantise(x, x_scales)
-    return natives.triton_gemm(
-        "afp4wfp4_preshuffle", a, natives.dequantised(w.view(16 * len(w), -1), w_scales), config
-    )
+    return natives.triton_gemm("afp4wfp4_preshuffle", a, natives.dequantised(w.view(16 * len(w), -1), w_scales), config)

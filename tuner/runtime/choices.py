@@ -1,0 +1,89 @@
+"""Remembers the choice for each kind of call, so that only the first pays for making it."""
+
+import os
+from collections.abc import Callable
+from functools import cache, partial
+from threading import RLock
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.aiter.caches import forget_tables
+from tuner.families import families_on
+from tuner.kernels.derived import is_capturing
+from tuner.machine import Machine
+from tuner.measure.device import describe_machine
+from tuner.runtime import misses
+from tuner.runtime.router import Router
+from tuner.runtime.served import Served
+from tuner.shapes import Shape
+from tuner.tables import dispatch
+from tuner.tables.formats import FORMATS
+
+_VARIABLES = (*(fmt.variable for fmt in FORMATS), dispatch.VARIABLE)
+_MOST_CHOICES = 2**16
+# os.environ.get takes a microsecond, which is half of what a call may spend on choosing.
+variable: Callable[[bytes], bytes | None] = os.environ._data.get  # type: ignore[attr-defined]
+
+choices: dict[object, Callable[..., Tensor]] = {}
+_routers: dict[object, Router] = {}
+_lock = RLock()
+
+
+def forget_choices() -> None:
+    with _lock:
+        choices.clear()
+        _routers.clear()
+
+
+def choose(key: object, shape: Shape, device: torch.device) -> Callable[..., Tensor]:
+    """The function that serves `shape`, kept under `key`."""
+    with _lock, torch.cuda.device(device.index if device.type == "cuda" else -1):
+        if key in choices:
+            return choices[key]
+        machine, policy = router(device).machine, misses.policy
+        if device.type != machine.device.kind:
+            raise ValueError(f"the tensors are on {device}, and kernels here run on {machine.device}")
+
+        def is_covered() -> bool:
+            return router(device).tuned(shape)[1]
+
+        if not is_covered() and policy.would_search(shape, machine):
+            policy.search(shape, machine, is_covered)
+        if is_miss := not is_covered():
+            policy.note(shape)
+        served: Callable[..., Tensor] = Served(router(device), shape)
+        if torch.cuda.device_count() > 1:
+            served = partial(_on_device, device.index, served)
+        if len(choices) >= _MOST_CHOICES:
+            choices.clear()
+        will_search_later = is_miss and is_capturing() and policy.would_search(shape, machine)
+        if not will_search_later:
+            choices[key] = served
+        return served
+
+
+def router(device: torch.device) -> Router:
+    variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    key = (device, *variables.items())
+    with _lock:
+        if key not in _routers:
+            machine = _machine(device)
+            forget_tables()  # aiter has to follow the same files as we do
+            _routers[key] = Router(machine, families_on(machine), variables)
+        return _routers[key]
+
+
+@cache
+def _machine(device: torch.device) -> Machine:
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        return describe_machine()
+
+
+def _on_device(index: int, served: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Triton launches on the current GPU, wherever the tensors are."""
+    if torch.cuda.current_device() == index:
+        return served(*args)
+    with torch.cuda.device(index):
+        return served(*args)
