@@ -1,0 +1,42 @@
+PYTHON ?= python3
+OUT ?= out
+JOB ?= configs/jobs/default.toml
+BIN := .venv/bin
+
+.PHONY: tune regen test lint bench bench-cluster bench-gpu setup
+
+tune: setup  # make tune SHAPES="server.log 16x2112x7168" ARGS="--trials 32"
+	$(BIN)/aiter-tuner tune $(SHAPES) --out "$(OUT)" $(ARGS)
+
+regen: setup  # make regen JOB=configs/jobs/mi355x.toml ARGS=--check
+	$(BIN)/aiter-tuner regen "$(JOB)" $(ARGS)
+
+test: .venv/dev.stamp
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/dev.stamp
+	$(BIN)/python benchmarks/dispatch.py
+	$(BIN)/python benchmarks/search.py benchmarks/recordings/h200_gemm.csv docs/search.svg
+
+bench-cluster: .venv/dev.stamp
+	PYTHONPATH=tests $(BIN)/python benchmarks/throughput.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py
+
+bench-gpu: tune
+	$(BIN)/python benchmarks/kernels.py "$(OUT)"
+	$(BIN)/python benchmarks/autotune.py
+
+setup: .venv/base.stamp
+
+.venv/base.stamp: pyproject.toml
+	$(PYTHON) scripts/make_venv.py
+	@touch $@
+
+.venv/dev.stamp: pyproject.toml
+	$(PYTHON) scripts/make_venv.py dev
+	@touch $@ .venv/base.stamp
