@@ -2,6 +2,8 @@ PYTHON ?= python3
 OUT ?= out
 JOB ?= configs/jobs/default.toml
 BIN := .venv/bin
+# The tests start hundreds of Python processes.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: tune regen test lint bench bench-cluster bench-gpu setup
 
@@ -12,7 +14,7 @@ regen: setup  # make regen JOB=configs/jobs/mi355x.toml ARGS=--check
 	$(BIN)/aiter-tuner regen "$(JOB)" $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

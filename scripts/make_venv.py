@@ -22,7 +22,7 @@ def in_venv(*args: str) -> str:
 
 
 def install(*args: str) -> None:
-    in_venv("-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile", *args)
+    in_venv("-m", "pip", "install", "--quiet", "--disable-pip-version-check", *args)
 
 
 def venv_has(module: str) -> bool:
