@@ -17,6 +17,8 @@ SAVED = {
     "semicolons": CLEAN.replace(",", ";").replace(".", ","),
     "tabs": CLEAN.replace(",", "\t"),
     "upper case": f"{HEADER.upper()}\n{BODY.replace('gfx', 'GFX')}",
+    "titles in words": CLEAN.replace("cu_num", "Cu Num").replace("kernelName", "Kernel Name"),
+    "comment": f"{HEADER}\n#decode sizes\n{BODY}",
     "padded": CLEAN.replace(",", " , "),
     "empty rows": f"\n{HEADER}\n,,,,\n{BODY}\n\n",
     "trailing comma": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
@@ -44,6 +46,8 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(name):
         (CLEAN.replace(",K,", ",depth,"), "table.csv:1: missing column K"),
         (CLEAN.replace(",32,", ",3.5,"), "table.csv:3: M must be a positive whole number"),
         (CLEAN.replace(",32,", ",8.000,"), "table.csv:3: M must be"),
+        ("M,N,K,cu_num,kernelName\n#DIV/0!,64,64,256,x\n", "table.csv:2: M must be"),
+        ("M,N,K,cu_num,kernelName\n#N/A,64,64,256,x\n", "table.csv:2: M must be"),
         (CLEAN.replace("0.0\n", "0.0,7\n"), "table.csv:2: 13 cells under 12 columns"),
     ],
 )

@@ -17,6 +17,7 @@ _SEPARATORS = ",;\t|"
 # Three zeros are left out: "8.000" is eight thousand in much of the world.
 _WHOLE = re.compile(r"\+?(-?[0-9]{1,18})(\.0{1,2}|\.0{4,})?")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+(e[-+]?\d+)?%?", re.IGNORECASE)
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # but not a spreadsheet's error, such as #N/A or #DIV/0!
 _FORMULA = re.compile(r"[=@].|[-+](?![\d.]+([eE][-+]?\d+)?%?$|inf$).", re.DOTALL)
 
 Cells = Mapping[str, str]
@@ -50,17 +51,17 @@ def read_sheet(path: Path, known: Collection[str]) -> Sheet:
     text = read_text(path)
     if text.count("\n") > MAX_ROWS + _HEADER_WITHIN:
         raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} rows")
-    spelling = {name.lower(): name for name in known}
-    header_line, separator = _find_header(path, text, spelling)
+    header_line, separator = _find_header(path, text, known)
     lines = _split(path, islice(io.StringIO(text), header_line - 1, None), header_line, separator)
-    header = [spelling.get(name.lower(), name) for name in next(lines)[1]]
+    titles = next(lines)[1]
+    header = column_names(titles, known)
     columns = tuple(filter(None, header))
     if repeated := sorted({name for name in columns if columns.count(name) > 1}):
         raise InputError(f"{path}:{header_line}: column {', '.join(repeated)} appears twice")
 
     records = []
     for line, values in lines:
-        if not any(values) or values[0].startswith("#") or values[0].lower() == header[0].lower() != "":
+        if not any(values) or _COMMENT.match(values[0]) or values[0].lower() == titles[0].lower() != "":
             continue  # an empty row, a comment, or the header again where files were concatenated
         if separator != ",":
             values = [v.replace(",", ".") if _DECIMAL_COMMA.fullmatch(v) else v for v in values]
@@ -71,12 +72,18 @@ def read_sheet(path: Path, known: Collection[str]) -> Sheet:
     return Sheet(path, header_line, separator, columns, records)
 
 
+def column_names(titles: Iterable[str], known: Collection[str]) -> list[str]:
+    """The known name for each title that spells one: "Model Dim" is model_dim."""
+    spelling = {form: name for name in known for form in (name.lower(), name.lower().replace("_", ""))}
+    return [spelling.get("".join(title.replace('"', "").lower().split()), title) for title in titles]
+
+
 def _find_header(path: Path, text: str, known: Collection[str]) -> tuple[int, str]:
     """The line and separator that yield the most known column names."""
     best = (0, 0, "")
     for number, line in enumerate(islice(io.StringIO(text), _HEADER_WITHIN), start=1):
         for separator in _SEPARATORS:
-            count = sum(name.strip().strip('"').strip().lower() in known for name in line.split(separator))
+            count = sum(name in known for name in column_names(line.split(separator), known))
             if count > best[0]:
                 best = (count, number, separator)
     if not best[0]:
