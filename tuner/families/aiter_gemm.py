@@ -4,12 +4,12 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
+from typing import ClassVar
 
 from tuner.aiter.gemm_catalogue import GemmKernel, asm_kernels, ck_kernels, is_asm, unbuilt_effect
 from tuner.candidate import Candidate
 from tuner.families.aiter_base import AiterFamily, matches
 from tuner.families.base import Launcher, Space, Unsupported
-from tuner.families.spaces import require_among
 from tuner.outcomes import Failed, Outcome
 from tuner.shapes import GemmShape, Shape
 from tuner.sheets import Cells
@@ -22,6 +22,7 @@ _MISSING = re.compile(r"is out of range|not find kernel|failed to open|No such f
 class _AiterGemm(AiterFamily):
     op = "gemm"
     parameters = ("kernelName", "splitK")
+    allowed: ClassVar[Space] = {"splitK": range(7)}
     missing: frozenset[str] = frozenset()
 
     @property
@@ -33,9 +34,6 @@ class _AiterGemm(AiterFamily):
 
     def unavailable(self) -> str | None:
         return super().unavailable() or (None if self.kernels else "this aiter has no catalogue of them")
-
-    def check_space(self, space: Space) -> None:
-        require_among(space, "splitK", range(7))
 
     def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
         outcomes = {name: run(_PROBE_SHAPE, self._candidate(name, 0)) for name in self.kernels}

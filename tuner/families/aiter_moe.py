@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import product
+from typing import ClassVar
 
 from tuner.aiter.moe_catalogue import CKTILE, StageKernel, can_follow, needs_flydsl_off, stage_kernels
 from tuner.candidate import Candidate, parse_value
 from tuner.families.aiter_base import AiterFamily, matches
 from tuner.families.base import Launcher, Space
-from tuner.families.spaces import require_among
 from tuner.machine import Machine
 from tuner.shapes import MoeShape, Shape
 from tuner.sheets import Cells
@@ -20,14 +20,11 @@ class AiterMoe(AiterFamily):
     name = "aiter_moe"
     op = "moe"
     parameters = ("block_m", "ksplit", "kernelName1", "kernelName2")
+    allowed: ClassVar[Space] = {"block_m": (16, 32, 64, 128), "ksplit": range(65)}
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
         self._pairs: dict[object, list[Candidate]] = {}  # tens of thousands, the same for every token count
-
-    def check_space(self, space: Space) -> None:
-        require_among(space, "block_m", (16, 32, 64, 128))
-        require_among(space, "ksplit", range(65))
 
     def candidates(self, shape: Shape, space: Space) -> list[Candidate]:
         assert isinstance(shape, MoeShape)

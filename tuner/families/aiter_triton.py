@@ -8,10 +8,9 @@ from tuner.candidate import Candidate
 from tuner.families import triton_limits as limits
 from tuner.families.aiter_base import AiterFamily
 from tuner.families.base import Launcher, Space
-from tuner.families.spaces import require_among
 from tuner.shapes import GemmShape, Shape
 
-_ALLOWED = {
+_ALLOWED: Space = {
     "BLOCK_SIZE_M": (4, 8, *limits.TILES_M),
     "BLOCK_SIZE_N": limits.TILES_N,
     "BLOCK_SIZE_K": (128, *limits.TILES_K),
@@ -20,6 +19,7 @@ _ALLOWED = {
     "num_stages": limits.STAGES,
     "waves_per_eu": range(9),
     "matrix_instr_nonkdim": (16, 32),
+    "cache_modifier": ("none", ".cg"),
     "NUM_KSPLIT": limits.SPLITS,
 }
 
@@ -27,6 +27,7 @@ _ALLOWED = {
 class AiterTriton(AiterFamily):
     op = "gemm"
     parameters = KEYS
+    allowed = _ALLOWED
     compiles = True
     in_aiter = False
     triton_op: ClassVar[TritonOp]
@@ -46,11 +47,6 @@ class AiterTriton(AiterFamily):
     @property
     def is_opt_in(self) -> bool:
         return self.machine.device.gfx != "gfx950"
-
-    def check_space(self, space: Space) -> None:
-        for key, allowed in _ALLOWED.items():
-            require_among(space, key, allowed)
-        require_among(space, "cache_modifier", ("none", ".cg"))
 
     def candidates(self, shape: Shape, space: Space) -> list[Candidate]:
         assert isinstance(shape, GemmShape)

@@ -40,6 +40,7 @@ class Family(ABC):
     name: ClassVar[str]
     op: ClassVar[str]
     parameters: ClassVar[tuple[str, ...]]  # what its search space lists
+    allowed: ClassVar[Space] = {}  # for each parameter that has limits, the values that can work
     compiles: ClassVar[bool] = False  # whether launching in a process without a GPU fills Triton's cache
     in_aiter: ClassVar[bool] = False  # whether a row in aiter's table makes aiter launch it
 
@@ -54,10 +55,6 @@ class Family(ABC):
     def is_opt_in(self) -> bool:
         """Whether it runs here only when asked for."""
         return False
-
-    def check_space(self, space: Space) -> None:
-        """Raise ValueError for a value that can never work."""
-        return
 
     def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
         """Find the listed kernels that this build lacks, leave them out from now on, and name them."""

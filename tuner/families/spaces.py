@@ -24,7 +24,7 @@ def load_spaces(families: Mapping[str, Family], overrides: Iterable[Path] = ()) 
         try:
             family, values = _read(path, families)
             spaces[family.name] = space = {**spaces[family.name], **values}
-            family.check_space(space)
+            _require_allowed(family, space)
             if math.prod(map(len, space.values())) > MAX_COMBINATIONS:
                 raise ValueError(f"more than the limit of {MAX_COMBINATIONS:,} combinations")
         except InputError:
@@ -56,12 +56,11 @@ def _choices(key: str, listed: object) -> list[Value]:
     return list(dict.fromkeys(int(value) if isinstance(value, int) else value for value in values))
 
 
-def require_among(space: Space, key: str, allowed: Iterable[Value]) -> None:
-    choices = list(allowed)
-    for value in space[key]:
-        if value not in choices:
+def _require_allowed(family: Family, space: Space) -> None:
+    for key, choices in family.allowed.items():
+        if wrong := [value for value in space[key] if value not in choices]:
             shown = ", ".join(map(str, choices)) if len(choices) <= 8 else f"{choices[0]} to {choices[-1]}"
-            raise ValueError(f"{key} cannot be {value!r}; it takes {shown}")
+            raise ValueError(f"{key} cannot be {wrong[0]!r}; it takes {shown}")
 
 
 def grid(space: Space) -> Iterator[dict[str, int]]:

@@ -3,11 +3,11 @@ from functools import partial
 from tuner.candidate import Candidate
 from tuner.families import triton_limits as limits
 from tuner.families.base import Family, Launcher, Space
-from tuner.families.spaces import grid, require_among
+from tuner.families.spaces import grid
 from tuner.shapes import GemmShape, Shape
 from tuner.shapes.padding import next_power_of_two
 
-_ALLOWED = {
+_ALLOWED: Space = {
     "BLOCK_M": limits.TILES_M,
     "BLOCK_N": limits.TILES_N,
     "BLOCK_K": limits.TILES_K,
@@ -25,11 +25,8 @@ class TritonGemm(Family):
     name = "triton_gemm"
     op = "gemm"
     parameters = tuple(_ALLOWED)
+    allowed = _ALLOWED
     compiles = True
-
-    def check_space(self, space: Space) -> None:
-        for key, allowed in _ALLOWED.items():
-            require_among(space, key, allowed)
 
     def candidates(self, shape: Shape, space: Space) -> list[Candidate]:
         assert isinstance(shape, GemmShape)

@@ -3,11 +3,11 @@ from functools import partial
 from tuner.candidate import Candidate
 from tuner.families import triton_limits as limits
 from tuner.families.base import Family, Launcher, Space
-from tuner.families.spaces import grid, require_among
+from tuner.families.spaces import grid
 from tuner.shapes import MoeShape, Shape
 from tuner.shapes.padding import next_power_of_two
 
-_ALLOWED = {
+_ALLOWED: Space = {
     "block_m": limits.TILES_M,
     "ksplit": limits.SPLITS,
     "BLOCK_N1": limits.TILES_N[2:],  # half of it has to be a whole block of 32
@@ -29,11 +29,8 @@ class TritonMoe(Family):
     name = "triton_moe"
     op = "moe"
     parameters = tuple(_ALLOWED)
+    allowed = _ALLOWED
     compiles = True
-
-    def check_space(self, space: Space) -> None:
-        for key, allowed in _ALLOWED.items():
-            require_among(space, key, allowed)
 
     def candidates(self, shape: Shape, space: Space) -> list[Candidate]:
         assert isinstance(shape, MoeShape)
