@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -51,10 +51,11 @@ def read_sheet(path: Path, known: Collection[str]) -> Sheet:
     text = read_text(path)
     if text.count("\n") > MAX_ROWS + _HEADER_WITHIN:
         raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} rows")
-    header_line, separator = _find_header(path, text, known)
+    column_of = column_finder(known)
+    header_line, separator = _find_header(path, text, column_of)
     lines = _split(path, islice(io.StringIO(text), header_line - 1, None), header_line, separator)
     titles = next(lines)[1]
-    header = column_names(titles, known)
+    header = [column_of(title) or title for title in titles]
     columns = tuple(filter(None, header))
     if repeated := sorted({name for name in columns if columns.count(name) > 1}):
         raise InputError(f"{path}:{header_line}: column {', '.join(repeated)} appears twice")
@@ -72,18 +73,18 @@ def read_sheet(path: Path, known: Collection[str]) -> Sheet:
     return Sheet(path, header_line, separator, columns, records)
 
 
-def column_names(titles: Iterable[str], known: Collection[str]) -> list[str]:
-    """The known name for each title that spells one: "Model Dim" is model_dim."""
+def column_finder(known: Collection[str]) -> Callable[[str], str | None]:
+    """Gives the known column that a title spells, if any: "Model Dim" is model_dim."""
     spelling = {form: name for name in known for form in (name.lower(), name.lower().replace("_", ""))}
-    return [spelling.get("".join(title.replace('"', "").lower().split()), title) for title in titles]
+    return lambda title: spelling.get("".join(title.replace('"', "").lower().split()))
 
 
-def _find_header(path: Path, text: str, known: Collection[str]) -> tuple[int, str]:
+def _find_header(path: Path, text: str, column_of: Callable[[str], str | None]) -> tuple[int, str]:
     """The line and separator that yield the most known column names."""
     best = (0, 0, "")
     for number, line in enumerate(islice(io.StringIO(text), _HEADER_WITHIN), start=1):
         for separator in _SEPARATORS:
-            count = sum(name in known for name in column_names(line.split(separator), known))
+            count = sum(column_of(title) is not None for title in line.split(separator))
             if count > best[0]:
                 best = (count, number, separator)
     if not best[0]:

@@ -8,7 +8,7 @@ from functools import partial
 
 from tuner.checks.finding import Finding
 from tuner.files import read_text
-from tuner.sheets import Sheet, column_names
+from tuner.sheets import Sheet, column_finder
 from tuner.tables.formats import Format
 from tuner.tables.table import KNOWN_COLUMNS, Row
 
@@ -29,7 +29,8 @@ def spelling_findings(sheet: Sheet, fmt: Format, rows: dict[int, Row]) -> Iterat
     header = next(reader)
     if sheet.separator != ",":
         yield _fixable(origin, f"cells are separated by {sheet.separator!r}, and aiter reads only commas", "use commas")
-    columns = column_names(header, KNOWN_COLUMNS)
+    column_of = column_finder(KNOWN_COLUMNS)
+    columns = [column_of(title) or title for title in header]
     for found, wanted in zip(header, columns, strict=True):
         if found != wanted:
             yield _fixable(origin, f"aiter does not know the column {found!r}", f"write {wanted}")
