@@ -18,8 +18,8 @@ from tuner.families import FAMILIES
 from tuner.kernels.gemm import _gemm
 from tuner.kernels.launch import launch_options
 from tuner.kernels.quantise import quantise_activations
-from tuner.measure.settings import Settings
-from tuner.runners.station import Station
+from tuner.measure.device_worker import DeviceWorker
+from tuner.settings import Settings
 from tuner.shapes import GemmShape
 from tuner.tables.directory import Tuned
 
@@ -37,16 +37,16 @@ SPACE = {
 
 
 def with_autotune() -> None:
-    station = Station(FAMILIES, Settings(), 0)
+    worker = DeviceWorker(FAMILIES, Settings(), 0)
     configs = {}
-    for candidate in station.families["triton_gemm"].candidates(SHAPE, SPACE):
+    for candidate in worker.families["triton_gemm"].candidates(SHAPE, SPACE):
         p = candidate.integers()
         tiles = {name: p[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K")}
         configs[triton.Config(tiles, p["num_warps"], p["num_stages"])] = candidate
     kernel = triton.autotune(list(configs), key=[])(
         triton.heuristics({"steps": lambda p: p["K"] // p["BLOCK_K"]})(_gemm)
     )
-    a, b, b_scale = station.bench.case(SHAPE).args
+    a, b, b_scale = worker.bench.case(SHAPE).args
     out = torch.empty((SHAPE.m, SHAPE.n), dtype=torch.bfloat16, device="cuda")
     kernel[lambda p: (triton.cdiv(SHAPE.m, p["BLOCK_M"]), triton.cdiv(SHAPE.n, p["BLOCK_N"]))](
         *(*quantise_activations(a, scaled=False), b, b_scale, out, SHAPE.m, SHAPE.n, SHAPE.k),
@@ -73,10 +73,10 @@ def main() -> None:
     print(f"aiter-tuner: {our_s:.1f} s for {TRIALS} trials, with validation and verify", flush=True)
     their_s, printed = timed(__file__, "autotune")
     count, theirs = printed.split()[-2:]
-    station = Station(FAMILIES, Settings(), 0)
-    times = station.race(SHAPE, [Candidate.parse(entry.winner), Candidate.parse(theirs)])
+    worker = DeviceWorker(FAMILIES, Settings(), 0)
+    times = worker.race(SHAPE, [Candidate.parse(entry.winner), Candidate.parse(theirs)])
     print(f"triton.autotune: {their_s:.1f} s for {count} configurations, {their_s / our_s:.1f}x as long")
-    print(f"ours {times[0].us:.2f} µs {entry.winner}\ntheirs {times[1].us:.2f} µs {theirs}\n{station.machine.device}")
+    print(f"ours {times[0].us:.2f} µs {entry.winner}\ntheirs {times[1].us:.2f} µs {theirs}\n{worker.machine.device}")
 
 
 if __name__ == "__main__":

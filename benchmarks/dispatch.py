@@ -12,8 +12,8 @@ from tuner.measure.data import Draw
 from tuner.measure.device import detect_device
 from tuner.measure.gemm_case import GemmCase
 from tuner.measure.moe_case import MoeCase
-from tuner.measure.settings import Settings
 from tuner.runtime.choices import choices
+from tuner.settings import Settings
 from tuner.shapes import GemmShape, MoeShape
 
 CALLS = 20_000

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from tuner.candidate import Candidate
 from tuner.families import FAMILIES
-from tuner.measure.settings import Settings
+from tuner.measure.device_worker import DeviceWorker
 from tuner.measure.timing import Call, clocks_for, interleave
 from tuner.outcomes import Measured
 from tuner.report.roofline import floor, peaks_of, weight_bytes
 from tuner.report.text import columns, micros
-from tuner.runners.station import Station
+from tuner.settings import Settings
 from tuner.shapes import GemmShape, MoeShape, Shape
 from tuner.tables.directory import Tuned
 from tuner.tables.trials import read_trials_in
@@ -59,12 +59,12 @@ def bf16_grouped(shape: MoeShape, ids: Tensor) -> list[Call]:
 
 
 def main(ours: str, aiters: str | None = None) -> None:
-    station = Station(FAMILIES, Settings(), 0)
-    bench, device = station.bench, station.machine.device
+    worker = DeviceWorker(FAMILIES, Settings(), 0)
+    bench, device = worker.bench, worker.machine.device
     peaks, rivals = peaks_of(device.name), aiters_best(aiters) if aiters else {}
     rows, gains = [], []
     for shape, winner in winners(ours).items():
-        launcher = station.bind(shape, winner)
+        launcher = worker.bind(shape, winner)
         bench.check(shape, launcher)
         ops = {"ours": bench.cold_calls(shape, launcher)}
         if isinstance(shape, GemmShape):
@@ -74,13 +74,13 @@ def main(ours: str, aiters: str | None = None) -> None:
             ops["bf16"] = bf16_grouped(shape, ids)
             ops["reading"] = [torch.ones(int(weight_bytes(shape, len(ids.unique()))) // 4, device="cuda").sum]
         if shape in rivals:
-            ops["aiter"] = bench.cold_calls(shape, station.bind(shape, rivals[shape]))
+            ops["aiter"] = bench.cold_calls(shape, worker.bind(shape, rivals[shape]))
         samples = interleave(clocks_for(list(ops.values()), device), ROUNDS)
         us = dict(zip(ops, map(median, samples), strict=True))
         gains += [us["aiter"] / us["ours"]] if "aiter" in us else []
         floors = floor(shape, peaks) if peaks else (None, None)
         rows.append((shape, *map(micros, (*map(us.get, RIVALS), *floors))))
-    print(f"{device}, {station.machine.versions}")
+    print(f"{device}, {worker.machine.versions}")
     print(columns(("µs", *RIVALS, "memory floor", "compute floor"), rows))
     if gains:
         print(f"against aiter: {geometric_mean(gains):.2f}x in geometric mean, {min(gains):.2f}x at least")

@@ -18,8 +18,8 @@ from tuner.runners.replay import ReplayRunner
 from tuner.search.loop import search
 from tuner.search.study import ShapeStudy
 from tuner.tuning.job import Job, Sampler
-from tuner.tuning.lineup import Lineup
 from tuner.tuning.run import make_sampler
+from tuner.tuning.scope import Scope
 
 BUDGETS, SEEDS = (4, 8, 16, 32), range(5)
 replay = cache(partial(ReplayRunner, err_ratio=0.05))
@@ -27,9 +27,9 @@ replay = cache(partial(ReplayRunner, err_ratio=0.05))
 
 def efficiencies(recording: Path, kind: Sampler, budget: int, seed: int) -> list[float]:
     runner = replay(recording)
-    lineup = Lineup(Job(Path(), replay=recording), runner.machine, runner.families)
+    scope = Scope(Job(Path(), replay=recording), runner.machine, runner.families)
     sampler = make_sampler(kind, seed, runner.machine)
-    spaces = {shape: [c for members in lineup.candidates(shape).values() for c in members] for shape in runner.shapes}
+    spaces = {shape: [c for members in scope.candidates(shape).values() for c in members] for shape in runner.shapes}
     search(studies := [ShapeStudy(shape, space, budget, sampler) for shape, space in spaces.items()], runner)
     found = []
     for study in studies:

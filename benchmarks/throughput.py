@@ -13,7 +13,7 @@ from pathlib import Path
 from standins.paper import PaperGpus
 from standins.toy import Toy, toy
 from tuner.outcomes import Outcome
-from tuner.runners.local import LocalRunner, Rig
+from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.replay import ReplayRunner
 from tuner.search.journal import Journal
 from tuner.search.loop import search
@@ -35,8 +35,8 @@ def throughput(recording: ReplayRunner, workers: int, trials: int, waits: bool) 
     spaces = {shape: family.candidates(shape, {}) for shape in recording.shapes[:: len(recording.shapes) // SHAPES]}
     seconds = {(s, c): trial_seconds(recording.run(s, c)) * waits for s, space in spaces.items() for c in space}
     with tempfile.TemporaryDirectory() as work:
-        rig = Rig(family_types=[Toy], station=PaperGpus(Path(work), workers, seconds))
-        with closing(LocalRunner(rig)) as runner:
+        config = RunnerConfig(family_types=[Toy], device_worker=PaperGpus(Path(work), workers, seconds))
+        with closing(LocalRunner(config)) as runner:
             journal, sampler = Journal(Path(work)), SurrogateSampler(0, recording.machine.device.cu_num)
             studies = [ShapeStudy(s, space, trials, sampler, journal.open(str(s))) for s, space in spaces.items()]
             started = time.perf_counter()
@@ -50,7 +50,7 @@ def noticing_seconds() -> float:
     """From sending a trial that kills its worker to having its outcome, with the restart and the health probe."""
     with (
         tempfile.TemporaryDirectory() as work,
-        closing(LocalRunner(Rig(family_types=[Toy], station=PaperGpus(Path(work))))) as runner,
+        closing(LocalRunner(RunnerConfig(family_types=[Toy], device_worker=PaperGpus(Path(work))))) as runner,
     ):
         started = time.perf_counter()
         runner.run(None, toy("segfault"))

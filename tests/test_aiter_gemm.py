@@ -107,12 +107,12 @@ def test_each_triton_family_gets_its_operands_in_its_own_layout():
     faults = python(
         """
         from tuner.families import FAMILIES
-        from tuner.measure.settings import Settings
-        from tuner.runners.station import Station
+        from tuner.settings import Settings
+        from tuner.measure.device_worker import DeviceWorker
         from tuner.shapes import GemmShape
-        station, shape = Station(FAMILIES, Settings(), 0), GemmShape(32, 64, 512)
-        chosen = filter(None, (family.configured(shape) for family in station.families.values()))
-        print(json.dumps({c.family: str(station.audit(shape, c)) for c in chosen}))
+        worker, shape = DeviceWorker(FAMILIES, Settings(), 0), GemmShape(32, 64, 512)
+        chosen = filter(None, (family.configured(shape) for family in worker.families.values()))
+        print(json.dumps({c.family: str(worker.audit(shape, c)) for c in chosen}))
         """,
         STANDIN,
     )
@@ -159,7 +159,7 @@ def test_our_quantiser_and_shuffles_equal_aiters_bit_for_bit(real):
     equal = python(
         """
         import torch
-        from tuner.kernels import mxfp4
+        from tuner.quant import mxfp4
         from tuner.kernels.quantise import quantise_activations
         from tuner.measure.data import Draw
         from aiter.ops.shuffle import shuffle_weight

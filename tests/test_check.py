@@ -4,7 +4,7 @@ import pytest
 
 from standins import AITER_TREE
 from support import ASM, CK_PAIR, FLYDSL_PAIR, FP4, GEMM_HEADER, MOE_HEADER, cli, cli_json, gemm_row, moe_row, write
-from test_sheets import CLEAN, SAVED
+from test_csv_files import CLEAN, SAVED
 from tuner.aiter.tree import AiterTree
 from tuner.tables.formats import FORMATS, GEMM
 

@@ -15,10 +15,10 @@ from tuner.families.triton_gemm import TritonGemm
 from tuner.measure.data import Draw
 from tuner.measure.gemm_case import GemmCase
 from tuner.measure.moe_case import MoeCase
-from tuner.measure.settings import Settings
 from tuner.outcomes import status
-from tuner.runners.local import LocalRunner, Rig
+from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runtime import choices, misses
+from tuner.settings import Settings
 from tuner.shapes import GemmShape, MoeShape
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -54,7 +54,7 @@ def test_trouble_on_the_gpu_costs_one_trial():
     def kernel(kind):
         return Candidate.of("triton_gemm", {"kind": kind})
 
-    with closing(LocalRunner(Rig(Settings(timeout_s=8), 1, (Troubled,)), cores=1)) as runner:
+    with closing(LocalRunner(RunnerConfig(Settings(timeout_s=8), 1, (Troubled,)), cores=1)) as runner:
         for kind, expected in (("illegal access", "crashed"), ("hangs on replay", "timed_out")):
             assert status(runner.run(SHAPE, kernel(kind))) == expected
             assert runner.run(SHAPE, kernel("sound")).timer == "graph"
@@ -86,7 +86,7 @@ def test_first_calls_can_be_captured_and_never_tune_online(monkeypatch, tmp_path
 @pytest.mark.skipif(not SOURCES or bool(torch.version.hip), reason="needs AITER_SRC and an NVIDIA GPU")
 def test_of_aiters_triton_gemms_the_fused_one_is_rejected_on_nvidia():
     sys.path.insert(0, str(SOURCES[-1]))
-    with closing(LocalRunner(Rig(gpus=1), cores=1)) as runner:
+    with closing(LocalRunner(RunnerConfig(gpus=1), cores=1)) as runner:
         from tuner.families.spaces import load_spaces
 
         spaces = load_spaces(runner.families)

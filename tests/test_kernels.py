@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import python
-from tuner.kernels import mxfp4
 from tuner.kernels.gemm import GemmConfig, gemm
 from tuner.kernels.moe import MoeConfig, fused_moe
 from tuner.kernels.quantise import quantise_activations
@@ -17,7 +16,8 @@ from tuner.measure.gemm_case import GemmCase
 from tuner.measure.guards import NAN_BYTE, run_guarded
 from tuner.measure.moe_case import MoeCase
 from tuner.measure.moe_reference import moe_reference
-from tuner.measure.settings import Settings
+from tuner.quant import mxfp4
+from tuner.settings import Settings
 from tuner.shapes import GemmShape, MoeShape
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -15,23 +15,23 @@ from standins.paper import PaperGpus
 from standins.toy import Toy, toy
 from support import GEMM_HEADER, GEMM_TABLE, gemm_row, rows, run, wait_for, write
 from tuner.errors import SetupError
-from tuner.measure.settings import Settings
 from tuner.outcomes import Measured, status
-from tuner.runners.local import LocalRunner, Rig
+from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.replay import ReplayRunner
+from tuner.settings import Settings
 from tuner.shapes import GemmShape
 from tuner.tables.table import Key
 
 SHAPE = GemmShape(32, 64, 256)
-RIG = Rig(Settings(timeout_s=5), family_types=(Toy,))
+CONFIG = RunnerConfig(Settings(timeout_s=5), family_types=(Toy,))
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "PYTHONPATH": standins.environment("")["PYTHONPATH"]}
 STATUSES = {"good": "ok", "partial": "wrong", "raises": "unsupported", "segfault": "crashed", "hang": "timed_out"}
 
 pytestmark = pytest.mark.xdist_group("runners")
 
 
-def paper_rig(tmp_path, **options):
-    return replace(RIG, station=PaperGpus(tmp_path, **options))
+def paper_config(tmp_path, **options):
+    return replace(CONFIG, device_worker=PaperGpus(tmp_path, **options))
 
 
 def run_all(runner, count):
@@ -56,9 +56,9 @@ class TestConformance:
             elif request.param == "ray":
                 from tuner.runners.ray import RayRunner
 
-                runner = RayRunner("local", RIG)
+                runner = RayRunner("local", CONFIG)
             else:
-                runner = LocalRunner(RIG)
+                runner = LocalRunner(CONFIG)
             with closing(runner):
                 yield runner
 
@@ -92,18 +92,18 @@ class TestConformance:
 
 
 def test_every_gpu_works_and_none_takes_two_trials_at_once(tmp_path):
-    rig = paper_rig(tmp_path, count=4, seconds=0.02)
-    with closing(LocalRunner(rig)) as runner:
+    config = paper_config(tmp_path, count=4, seconds=0.02)
+    with closing(LocalRunner(config)) as runner:
         assert {outcome.us for outcome in run_all(runner, 40)} == {1, 2, 3, 4}
         assert len({time.us for time in runner.race(SHAPE, [toy("good", n) for n in range(5)])}) == 1
-    for calls in map(rig.station.calls, range(4)):
+    for calls in map(config.device_worker.calls, range(4)):
         assert [call.replace("begin", "end") for call in calls[::2]] == calls[1::2]
-    with closing(LocalRunner(replace(rig, gpus=2))) as runner:
+    with closing(LocalRunner(replace(config, gpus=2))) as runner:
         assert runner.devices == 2
 
 
 def test_a_sick_gpu_is_retired_and_no_kernel_is_blamed(tmp_path, caplog):
-    with closing(LocalRunner(paper_rig(tmp_path, count=2, seconds=0.02, sick=(1,)))) as runner:
+    with closing(LocalRunner(paper_config(tmp_path, count=2, seconds=0.02, sick=(1,)))) as runner:
         assert {status(outcome) for outcome in run_all(runner, 20)} == {"ok"}
         assert status(runner.run(SHAPE, toy("segfault"))) == "crashed"
     assert "GPU 1 is retired" in caplog.text and "GPU 0" not in caplog.text
@@ -111,15 +111,15 @@ def test_a_sick_gpu_is_retired_and_no_kernel_is_blamed(tmp_path, caplog):
 
 def test_with_no_gpu_left_the_run_stops(tmp_path):
     with (
-        closing(LocalRunner(paper_rig(tmp_path, sick=(0,)))) as runner,
+        closing(LocalRunner(paper_config(tmp_path, sick=(0,)))) as runner,
         pytest.raises(SetupError, match="no working device"),
     ):
         run_all(runner, 3)
 
 
 def test_gpus_that_differ_or_do_not_open_are_left_out_and_a_busy_one_is_named(tmp_path, caplog):
-    rig = paper_rig(tmp_path, count=4, names={1: "other"}, dead=(2,), used_bytes=5 * 2**30)
-    with closing(LocalRunner(rig)) as runner:
+    config = paper_config(tmp_path, count=4, names={1: "other"}, dead=(2,), used_bytes=5 * 2**30)
+    with closing(LocalRunner(config)) as runner:
         assert runner.devices == 2
     assert all(
         words in caplog.text for words in ("GPU 1 is left out", "GPU 2 is left out", "another process is using GPU 3")
@@ -142,11 +142,11 @@ def test_a_lost_nodes_trials_are_requeued_and_another_kind_of_node_is_left_out(t
                 nodes.append(
                     cluster.add_node(num_cpus=1, num_gpus=1, node_ip_address="127.0.0.1", include_dashboard=False)
                 )
-            rig = paper_rig(tmp_path, seconds=0.2)
-            with closing(RayRunner(cluster.address, rig)) as runner, ThreadPoolExecutor() as threads:
+            config = paper_config(tmp_path, seconds=0.2)
+            with closing(RayRunner(cluster.address, config)) as runner, ThreadPoolExecutor() as threads:
                 assert runner.devices == 2
                 outcomes = threads.submit(run_all, runner, 16)
-                wait_for(lambda: len(rig.station.calls(0)) > 4)
+                wait_for(lambda: len(config.device_worker.calls(0)) > 4)
                 cluster.remove_node(nodes[1])
                 assert [status(outcome) for outcome in outcomes.result()] == ["ok"] * 16
         finally:
@@ -159,7 +159,7 @@ def test_a_private_ray_listens_on_loopback_and_starts_no_dashboard():
     from tuner.runners.ray import RayRunner
 
     os.environ.update(NO_GPU)
-    with closing(RayRunner("local", paper_rig(os.path.curdir))):
+    with closing(RayRunner("local", paper_config(os.path.curdir))):
         children = psutil.Process().children(recursive=True)
         listening = {
             c.laddr.ip for child in children for c in child.net_connections() if c.status == psutil.CONN_LISTEN
@@ -178,8 +178,9 @@ def test_no_worker_outlives_its_parent(tmp_path):
 from pathlib import Path
 from standins.paper import PaperGpus
 from standins.toy import Toy, toy
-from tuner.runners.local import LocalRunner, Rig
-LocalRunner(Rig(family_types=[Toy], station=PaperGpus(Path({str(tmp_path)!r}), 3, 3600.0))).run(None, toy())
+from tuner.runners.local import LocalRunner, RunnerConfig
+gpus = PaperGpus(Path({str(tmp_path)!r}), 3, 3600.0)
+LocalRunner(RunnerConfig(family_types=[Toy], device_worker=gpus)).run(None, toy())
 """
     with subprocess.Popen([sys.executable, "-c", script], env=standins.environment("")) as parent:
         wait_for((tmp_path / "gpu0").exists)

@@ -16,13 +16,13 @@ import torch
 import standins
 from support import GEMM_HEADER, GEMM_TABLE, MOE_HEADER, MOE_TABLE, cli, gemm_row, moe_row, python, rows, write
 from tuner import runtime
-from tuner.kernels.derived import Derived
+from tuner.kernels.tensor_cache import TensorCache
 from tuner.measure.data import Draw
 from tuner.measure.device import detect_device
 from tuner.measure.gemm_case import GemmCase
 from tuner.measure.moe_case import MoeCase
-from tuner.measure.settings import Settings
 from tuner.runtime import choices, misses
+from tuner.settings import Settings
 from tuner.shapes import GemmShape, MoeShape
 
 DEVICE = detect_device()
@@ -112,7 +112,7 @@ def test_arguments_that_do_not_fit_are_refused():
 
 
 def test_a_derived_form_follows_its_tensor_and_dies_with_it():
-    doubled, tensor = Derived(lambda t: t * 2, copies=True), torch.ones(4)
+    doubled, tensor = TensorCache(lambda t: t * 2, copies=True), torch.ones(4)
     assert doubled(tensor) is doubled(tensor)
     assert doubled(tensor.add_(1)).tolist() == [4] * 4
     tensor.data = torch.zeros(4)

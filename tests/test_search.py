@@ -27,12 +27,12 @@ from support import (
     write,
 )
 from tuner.candidate import Candidate
+from tuner.measure.speedup import speedup
 from tuner.outcomes import Measured
 from tuner.runners.replay import ReplayRunner
 from tuner.search.fields import fields, tiles
 from tuner.search.loop import search
 from tuner.search.samplers import RandomSampler
-from tuner.search.speedup import speedup
 from tuner.search.study import ShapeStudy
 from tuner.search.surrogate import SurrogateSampler
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from standins.toy import Toy, toy
-from tuner.kernels import mxfp4
 from tuner.machine import Machine, cpu_device
 from tuner.measure import timing
 from tuner.measure.bench import Bench, Wrong
@@ -14,7 +13,8 @@ from tuner.measure.data import Draw
 from tuner.measure.guards import Trespass
 from tuner.measure.moe_case import MoeCase
 from tuner.measure.moe_reference import moe_reference
-from tuner.measure.settings import Routing, Settings
+from tuner.quant import mxfp4
+from tuner.settings import Routing, Settings
 from tuner.shapes import GemmShape, MoeShape
 
 MACHINE, SHAPE = Machine(cpu_device()), GemmShape(32, 64, 2048)

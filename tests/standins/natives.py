@@ -7,8 +7,8 @@ import zlib
 import torch
 
 from standins import clock
-from tuner.kernels import mxfp4
 from tuner.measure.moe_reference import moe_reference
+from tuner.quant import mxfp4
 
 CALLS = []
 HEURISTIC_US = 500

@@ -1,4 +1,4 @@
-"""GPUs that exist on paper. Their stations need no torch, wait instead of measuring, and can fall sick."""
+"""GPUs that exist on paper. Their workers need no torch, wait instead of measuring, and can fall sick."""
 
 import os
 import time
@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner.machine import Device, Machine
+from tuner.measure.interface import Description
 from tuner.outcomes import Failed, Fault, Measured
-from tuner.runners.local import Description
 
 
 @dataclass(frozen=True)
 class PaperGpus:
-    """Goes where a Rig takes its station. Every call is noted in `directory`, as it begins and as it ends."""
+    """Goes where a RunnerConfig takes its worker. Every call is noted in `directory`, as it begins and as it ends."""
 
     directory: Path
     count: int = 1
@@ -25,14 +25,14 @@ class PaperGpus:
     def __call__(self, family_types, settings, gpu):
         if gpu in self.dead:
             raise RuntimeError("no such device")
-        return _Station(self, gpu)
+        return _DeviceWorker(self, gpu)
 
     def calls(self, gpu):
         path = self.directory / f"gpu{gpu}"
         return path.read_text().splitlines() if path.exists() else []
 
 
-class _Station:
+class _DeviceWorker:
     def __init__(self, gpus, gpu):
         self.gpus, self.gpu = gpus, gpu
 

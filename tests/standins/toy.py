@@ -53,7 +53,7 @@ def _run(kind, number, tuned_m, a, b, b_scale):
     import torch
 
     from standins.natives import dequantised
-    from tuner.kernels import mxfp4
+    from tuner.quant import mxfp4
 
     clock.spend({"good": 50 + 100 / (1 + number), "slow": 1000}.get(kind, 10))
     result = mxfp4.round_trip(a, "hip" if kind == "other_rounding" else "triton") @ dequantised(b, b_scale).T

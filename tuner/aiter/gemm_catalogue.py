@@ -5,7 +5,7 @@ from functools import cache
 
 from tuner.aiter.definitions import load_definitions
 from tuner.aiter.tree import AiterTree
-from tuner.sheets import read_sheet
+from tuner.csv_files import read_csv
 from tuner.tables.formats import GEMM
 from tuner.tables.table import Key, Row
 
@@ -43,10 +43,10 @@ def asm_kernels(tree: AiterTree) -> dict[str, GemmKernel]:
     """Those for preshuffled weights. An id is only a label, numbered on from the CK kernels as aiter does."""
     if not tree.path(_ASM).is_file():
         return {}
-    sheet = read_sheet(tree.path(_ASM), ("tile_M", "tile_N", "splitK", "bpreshuffle", "knl_name"))
+    file = read_csv(tree.path(_ASM), ("tile_M", "tile_N", "splitK", "bpreshuffle", "knl_name"))
     listed = sorted(
         (int(cells["tile_M"]), int(cells["tile_N"]), cells["knl_name"], cells["splitK"] == "1")
-        for cells in (record.cells for record in sheet.records)
+        for cells in (record.cells for record in file.records)
         if cells["bpreshuffle"] == "1"
     )
     return {

@@ -2,15 +2,15 @@
 
 from importlib import import_module
 from typing import Any
-from unittest.mock import patch
 
 import aiter
 import torch
 from torch import Tensor
 
 from tuner.families.base import Launcher
-from tuner.kernels.derived import Derived
 from tuner.kernels.quantise import quantise_activations
+from tuner.kernels.tensor_cache import TensorCache
+from tuner.patching import watched
 
 Quantised = tuple[Tensor, Tensor]
 
@@ -21,8 +21,8 @@ def _shuffled_fp4(weights: Tensor) -> Tensor:
     return view
 
 
-as_weights = Derived(_shuffled_fp4)
-as_scales = Derived(lambda scales: scales.view(torch.float8_e8m0fnu))
+as_weights = TensorCache(_shuffled_fp4)
+as_scales = TensorCache(lambda scales: scales.view(torch.float8_e8m0fnu))
 
 
 def quantise(a: Tensor) -> Quantised:
@@ -64,14 +64,10 @@ PUBLIC = Launcher(public_gemm, (("triton",),), quantise)
 def launched(a: Quantised, b: Tensor, b_scale: Tensor) -> dict[str, str]:
     """The table cells of the kernel that the public op starts, seen from its call into native code."""
     module = import_module("aiter.ops.gemm_op_a4w4")
-    with (
-        patch.object(module, "gemm_a4w4_asm", wraps=module.gemm_a4w4_asm) as asm,
-        patch.object(module, "gemm_a4w4_blockscale", wraps=module.gemm_a4w4_blockscale) as ck,
-    ):
+    with watched(module, "gemm_a4w4_asm") as asm, watched(module, "gemm_a4w4_blockscale") as ck:
         public_gemm(a, b, b_scale)
-    if asm.called:
-        return {"kernelName": asm.call_args.args[5], "splitK": str(asm.call_args.kwargs["log2_k_split"])}
+    if asm:
+        return {"kernelName": asm[-1].args[5], "splitK": str(asm[-1].options["log2_k_split"])}
     # Older releases pass no name: their CK module has the row's kernel compiled in, or runs another.
     row: dict[str, Any] = module.get_GEMM_config(len(a[0]), len(b), 2 * b.shape[1])
-    name = ck.call_args.kwargs.get("kernelName", row["kernelName"])
-    return {"kernelName": name, "splitK": str(ck.call_args.kwargs["splitK"])}
+    return {"kernelName": ck[-1].options.get("kernelName", row["kernelName"]), "splitK": str(ck[-1].options["splitK"])}

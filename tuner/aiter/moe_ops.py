@@ -16,11 +16,11 @@ from torch import Tensor
 from tuner.aiter.caches import forget_tables
 from tuner.aiter.gemm_ops import as_scales, as_weights
 from tuner.aiter.moe_catalogue import CKTILE, FLYDSL_OFF
+from tuner.csv_files import Cells
 from tuner.families.base import Launcher, Unsupported
-from tuner.kernels.mxfp4 import RULES
 from tuner.machine import Device
+from tuner.quant.mxfp4 import RULES
 from tuner.shapes import MoeShape
-from tuner.sheets import Cells
 from tuner.tables.formats import MOE
 from tuner.tables.table import Key, Row, Table
 

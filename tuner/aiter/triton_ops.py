@@ -10,15 +10,15 @@ from torch import Tensor
 
 from tuner.aiter.triton_catalogue import WRAPPERS, Config, TritonOp
 from tuner.families.base import Launcher
-from tuner.kernels import mxfp4
-from tuner.kernels.derived import Derived
 from tuner.kernels.quantise import quantise_activations
+from tuner.kernels.tensor_cache import TensorCache
 from tuner.machine import Device
+from tuner.quant import mxfp4
 
-_tiled_weights = Derived(lambda b: b.view(len(b) // 16, -1))
-_tiled_scales = Derived(lambda scales, n, k: scales.view(-1, k)[: n // 32])
-_plain_weights = Derived(mxfp4.unshuffle_weights, copies=True)
-_plain_scales = Derived(lambda scales, n, k: mxfp4.unshuffle_scales(scales, n, k).contiguous(), copies=True)
+_tiled_weights = TensorCache(lambda b: b.view(len(b) // 16, -1))
+_tiled_scales = TensorCache(lambda scales, n, k: scales.view(-1, k)[: n // 32])
+_plain_weights = TensorCache(mxfp4.unshuffle_weights, copies=True)
+_plain_scales = TensorCache(lambda scales, n, k: mxfp4.unshuffle_scales(scales, n, k).contiguous(), copies=True)
 
 
 def triton_launcher(op: TritonOp, config: Config, device: Device) -> Launcher:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tuner.aiter.tree import MOE_OP, AiterTree
 from tuner.checks.finding import Finding
+from tuner.csv_files import read_csv
 from tuner.errors import InputError
 from tuner.shapes import MoeShape
-from tuner.sheets import read_sheet
 from tuner.tables.formats import FORMATS, GEMM, Format
 from tuner.tables.merge import merge_tables
 from tuner.tables.table import KNOWN_COLUMNS, Key, Row, Table, read_table
@@ -63,7 +63,7 @@ def _listed(fmt: Format, paths: Sequence[Path], tree: AiterTree | None) -> Itera
             kept, dropped = overlaps[0].kept, overlaps[0].dropped
             cause = f"{len(overlaps)} keys are repeated, as at {kept.origin} and {dropped.origin}"
             yield Finding(name, f"{cause}, so aiter rewrites these files without the slower rows, and raises", _MERGE)
-        if len({frozenset(read_sheet(path, KNOWN_COLUMNS).columns) for path in tables}) > 1:
+        if len({frozenset(read_csv(path, KNOWN_COLUMNS).columns) for path in tables}) > 1:
             yield Finding(name, "the files' columns differ, so most aiter releases raise or drop rows", _MERGE, False)
     if tree and (lost := tree.shipped(fmt).by_key.keys() - merged.table.by_key.keys()):
         usable = merge_tables([merged.table, tree.shipped(fmt)], tree.reads_gfx(fmt)).table.by_key.keys()

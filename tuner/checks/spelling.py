@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from tuner.checks.finding import Finding
+from tuner.csv_files import CsvFile, column_finder
 from tuner.files import read_text
-from tuner.sheets import Sheet, column_finder
 from tuner.tables.formats import Format
 from tuner.tables.table import KNOWN_COLUMNS, Row
 
@@ -19,26 +19,26 @@ _PASSED_TO_KERNELS = ("splitK", "block_m", "ksplit")
 _fixable = partial(Finding, is_fixable=True)
 
 
-def spelling_findings(sheet: Sheet, fmt: Format, rows: dict[int, Row]) -> Iterator[Finding]:
+def spelling_findings(file: CsvFile, fmt: Format, rows: dict[int, Row]) -> Iterator[Finding]:
     """`rows` are the parsed ones, by line."""
-    lines = io.StringIO(read_text(sheet.path))
-    for number in range(1, sheet.header_line):
+    lines = io.StringIO(read_text(file.path))
+    for number in range(1, file.header_line):
         if lines.readline().strip():
-            yield _fixable(f"{sheet.path}:{number}", "aiter takes this line for the header", "delete it")
-    reader, origin = csv.reader(lines, delimiter=sheet.separator), f"{sheet.path}:{sheet.header_line}"
+            yield _fixable(f"{file.path}:{number}", "aiter takes this line for the header", "delete it")
+    reader, origin = csv.reader(lines, delimiter=file.separator), f"{file.path}:{file.header_line}"
     header = next(reader)
-    if sheet.separator != ",":
-        yield _fixable(origin, f"cells are separated by {sheet.separator!r}, and aiter reads only commas", "use commas")
+    if file.separator != ",":
+        yield _fixable(origin, f"cells are separated by {file.separator!r}, and aiter reads only commas", "use commas")
     column_of = column_finder(KNOWN_COLUMNS)
     columns = [column_of(title) or title for title in header]
     for found, wanted in zip(header, columns, strict=True):
         if found != wanted:
             yield _fixable(origin, f"aiter does not know the column {found!r}", f"write {wanted}")
 
-    records = {record.line for record in sheet.records}
+    records = {record.line for record in file.records}
     for values in reader:
-        line = sheet.header_line - 1 + reader.line_num
-        origin = f"{sheet.path}:{line}"
+        line = file.header_line - 1 + reader.line_num
+        origin = f"{file.path}:{line}"
         if line not in records and (len(values) > 1 or "".join(values).strip()):
             cause = "aiter reads this line as a row, which turns whole columns into floats or text"
             yield _fixable(origin, cause, "delete it")

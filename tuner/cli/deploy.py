@@ -11,12 +11,12 @@ from tuner.aiter.tree import AiterTree
 from tuner.cli import common
 from tuner.deploy import triton_files
 from tuner.deploy.files import ENV_FILE, write_deployment
-from tuner.deploy.verify import Verifier
 from tuner.errors import InputError, SetupError
 from tuner.files import write_text
-from tuner.measure.settings import Routing, Settings
 from tuner.report.summary import proofs_json, proofs_text
+from tuner.settings import Routing, Settings
 from tuner.tables.directory import Tuned
+from tuner.verify.verifier import Verifier
 
 
 def verify(

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from tuner.aiter.tree import AiterTree
 from tuner.cli import common
+from tuner.csv_files import render_csv
 from tuner.errors import InputError
 from tuner.files import write_text
 from tuner.report.summary import reading_notes
@@ -19,7 +20,6 @@ from tuner.shapes.models import Serving
 from tuner.shapes.padding import pad_tokens
 from tuner.shapes.reading import Refusal
 from tuner.shapes.sources import read_sources
-from tuner.sheets import render_sheet
 from tuner.tables.coverage import Cover, cover, missing_buckets
 from tuner.tables.formats import FORMATS, MOE, format_for
 
@@ -55,7 +55,7 @@ def shapes(
         data[fmt.op] = [dict(zip(shape.COLUMNS, asdict(shape).values(), strict=True)) for shape in ours]
         if out:
             common.refuse_overwriting(path := out / fmt.untuned_name, map(Path, sources))
-            write_text(path, render_sheet(fmt.shape_type.COLUMNS, (shape.cells() for shape in ours)))
+            write_text(path, render_csv(fmt.shape_type.COLUMNS, (shape.cells() for shape in ours)))
         lines += [f"{len(ours)} {fmt.op.upper()} shapes in {path}"] if out else map(str, ours)
     common.tell(dict.fromkeys(notes))
     common.tell(refusals, "skipped")

@@ -14,9 +14,9 @@ from typer import Argument, Option
 
 from tuner.cli import common
 from tuner.errors import InputError
-from tuner.measure.settings import Routing, Settings
 from tuner.report.summary import reading_notes
 from tuner.report.text import columns, duration
+from tuner.settings import Routing, Settings
 from tuner.shapes.models import Serving
 from tuner.tuning import costs
 from tuner.tuning.job import Job, Sampler, parse_duration
@@ -119,7 +119,7 @@ def tune(
 
         run = Run(job, runner, progress, started)
         rows, refusals = wanted_rows(job, reading, runner.machine, runner)
-        kept = [] if retune_all else [row for row in rows if run.output.is_settled(run.lineup.key(row.shape))]
+        kept = [] if retune_all else [row for row in rows if run.output.is_settled(run.scope.key(row.shape))]
         if kept:
             common.tell([f"{len(kept)} of the shapes have a row in {out} already; --all tunes them too"])
         rows = [row for row in rows if row not in kept]

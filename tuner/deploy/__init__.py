@@ -1,1 +1,1 @@
-"""From tuned tables to a process that uses them, and the proof that it does."""
+"""From tuned tables to a process that uses them."""

@@ -8,11 +8,11 @@ from typing import ClassVar
 
 from tuner.aiter.gemm_catalogue import GemmKernel, asm_kernels, ck_kernels, is_asm, unbuilt_effect
 from tuner.candidate import Candidate
+from tuner.csv_files import Cells
 from tuner.families.aiter_base import AiterFamily, matches
 from tuner.families.base import Launcher, Space, Unsupported
 from tuner.outcomes import Failed, Outcome
 from tuner.shapes import GemmShape, Shape
-from tuner.sheets import Cells
 from tuner.tables.table import Row
 
 _PROBE_SHAPE = GemmShape(32, 512, 1024)

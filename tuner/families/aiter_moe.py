@@ -6,11 +6,11 @@ from typing import ClassVar
 
 from tuner.aiter.moe_catalogue import CKTILE, StageKernel, can_follow, needs_flydsl_off, stage_kernels
 from tuner.candidate import Candidate, parse_value
+from tuner.csv_files import Cells
 from tuner.families.aiter_base import AiterFamily, matches
 from tuner.families.base import Launcher, Space
 from tuner.machine import Machine
 from tuner.shapes import MoeShape, Shape
-from tuner.sheets import Cells
 from tuner.tables.table import Row
 
 _ONE_STAGE = ("run_1stage", "xbf16", "flat")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tuner.candidate import Candidate, Value
+from tuner.csv_files import Cells
 from tuner.machine import Machine
 from tuner.outcomes import Outcome
 from tuner.shapes import Shape
-from tuner.sheets import Cells
 from tuner.tables.table import Row
 
 Space = Mapping[str, Sequence[Value]]

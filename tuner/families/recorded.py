@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from tuner.candidate import Candidate, parse_value
+from tuner.csv_files import Cells
 from tuner.families import FAMILIES
 from tuner.families.base import Family, Launcher, Space, Unsupported, named_cells
 from tuner.machine import Machine
 from tuner.shapes import Shape
-from tuner.sheets import Cells
 from tuner.tables.trials import Trial
 
 _IN_AITER = {family.name: family.parameters for family in FAMILIES if family.in_aiter}

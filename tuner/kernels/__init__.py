@@ -1,4 +1,4 @@
-"""The MXFP4 format and our Triton kernels."""
+"""Our Triton kernels."""
 
 import os
 

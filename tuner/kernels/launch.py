@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import cache
 from threading import Lock
 from typing import Any
-from unittest.mock import patch
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.runtime.interpreter import InterpretedFunction
+
+from tuner.patching import replaced
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _interpreter = Lock()  # it keeps its state in globals
@@ -46,7 +47,7 @@ class Launch:
 
     def _interpret(self, tensors: tuple[Tensor, ...]) -> None:
         # Where Triton was imported before we chose the interpreter, tl.sum and its kind expect the compiler.
-        library = patch.object(triton.JITFunction, "__call__", lambda f, *a, **k: _interpreted(f.fn)(*a, **k))
+        library = replaced(triton.JITFunction, "__call__", lambda f, *a, **k: _interpreted(f.fn)(*a, **k))
         with _interpreter, library:
             # With a recent NumPy, Triton 3.6's interpreter cannot loop up to a run-time integer.
             self._kernel[self._grid](*tensors, *map(tl.constexpr, self._sizes), **self._options)

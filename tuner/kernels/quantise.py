@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tuner.kernels.launch import INTERPRETED, Launch
-from tuner.kernels.mxfp4 import shuffled_scale_shape
 from tuner.kernels.tiles import begin, store_activations
+from tuner.quant.mxfp4 import shuffled_scale_shape
 
 
 @triton.jit(do_not_specialize=["M"])

@@ -1,1 +1,1 @@
-"""Timing and numerics. All but `settings` import torch, and run in a worker process."""
+"""Validation and timing. All but `interface` and `speedup` import torch, and run in a worker process."""

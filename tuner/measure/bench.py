@@ -16,9 +16,9 @@ from tuner.measure.data import Draw
 from tuner.measure.gemm_case import GemmCase
 from tuner.measure.guards import DIRTY_BYTE, NAN_BYTE, run_guarded
 from tuner.measure.moe_case import MoeCase
-from tuner.measure.settings import Settings
 from tuner.measure.timing import Call, Clock, NotCapturable, capture, clocks_for, interleave
 from tuner.outcomes import Measured
+from tuner.settings import Settings
 from tuner.shapes import GemmShape, Shape
 from tuner.shapes.padding import served_extremes
 

@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from tuner.kernels import mxfp4
-from tuner.measure.settings import Routing, Settings
+from tuner.quant import mxfp4
+from tuner.settings import Routing, Settings
 from tuner.shapes import MoeShape
 
 CHUNK = 2**25  # elements held as floats at once

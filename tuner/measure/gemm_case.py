@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from tuner.families.base import Arithmetic
-from tuner.kernels import mxfp4
 from tuner.measure.case import Accuracy, Case, mismatch_ratio, relative_error
 from tuner.measure.data import Draw, rows_per_chunk
-from tuner.measure.settings import Settings
+from tuner.quant import mxfp4
+from tuner.settings import Settings
 from tuner.shapes import GemmShape
 
 # Rounding a right result to bf16 alone gives 0.0017 overall, and at most 0.004 in one element.

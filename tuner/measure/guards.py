@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
+
+from tuner.patching import replaced
 
 NAN_BYTE = 0xFF  # NaN in every float type, E8M0 too
 DIRTY_BYTE = 0x47  # about 50,000 in bf16 and float32, for kernels that a NaN would not trouble
@@ -36,8 +37,8 @@ def run_guarded(op: Callable[..., Any], args: Sequence[Tensor], fill: int) -> An
 
     before = _checksums(args)
     with (
-        patch.object(torch, "empty", lambda *a, **k: fenced(empty(*a, **k))),
-        patch.object(torch, "empty_like", lambda *a, **k: fenced(empty_like(*a, **k))),
+        replaced(torch, "empty", lambda *a, **k: fenced(empty(*a, **k))),
+        replaced(torch, "empty_like", lambda *a, **k: fenced(empty_like(*a, **k))),
     ):
         out = op(*args)
     if any(bool((torch.cat([arena[:_GUARD], arena[-_GUARD:]]) != _GUARD_BYTE).any()) for arena in arenas):

@@ -5,7 +5,7 @@ from tuner.families.base import Arithmetic
 from tuner.measure.case import Accuracy, Case, relative_error
 from tuner.measure.data import Draw
 from tuner.measure.moe_reference import Mixture, moe_reference
-from tuner.measure.settings import Settings
+from tuner.settings import Settings
 from tuner.shapes import MoeShape
 
 # Requantising turns rounding differences in stage 1 into whole FP4 steps. That noise is several percent

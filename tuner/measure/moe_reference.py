@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from tuner.families.base import Arithmetic
-from tuner.kernels import mxfp4
+from tuner.quant import mxfp4
 
 SKETCH_COLUMNS = 256
 

@@ -6,9 +6,9 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from tuner.deploy.files import ENV_FILE
-from tuner.deploy.proof import Proof
 from tuner.report.text import caveat, columns, micros
 from tuner.shapes.reading import Reading
+from tuner.verify.proof import Proof
 
 if TYPE_CHECKING:
     from tuner.tuning.run import Summary

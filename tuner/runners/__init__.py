@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Protocol
 
 from tuner.candidate import Candidate
-from tuner.deploy.proof import Proof
 from tuner.families.base import Family
 from tuner.machine import Machine
 from tuner.outcomes import Failed, Measured, Outcome
 from tuner.shapes import Shape
 from tuner.tables.table import Key
+from tuner.verify.proof import Proof
 
 
 class Runner(Protocol):

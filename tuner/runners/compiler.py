@@ -14,8 +14,8 @@ from triton.backends.compiler import GPUTarget
 from tuner.candidate import Candidate
 from tuner.families import families_on
 from tuner.families.base import Family
-from tuner.kernels.mxfp4 import shuffled_scale_shape
 from tuner.machine import Device, Machine
+from tuner.quant.mxfp4 import shuffled_scale_shape
 from tuner.shapes import GemmShape, Shape
 
 

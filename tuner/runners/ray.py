@@ -4,32 +4,33 @@ Nothing but arguments and results crosses the network, so the nodes need no shar
 """
 
 import logging
-import os
 import tempfile
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
-from typing import Any
-from unittest.mock import patch
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import ray
+from ray._private import ray_constants
+from ray._private.node import Node
 
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
-from tuner.deploy.proof import Proof
 from tuner.errors import SetupError
 from tuner.families import families_on
 from tuner.machine import Machine
 from tuner.outcomes import Failed, Measured, Outcome
-from tuner.runners.local import LocalRunner, Rig
+from tuner.patching import replaced, variables_set
+from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.pool import Pool
 from tuner.shapes import Shape
 from tuner.tables.directory import PORTABLE_FILES
 from tuner.tables.table import Key
+from tuner.verify.proof import Proof
 
 _POLL_S = 0.1
 _START_LIMIT_S = 600.0
@@ -37,12 +38,15 @@ _MOST_CALLS = 128
 # The second, despite its name, binds Ray to loopback on Linux too.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
 log = logging.getLogger(__name__)
 
 
 class _Actor:
-    def __init__(self, rig: Rig, cores: int) -> None:
-        self._runner = LocalRunner(replace(rig, gpus=1), cores)
+    def __init__(self, config: RunnerConfig, cores: int) -> None:
+        self._runner = LocalRunner(replace(config, gpus=1), cores)
 
     def describe(self) -> tuple[Machine, int]:
         return self._runner.machine, self._runner.slots
@@ -51,19 +55,21 @@ class _Actor:
         tree = self._runner.machine.aiter
         return tree.snapshot() if tree else {}
 
-    def call(self, method: str, *args: object) -> Any:
-        return getattr(self._runner, method)(*args)
+    def call(self, function: Callable[..., Result], /, *args: object, **options: object) -> Result:
+        """The result of `function` on this actor's runner."""
+        return function(self._runner, *args, **options)
 
-    def verify(self, files: Mapping[str, bytes], keys: Collection[Key]) -> list[Proof]:
-        with tempfile.TemporaryDirectory() as directory:
-            _unpack(files, Path(directory))
-            return self._runner.verify(Path(directory), keys)
+
+def _verify_copy(runner: LocalRunner, files: Mapping[str, bytes], keys: Collection[Key]) -> list[Proof]:
+    with tempfile.TemporaryDirectory() as directory:
+        _unpack(files, Path(directory))
+        return runner.verify(Path(directory), keys)
 
 
 class RayRunner:
     mode = "live"
 
-    def __init__(self, address: str, rig: Rig) -> None:
+    def __init__(self, address: str, config: RunnerConfig) -> None:
         self._cancelled, self._aiter_copy = Event(), tempfile.TemporaryDirectory()
         self._owns_connection = not ray.is_initialized()
         self._actors: Pool[Any] = Pool([], self._cancelled)
@@ -71,12 +77,12 @@ class RayRunner:
         try:
             if self._owns_connection:
                 _connect(address)
-            self._started = _start_actors(rig)
+            self._started = _start_actors(config)
             self.machine, self._actors = self._enlist()
         except BaseException:
             self.close()
             raise
-        self.families = families_on(self.machine, rig.family_types)
+        self.families = families_on(self.machine, config.family_types)
         self.devices, self.slots = len(set(self._actors.members)), len(self._actors.members)
 
     def _enlist(self) -> tuple[Machine, Pool[Any]]:
@@ -106,32 +112,34 @@ class RayRunner:
         return machine, Pool(turns, self._cancelled)
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None = None) -> Outcome:
-        outcome: Outcome = self._call("call", "run", shape, candidate, best_us)
-        return outcome
+        return self._call(LocalRunner.run, shape, candidate, best_us)
 
     def audit(self, shape: Shape, candidate: Candidate) -> Failed | None:
-        failure: Failed | None = self._call("call", "audit", shape, candidate)
-        return failure
+        return self._call(LocalRunner.audit, shape, candidate)
 
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed:
-        times: list[Measured] | Failed = self._call("call", "race", shape, candidates)
-        return times
+        return self._call(LocalRunner.race, shape, candidates)
 
     def verify(self, directory: Path, keys: Collection[Key]) -> list[Proof]:
         files = {name: (directory / name).read_bytes() for name in PORTABLE_FILES if (directory / name).exists()}
-        proofs: list[Proof] = self._call("verify", files, keys)
-        return proofs
+        return self._call(_verify_copy, files, keys)
 
-    def _call(self, method: str, *args: object) -> Any:
-        """Kernels run in an actor's child process, so a lost actor is never a kernel's doing."""
+    def _call(
+        self,
+        function: Callable[Concatenate[LocalRunner, Arguments], Result],
+        *args: Arguments.args,
+        **options: Arguments.kwargs,
+    ) -> Result:
+        """The result on the next free actor. Kernels run in its child process, so its loss is never their doing."""
         while True:
             with self._actors.taken() as actor:
-                answer = getattr(actor, method).remote(*args)
+                answer = actor.call.remote(function, *args, **options)
                 while not ray.wait([answer], timeout=_POLL_S)[0]:
                     if self._cancelled.is_set():
                         raise CancelledError
                 try:
-                    return ray.get(answer)
+                    result: Result = ray.get(answer)
+                    return result
                 except (ray.exceptions.RayError, SetupError) as error:
                     if self._cancelled.is_set():
                         raise CancelledError from None
@@ -145,7 +153,7 @@ class RayRunner:
         self._actors.wait_until_idle()
 
     def resume(self) -> None:
-        for method in ("cancel", "resume"):
+        for method in (LocalRunner.cancel, LocalRunner.resume):
             answers = [actor.call.remote(method) for actor in set(self._actors.members)]
             ray.wait(answers, num_returns=len(answers))
         self._cancelled.clear()
@@ -166,9 +174,9 @@ def kept_private() -> Iterator[None]:
     # Ray starts its dashboard process even with the dashboard and usage statistics off, and that process
     # asks the cloud providers' metadata servers where it runs. No option stops it.
     with (
-        patch.dict(os.environ, _PRIVATE),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        patch("ray._private.node.Node.start_api_server"),
+        variables_set(_PRIVATE),
+        replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        replaced(Node, "start_api_server", lambda *args, **options: None),
     ):
         yield
 
@@ -184,7 +192,7 @@ def _connect(address: str) -> None:
         raise SetupError(f"no Ray cluster at {address}: {_last_line(error)}") from None
 
 
-def _start_actors(rig: Rig) -> list[Any]:
+def _start_actors(config: RunnerConfig) -> list[Any]:
     """On a cluster without GPUs, one for each node."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     gpus = Counter({node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in nodes})
@@ -196,7 +204,7 @@ def _start_actors(rig: Rig) -> list[Any]:
             num_gpus=int(bool(gpus.total())), num_cpus=0, max_concurrency=_MOST_CALLS, scheduling_strategy=placement
         )
         actors += [(actor, max(int(node["Resources"].get("CPU", 1)) // count, 1)) for _ in range(count)]
-    return [actor.remote(rig, cores) for actor, cores in actors[: rig.gpus]]
+    return [actor.remote(config, cores) for actor, cores in actors[: config.gpus]]
 
 
 def _unpack(files: Mapping[str, bytes], directory: Path) -> None:

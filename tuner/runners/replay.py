@@ -6,7 +6,6 @@ from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
-from tuner.deploy.proof import Proof
 from tuner.errors import InputError
 from tuner.families.recorded import recorded_families
 from tuner.machine import Device, Machine
@@ -14,6 +13,7 @@ from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.shapes import Shape
 from tuner.tables.recordings import read_recording
 from tuner.tables.table import Key
+from tuner.verify.proof import Proof
 
 
 class ReplayRunner:

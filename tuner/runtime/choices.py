@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tuner.aiter.caches import forget_tables
 from tuner.families import families_on
-from tuner.kernels.derived import is_capturing
+from tuner.kernels.tensor_cache import is_capturing
 from tuner.machine import Machine
 from tuner.measure.device import describe_machine
 from tuner.runtime import misses

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from tuner.kernels.derived import is_capturing
+from tuner.kernels.tensor_cache import is_capturing
 from tuner.machine import Machine
 from tuner.shapes import Shape
 from tuner.shapes.logs import miss_line

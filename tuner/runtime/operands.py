@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tuner.kernels.mxfp4 import shuffled_scale_shape
+from tuner.quant.mxfp4 import shuffled_scale_shape
 from tuner.shapes import GemmShape, MoeShape
 
 

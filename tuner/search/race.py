@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from tuner import outcomes
 from tuner.candidate import Candidate
+from tuner.measure.speedup import speedup
 from tuner.outcomes import Failed, Measured, Outcome
 from tuner.runners import Runner
-from tuner.search.speedup import speedup
 from tuner.search.study import ShapeStudy
 
 FINALISTS = 3
@@ -15,7 +15,7 @@ _WITHIN_REACH = 1.15
 
 
 @dataclass(frozen=True)
-class Holders:
+class Incumbents:
     """What serves a shape before tuning. Each keeps its place unless it is clearly beaten."""
 
     default: Candidate | None = None
@@ -42,16 +42,16 @@ class Verdict:
 def final_race(
     study: ShapeStudy,
     runner: Runner,
-    holders: Holders,
+    incumbents: Incumbents,
     fits_table: Callable[[Candidate], bool],
     places: int = FINALISTS,
 ) -> Verdict:
-    """A race that these trials and holders have been through already is not run again."""
+    """A race that these trials and incumbents have been through already is not run again."""
     stored = study.stored and study.stored.get("race")
     if stored and stored["trials"] == len(study.outcomes) and stored["places"] >= places:
         earlier = {Candidate.parse(name): outcomes.from_json(outcome) for name, outcome in stored["results"]}
-        if earlier.keys() >= set(holders.all()):
-            return _decide(earlier, holders, fits_table)
+        if earlier.keys() >= set(incumbents.all()):
+            return _decide(earlier, incumbents, fits_table)
 
     results: dict[Candidate, Outcome] = {}
 
@@ -76,10 +76,10 @@ def final_race(
         entrants = [
             *finalists(lambda _: True, places),
             *finalists(fits_table, places),
-            *filter(is_sound, holders.all()),
+            *filter(is_sound, incumbents.all()),
         ]
-        for holder in holders.configured:
-            entrants += finalists(_of_family(holder), 1)
+        for incumbent in incumbents.configured:
+            entrants += finalists(_of_family(incumbent), 1)
         return list(dict.fromkeys(entrants))
 
     # An entrant that fails in the race itself makes room for the next in line.
@@ -88,7 +88,7 @@ def final_race(
         results |= raced
         if all(isinstance(outcome, Measured) for outcome in raced.values()):
             break
-    verdict = _decide(results, holders, fits_table)
+    verdict = _decide(results, incumbents, fits_table)
     if study.stored and verdict.winner:
         encoded = [[str(candidate), outcomes.to_json(outcome)] for candidate, outcome in results.items()]
         study.stored.set("race", {"trials": len(study.outcomes), "places": places, "results": encoded})
@@ -110,19 +110,23 @@ def _race(study: ShapeStudy, runner: Runner, entrants: list[Candidate]) -> dict[
     return culprits or dict.fromkeys(entrants, Failed(times.fault, f"in the final race: {times.detail}"))
 
 
-def _decide(results: dict[Candidate, Outcome], holders: Holders, fits_table: Callable[[Candidate], bool]) -> Verdict:
+def _decide(
+    results: dict[Candidate, Outcome], incumbents: Incumbents, fits_table: Callable[[Candidate], bool]
+) -> Verdict:
     times = {candidate: outcome for candidate, outcome in results.items() if isinstance(outcome, Measured)}
 
-    def challenge(holder: Candidate | None, challengers: Iterable[Candidate | None]) -> Candidate | None:
+    def challenge(incumbent: Candidate | None, challengers: Iterable[Candidate | None]) -> Candidate | None:
         sound = [candidate for candidate in challengers if candidate and candidate in times]
         best = min(sound, key=lambda candidate: times[candidate].us, default=None)
-        if holder is None or holder not in times:
+        if incumbent is None or incumbent not in times:
             return best
-        return best if best and speedup(times[best], times[holder]).is_worthwhile else holder
+        return best if best and speedup(times[best], times[incumbent]).is_worthwhile else incumbent
 
     # Writing no row is a choice too.
-    served = challenge(challenge(holders.row, [c for c in times if fits_table(c)]), [holders.default])
+    served = challenge(challenge(incumbents.row, [c for c in times if fits_table(c)]), [incumbents.default])
     rivals = [candidate for candidate in times if candidate.params and not fits_table(candidate)]
-    rival = challenge(holders.dispatch if holders.dispatch in rivals else None, rivals)
-    configured = [challenge(holder, [c for c in times if c.family == holder.family]) for holder in holders.configured]
+    rival = challenge(incumbents.dispatch if incumbents.dispatch in rivals else None, rivals)
+    configured = [
+        challenge(incumbent, [c for c in times if c.family == incumbent.family]) for incumbent in incumbents.configured
+    ]
     return Verdict(challenge(served, [rival]), served, list(filter(None, configured)), results)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from tuner.csv_files import Cells
 from tuner.shapes.gemm import GemmShape
 from tuner.shapes.moe import MoeShape
-from tuner.sheets import Cells
 
 Shape = GemmShape | MoeShape
 SHAPE_COLUMNS = GemmShape.COLUMNS + MoeShape.COLUMNS

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from tuner.sheets import Cells, whole_number
+from tuner.csv_files import Cells, whole_number
 
 
 @dataclass(frozen=True, order=True)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from tuner.sheets import Cells, whole_number
+from tuner.csv_files import Cells, whole_number
 
 FP4 = "torch.float4_e2m1fn_x2"
 _SIZES = ("token", "model_dim", "inter_dim", "expert", "topk")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from tuner.csv_files import read_csv
 from tuner.errors import InputError
 from tuner.files import bundled, read_text
 from tuner.shapes import SHAPE_COLUMNS, GemmShape, MoeShape, shape_from_cells, shape_from_sizes
@@ -13,7 +14,6 @@ from tuner.shapes.logs import read_log
 from tuner.shapes.models import Serving, read_model
 from tuner.shapes.padding import round_up
 from tuner.shapes.reading import Reading, Refusal, Request
-from tuner.sheets import read_sheet
 
 _TYPED = re.compile(r"\(?\s*[-+]?[\d.]+(\s*[x\u00d7,]\s*[-+]?[\d.]+)+\s*\)?", re.IGNORECASE)
 _NAMED = re.compile(r"\s*m\s*[=:]\s*(\d+)[\s,]+n\s*[=:]\s*(\d+)[\s,]+k\s*[=:]\s*(\d+)\s*", re.IGNORECASE)
@@ -60,10 +60,10 @@ def _read_argument(source: str, reading: Reading) -> None:
 
 
 def _read_csv(path: Path, reading: Reading) -> None:
-    sheet = read_sheet(path, SHAPE_COLUMNS)
-    is_moe = any(column in sheet.columns for column in MoeShape.SIZES)
-    sheet.require(MoeShape.SIZES if is_moe else GemmShape.SIZES)
-    for record in sheet.records:
+    file = read_csv(path, SHAPE_COLUMNS)
+    is_moe = any(column in file.columns for column in MoeShape.SIZES)
+    file.require(MoeShape.SIZES if is_moe else GemmShape.SIZES)
+    for record in file.records:
         origin = f"{path}:{record.line}"
         try:
             if record.fault:

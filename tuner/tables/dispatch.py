@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.candidate import Candidate
+from tuner.csv_files import read_csv, render_csv
 from tuner.errors import InputError
 from tuner.shapes import SHAPE_COLUMNS
-from tuner.sheets import read_sheet, render_sheet
 from tuner.tables.table import Key, parse_key
 
 FILE_NAME = "dispatch.csv"
@@ -32,10 +32,10 @@ class Route:
 
 
 def read_dispatch(path: Path) -> dict[Key, Route]:
-    sheet = read_sheet(path, ("gfx", "cu_num", *SHAPE_COLUMNS, *_CHOICES))
-    sheet.require(("cu_num", "kernel"))
+    file = read_csv(path, ("gfx", "cu_num", *SHAPE_COLUMNS, *_CHOICES))
+    file.require(("cu_num", "kernel"))
     routes: dict[Key, Route] = {}
-    for record in sheet.records:
+    for record in file.records:
         try:
             if record.fault or not record.cells["kernel"]:
                 raise ValueError(record.fault or "kernel is blank")
@@ -48,4 +48,4 @@ def read_dispatch(path: Path) -> dict[Key, Route]:
 def render_dispatch(routes: Mapping[Key, Route]) -> str:
     used = {column for key in routes for column in key.shape.COLUMNS}
     columns = ["gfx", "cu_num", *(column for column in SHAPE_COLUMNS if column in used), *_CHOICES]
-    return render_sheet(columns, ({**key.cells(), **vars(routes[key])} for key in sorted(routes, key=Key.order)))
+    return render_csv(columns, ({**key.cells(), **vars(routes[key])} for key in sorted(routes, key=Key.order)))

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tuner.aiter.gemm_catalogue import is_asm
 from tuner.candidate import Candidate, Value
+from tuner.csv_files import MAX_ROWS, Cells, CsvFile, read_csv, whole_number
 from tuner.errors import InputError
 from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.shapes import GemmShape, MoeShape
-from tuner.sheets import MAX_ROWS, Cells, Sheet, read_sheet, whole_number
 from tuner.tables import trials
 from tuner.tables.table import KNOWN_COLUMNS, Key, parse_key
 from tuner.tables.trials import Trial, number
@@ -32,34 +32,34 @@ class _Run(NamedTuple):
 
 def read_recording(path: Path, err_ratio: float) -> list[Trial]:
     """Where a candidate was recorded twice, as when aiter appends a second sweep, the later one counts."""
-    sheet = read_sheet(path, trials.COLUMNS)
-    if "family" in sheet.columns:
-        found = trials.parse_trials(sheet)
+    file = read_csv(path, trials.COLUMNS)
+    if "family" in file.columns:
+        found = trials.parse_trials(file)
     else:
-        sheet = read_sheet(path, {*KNOWN_COLUMNS, "stage", "err"})
-        found = list(_moe_trials(sheet) if "token" in sheet.columns else _gemm_trials(sheet, err_ratio))
+        file = read_csv(path, {*KNOWN_COLUMNS, "stage", "err"})
+        found = list(_moe_trials(file) if "token" in file.columns else _gemm_trials(file, err_ratio))
     return list({(trial.key, trial.candidate): trial for trial in found}.values())
 
 
-def _gemm_trials(sheet: Sheet, err_ratio: float) -> Iterator[Trial]:
-    sheet.require(("cu_num", *GemmShape.COLUMNS, "kernelId", "splitK", "us", "kernelName"))
-    for run in _runs(sheet, ("kernelId", "splitK"), "errRatio"):
+def _gemm_trials(file: CsvFile, err_ratio: float) -> Iterator[Trial]:
+    file.require(("cu_num", *GemmShape.COLUMNS, "kernelId", "splitK", "us", "kernelName"))
+    for run in _runs(file, ("kernelId", "splitK"), "errRatio"):
         family = "aiter_asm" if is_asm(run.name) else "aiter_ck"
         kernel_id, split = run.integers.values()
         candidate = Candidate.of(family, {"kernelName": run.name or f"kernel {kernel_id}", "splitK": split})
         yield Trial(run.key, candidate, _outcome([run], err_ratio), kernel_id=str(kernel_id))
 
 
-def _moe_trials(sheet: Sheet) -> Iterator[Trial]:
+def _moe_trials(file: CsvFile) -> Iterator[Trial]:
     """A candidate is a kernel of each stage with the same block_m, or one that does the whole op."""
-    sheet.require(("stage", "cu_num", *MoeShape.SIZES, "block_m", "ksplit", "us", "kernelName"))
+    file.require(("stage", "cu_num", *MoeShape.SIZES, "block_m", "ksplit", "us", "kernelName"))
     groups: dict[tuple[Key, int], dict[str, dict[object, _Run]]] = {}
-    for run in _runs(sheet, ("block_m", "ksplit"), "err"):
+    for run in _runs(file, ("block_m", "ksplit"), "err"):
         if run.name:
             stages = groups.setdefault((run.key, run.integers["block_m"]), {})
             stages.setdefault(run.stage, {})[run.name, run.integers["ksplit"]] = run
     if sum(len(stages.get("stage1", ())) * len(stages.get("stage2", ())) for stages in groups.values()) > MAX_ROWS:
-        raise InputError(f"{sheet.path}: more than the limit of {MAX_ROWS:,} pairs of stage kernels")
+        raise InputError(f"{file.path}: more than the limit of {MAX_ROWS:,} pairs of stage kernels")
     for (key, _), stages in groups.items():
         for first, second in product(stages.pop("stage1", {}).values(), stages.pop("stage2", {}).values()):
             params: dict[str, Value] = {**first.integers, "kernelName1": first.name, "kernelName2": second.name}
@@ -74,8 +74,8 @@ def _moe_trials(sheet: Sheet) -> Iterator[Trial]:
             yield Trial(key, Candidate.of("aiter_moe", {**run.integers, **whole}), _outcome([run], _MAX_STAGE_ERR))
 
 
-def _runs(sheet: Sheet, integers: tuple[str, ...], error_column: str) -> Iterator[_Run]:
-    for record in sheet.records:
+def _runs(file: CsvFile, integers: tuple[str, ...], error_column: str) -> Iterator[_Run]:
+    for record in file.records:
         cells: Cells = record.cells
         try:
             if record.fault:
@@ -89,7 +89,7 @@ def _runs(sheet: Sheet, integers: tuple[str, ...], error_column: str) -> Iterato
                 number(cells, error_column) if cells.get(error_column) else 0.0,
             )
         except ValueError as error:
-            raise InputError(f"{sheet.path}:{record.line}: {error}") from None
+            raise InputError(f"{file.path}:{record.line}: {error}") from None
 
 
 def _outcome(runs: list[_Run], limit: float) -> Outcome:

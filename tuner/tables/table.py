@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from tuner.csv_files import Cells, CsvFile, Record, read_csv, render_csv, whole_number
 from tuner.errors import InputError
 from tuner.shapes import MoeShape, Shape, shape_from_cells
 from tuner.shapes.padding import PadTokens, lookup_order, pad_tokens
-from tuner.sheets import Cells, Record, Sheet, read_sheet, render_sheet, whole_number
 from tuner.tables.formats import FORMATS, GEMM, GFX_BY_CU_NUM, MOE, Format
 
 FALLBACK_TAG = "flydsl_fallback"
@@ -70,21 +70,21 @@ class Table:
         for row in self.rows:
             columns.update(dict.fromkeys(row.cells))
         zeros = dict.fromkeys(self.format.integer_columns, "0")
-        return render_sheet(list(columns), ({**zeros, **row.cells} for row in self.rows))
+        return render_csv(list(columns), ({**zeros, **row.cells} for row in self.rows))
 
 
-def format_of(sheet: Sheet) -> Format:
-    return MOE if any(column in sheet.columns for column in MoeShape.SIZES) else GEMM
+def format_of(file: CsvFile) -> Format:
+    return MOE if any(column in file.columns for column in MoeShape.SIZES) else GEMM
 
 
 def read_table(path: Path, expected: Format | None = None) -> Table:
-    sheet = read_sheet(path, KNOWN_COLUMNS)
-    fmt = format_of(sheet)
+    file = read_csv(path, KNOWN_COLUMNS)
+    fmt = format_of(file)
     if expected and fmt is not expected:
         raise InputError(f"{path}: a {fmt.op.upper()} table, where a {expected.op.upper()} table is needed")
-    sheet.require(("cu_num", *fmt.shape_type.COLUMNS, *fmt.choice_columns))
+    file.require(("cu_num", *fmt.shape_type.COLUMNS, *fmt.choice_columns))
     rows = []
-    for record in sheet.records:
+    for record in file.records:
         origin = f"{path}:{record.line}"
         try:
             rows.append(parse_row(fmt, record, origin))

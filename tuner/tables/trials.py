@@ -7,10 +7,10 @@ from pathlib import Path
 from statistics import median
 
 from tuner.candidate import Candidate, parse_value
+from tuner.csv_files import Cells, CsvFile, read_csv, render_csv
 from tuner.errors import InputError
 from tuner.outcomes import Failed, Fault, Measured, Outcome, status
 from tuner.shapes import SHAPE_COLUMNS
-from tuner.sheets import Cells, Sheet, read_sheet, render_sheet
 from tuner.tables.table import Key, parse_key
 
 FILE_NAME = "trials.csv"
@@ -33,7 +33,7 @@ def render_trials(trials: Sequence[Trial]) -> str:
     used = {column for key in {trial.key for trial in trials} for column in key.shape.COLUMNS}
     parameters = sorted({name for trial in trials for name, _ in trial.candidate.params})
     columns = ["gfx", "cu_num", *(c for c in SHAPE_COLUMNS if c in used), "family", *parameters, *_RESULTS]
-    return render_sheet(columns, rows)
+    return render_csv(columns, rows)
 
 
 def _cells(trial: Trial) -> Cells:
@@ -55,17 +55,17 @@ def _cells(trial: Trial) -> Cells:
 
 def read_trials_in(directory: Path) -> list[Trial]:
     path = directory / FILE_NAME
-    return parse_trials(read_sheet(path, COLUMNS)) if path.exists() else []
+    return parse_trials(read_csv(path, COLUMNS)) if path.exists() else []
 
 
-def parse_trials(sheet: Sheet) -> list[Trial]:
-    sheet.require(("cu_num", "family", "status", "us"))
-    parameters = [column for column in sheet.columns if column not in COLUMNS]
-    key_columns = [column for column in ("gfx", "cu_num", *SHAPE_COLUMNS) if column in sheet.columns]
+def parse_trials(file: CsvFile) -> list[Trial]:
+    file.require(("cu_num", "family", "status", "us"))
+    parameters = [column for column in file.columns if column not in COLUMNS]
+    key_columns = [column for column in ("gfx", "cu_num", *SHAPE_COLUMNS) if column in file.columns]
     keys: dict[tuple[str, ...], Key] = {}
     candidates: dict[Candidate, Candidate] = {}
     trials = []
-    for record in sheet.records:
+    for record in file.records:
         cells = record.cells
         try:
             if record.fault:
@@ -80,7 +80,7 @@ def parse_trials(sheet: Sheet) -> list[Trial]:
             won = cells.get("winner") == "1"
             trials.append(Trial(keys[spelt], candidate, _outcome(cells), won, cells.get("kernelId", "")))
         except ValueError as error:
-            raise InputError(f"{sheet.path}:{record.line}: {error}") from None
+            raise InputError(f"{file.path}:{record.line}: {error}") from None
     return trials
 
 

@@ -10,7 +10,7 @@ import tomli
 
 from tuner.errors import InputError
 from tuner.files import read_text
-from tuner.measure.settings import Routing, Settings
+from tuner.settings import Routing, Settings
 from tuner.shapes.models import Serving
 from tuner.tuning.job import Job, Sampler, parse_duration
 

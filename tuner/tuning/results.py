@@ -7,9 +7,9 @@ from typing import Any
 
 from tuner.candidate import Candidate
 from tuner.families import chosen_by
+from tuner.measure.speedup import speedup
 from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.search.race import Verdict
-from tuner.search.speedup import speedup
 from tuner.tables.directory import Tuned
 from tuner.tables.dispatch import Route
 from tuner.tables.formats import FORMATS, format_for
@@ -17,8 +17,8 @@ from tuner.tables.manifest import Entry, Manifest
 from tuner.tables.rates import measured_cells
 from tuner.tables.table import Key, Row
 from tuner.tables.trials import Trial
-from tuner.tuning.lineup import Lineup
 from tuner.tuning.plan import Plan
+from tuner.tuning.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -31,24 +31,24 @@ class Result:
 
 
 def judge(
-    plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: Verdict, lineup: Lineup, tuned: Tuned, complete: bool
+    plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: Verdict, scope: Scope, tuned: Tuned, complete: bool
 ) -> Result:
-    key, holders = lineup.key(plan.shape), plan.holders
+    key, incumbents = scope.key(plan.shape), plan.incumbents
     existing = tuned.table(format_for(plan.shape)).by_key.get(key)
     notes = []
-    for role, holder in (("the default kernel", holders.default), ("the row that served it", holders.row)):
-        if holder and isinstance(failure := verdict.results.get(holder), Failed):
+    for role, incumbent in (("the default kernel", incumbents.default), ("the row that served it", incumbents.row)):
+        if incumbent and isinstance(failure := verdict.results.get(incumbent), Failed):
             notes.append(f"{role} is not sound here: {failure}")
     best, served = verdict.time_of(verdict.winner), verdict.time_of(verdict.served)
     if not best or not verdict.winner:
         return Result(key, None, existing, tuned.routes.get(key), [_why_nothing({**outcomes, **verdict.results})])
 
     row = None
-    if verdict.served and served and lineup.fits_table(verdict.served):
-        family = lineup.families[verdict.served.family]
+    if verdict.served and served and scope.fits_table(verdict.served):
+        family = scope.families[verdict.served.family]
         figures = measured_cells(plan.shape, served.kernel_us or served.us, served.err_ratio)
         row = Row(key, {**key.cells(), **family.to_cells(verdict.served), **figures})
-        if existing and chosen_by(lineup.usable, existing) == verdict.served:
+        if existing and chosen_by(scope.usable, existing) == verdict.served:
             row = existing
         notes += filter(None, [family.deployment_note(row)])
     elif served:
@@ -56,19 +56,19 @@ def judge(
     else:
         notes.append("no kernel that aiter can launch is right here, so there is no row; serve it with tuner.runtime")
 
-    default = verdict.time_of(holders.default)
+    default = verdict.time_of(incumbents.default)
     gain = None
     if default:
         gain = [1.0] * 3 if default is best else [round(x, 3) for x in astuple(speedup(best, default))]
     entry = Entry(
-        conditions=lineup.conditions(plan.shape),
+        conditions=scope.conditions(plan.shape),
         complete=complete,
         trials=len(outcomes),
         winner=str(verdict.winner),
         us=round(best.us, 4),
         rel_err=float(f"{best.rel_err:.3g}"),
         timer=best.timer,
-        default=str(holders.default) if holders.default else None,
+        default=str(incumbents.default) if incumbents.default else None,
         default_us=round(default.us, 4) if default else None,
         speedup=gain,
         triton={candidate.family: str(candidate) for candidate in verdict.configured},
@@ -91,14 +91,12 @@ def _why_nothing(outcomes: Mapping[Candidate, Outcome]) -> str:
     return f"no candidate passed ({counts}), for example: {example}"
 
 
-def trials_of(
-    plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: Verdict | None, lineup: Lineup
-) -> list[Trial]:
+def trials_of(plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: Verdict | None, scope: Scope) -> list[Trial]:
     """A candidate that passed its trial and then failed an audit counts as failed."""
-    key, trials = lineup.key(plan.shape), []
+    key, trials = scope.key(plan.shape), []
     failures = {c: o for c, o in verdict.results.items() if isinstance(o, Failed)} if verdict else {}
     for candidate, outcome in {**outcomes, **failures}.items():
-        family = lineup.families[candidate.family]
+        family = scope.families[candidate.family]
         is_numbered = family.in_aiter and candidate.params and isinstance(outcome, Measured)
         kernel_id = family.to_cells(candidate).get("kernelId", "") if is_numbered else ""
         trials.append(Trial(key, candidate, outcome, bool(verdict and candidate == verdict.winner), kernel_id))

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tuner.deploy.proof import Proof
 from tuner.errors import SetupError
 from tuner.files import write_text
 from tuner.machine import Machine
@@ -23,10 +22,11 @@ from tuner.shapes.reading import Refusal, Request
 from tuner.tables.trials import render_trials
 from tuner.tuning import costs
 from tuner.tuning.job import Job, Sampler
-from tuner.tuning.lineup import Lineup, digest
 from tuner.tuning.output import Output
 from tuner.tuning.plan import Plan, make_plans
 from tuner.tuning.results import Result, judge, trials_of, with_results
+from tuner.tuning.scope import Scope, digest
+from tuner.verify.proof import Proof
 
 Progress = Callable[[str, int, int | None], None]  # the phase, its steps done, and how many it has
 
@@ -56,18 +56,18 @@ class Run:
     ) -> None:
         self._job, self._runner, self._progress = job, runner, progress
         self._deadline = (started or time.monotonic()) + job.time_budget_s if job.time_budget_s else None
-        self.lineup, self.output = Lineup(job, runner.machine, runner.families), Output(job.out)
+        self.scope, self.output = Scope(job, runner.machine, runner.families), Output(job.out)
 
     def plan(self, requests: Sequence[Request], probe: bool = True) -> tuple[list[Plan], list[Refusal]]:
-        usable, refusals = self.lineup.screen(requests)
+        usable, refusals = self.scope.screen(requests)
         self.output.accept(self._runner.mode, [request.shape for request in usable])
-        for family in self.lineup.searched:
+        for family in self.scope.searched:
             is_needed = probe and any(family.op == request.shape.OP for request in usable)
             if is_needed and (missing := family.probe(self._runner.run)):
                 log.warning(
                     "this build of aiter lacks %d %s kernels: %s", len(missing), family.name, ", ".join(missing)
                 )
-        return make_plans(self._job, usable, self.lineup, self.output), refusals
+        return make_plans(self._job, usable, self.scope, self.output), refusals
 
     def tune(self, requests: Sequence[Request], salvage: bool = True) -> Summary:
         """With `salvage`, a KeyboardInterrupt ends the search, a second the races, and what is validated is written."""
@@ -106,7 +106,7 @@ class Run:
             # Trials count as measurements only under everything that could have changed them.
             setting: dict[str, Any] = {
                 **self._description(),
-                **self.lineup.conditions(plan.shape),
+                **self.scope.conditions(plan.shape),
                 "search_spaces": None,
             }
             setting["settings"] |= {"timeout_s": None, "trials": None, "time_budget_s": None}
@@ -149,7 +149,7 @@ class Run:
         with ThreadPoolExecutor(self._runner.slots) as threads:
             races = {
                 threads.submit(
-                    final_race, study, self._runner, studies[study].holders, self.lineup.fits_table, places
+                    final_race, study, self._runner, studies[study].incumbents, self.scope.fits_table, places
                 ): study
                 for study in entered
             }
@@ -168,10 +168,10 @@ class Run:
     ) -> list[Result]:
         results, trials = [], []
         for study, plan in studies.items():
-            trials += trials_of(plan, study.outcomes, verdicts.get(study), self.lineup)
+            trials += trials_of(plan, study.outcomes, verdicts.get(study), self.scope)
             if study in verdicts:
                 complete = is_complete or not study.remaining
-                results.append(judge(plan, study.outcomes, verdicts[study], self.lineup, self.output.tuned, complete))
+                results.append(judge(plan, study.outcomes, verdicts[study], self.scope, self.output.tuned, complete))
         self.output.write(
             with_results(self.output.tuned, results, self._description()), trials, self._runner.machine.aiter
         )
@@ -186,7 +186,7 @@ class Run:
             "mode": self._runner.mode,
             "device": {"gfx": machine.device.gfx, "cu_num": machine.device.cu_num, "name": machine.device.name},
             "versions": dict(machine.versions),
-            "search_spaces": {family.name: self.lineup.spaces[family.name] for family in self.lineup.searched},
+            "search_spaces": {family.name: self.scope.spaces[family.name] for family in self.scope.searched},
             "settings": {**asdict(job.settings), "sampler": job.sampler, **budget},
         }
 

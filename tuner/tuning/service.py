@@ -17,9 +17,9 @@ from tuner.shapes.reading import Reading, Request
 from tuner.tables.directory import PORTABLE_FILES, Tuned
 from tuner.tuning.follow import Positions, new_misses
 from tuner.tuning.jobfile import JobFile
-from tuner.tuning.lineup import Lineup
 from tuner.tuning.output import held
 from tuner.tuning.run import Run
+from tuner.tuning.scope import Scope
 from tuner.tuning.staleness import stale_rows, survey
 from tuner.tuning.start import open_runner, read_job_sources
 
@@ -37,9 +37,9 @@ def serve(file: JobFile, once: bool = False) -> None:
     reading = read_job_sources(file.job)
     with open_runner(file.job) as runner:  # closed again, so that an idle service holds no GPU
         job = survey(file, reading, runner).job
-        lineup = Lineup(job, runner.machine, runner.families)
+        scope = Scope(job, runner.machine, runner.families)
     with held(job.out):
-        service = _Service(replace(file, job=job), lineup, reading)
+        service = _Service(replace(file, job=job), scope, reading)
         try:
             while True:
                 service.look()
@@ -57,15 +57,15 @@ def serve(file: JobFile, once: bool = False) -> None:
 
 
 class _Service:
-    def __init__(self, file: JobFile, lineup: Lineup, reading: Reading) -> None:
-        self._file, self._root, self._lineup = file, file.job.out, lineup
+    def __init__(self, file: JobFile, scope: Scope, reading: Reading) -> None:
+        self._file, self._root, self._scope = file, file.job.out, scope
         self._positions: Positions = {}
         self._failed: dict[Shape, str] = {}
         self.pending: list[Shape] = []
         self._load()
         published = self._published()
-        own = [Request(key.shape, CURRENT) for key in published.manifest.entries if key == lineup.key(key.shape)]
-        stale = stale_rows([*reading.rows(lineup.machine.pad_tokens), *own], lineup, published)
+        own = [Request(key.shape, CURRENT) for key in published.manifest.entries if key == scope.key(key.shape)]
+        stale = stale_rows([*reading.rows(scope.machine.pad_tokens), *own], scope, published)
         self.pending = list(dict.fromkeys([*self.pending, *(request.shape for request in stale)]))
 
     def _published(self) -> Tuned:
@@ -74,11 +74,11 @@ class _Service:
     def look(self) -> None:
         misses, self._positions = new_misses(self._file.follow, self._positions)
         if misses:
-            pad, entries = self._lineup.machine.pad_tokens, self._published().manifest.entries
+            pad, entries = self._scope.machine.pad_tokens, self._published().manifest.entries
             known = {
                 *self.pending,
                 *self._failed,
-                *(key.shape for key in entries if key == self._lineup.key(key.shape)),
+                *(key.shape for key in entries if key == self._scope.key(key.shape)),
             }
             unknown = [miss for miss in misses if known.isdisjoint(lookup_order(miss.shape, pad))]
             self.pending += [request.shape for request in Reading(unknown).rows(pad)]
@@ -99,7 +99,7 @@ class _Service:
         failed |= {proof.key.shape: proof.fault for proof in summary.proofs if proof.fault}
         for shape, cause in failed.items():
             log.warning("%s is not published: %s", shape, cause)
-        proven = run.output.tuned.without([self._lineup.key(shape) for shape in failed])
+        proven = run.output.tuned.without([self._scope.key(shape) for shape in failed])
         if proven.manifest.entries != published.manifest.entries:
             publish(self._root, proven, runner.machine.aiter)
             log.info("published %s", current_release(self._root))
@@ -112,7 +112,7 @@ class _Service:
             "state": state,
             "pid": os.getpid(),
             "updated": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            "device": str(self._lineup.machine.device),
+            "device": str(self._scope.machine.device),
             "release": current_release(self._root),
             "pending": [shape.cells() for shape in self.pending],
             "failed": [{"shape": shape.cells(), "cause": cause} for shape, cause in self._failed.items()],

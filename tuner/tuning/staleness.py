@@ -14,8 +14,8 @@ from tuner.tables.directory import Tuned
 from tuner.tables.formats import format_for
 from tuner.tuning.job import Job
 from tuner.tuning.jobfile import JobFile
-from tuner.tuning.lineup import Lineup
 from tuner.tuning.output import Output
+from tuner.tuning.scope import Scope
 from tuner.tuning.start import open_runner, wanted_rows
 from tuner.versions import installed_versions
 
@@ -40,7 +40,7 @@ def survey_offline(file: JobFile, reading: Reading) -> Survey:
         device = next(recorded, Device(file.device, 0))
     tree = AiterTree.installed()
     machine, job = Machine(device, installed_versions(tree), tree), file.on(device.gfx)
-    return _survey(job, Lineup(job, machine, families_on(machine)), *wanted_rows(job, reading, machine))
+    return _survey(job, Scope(job, machine, families_on(machine)), *wanted_rows(job, reading, machine))
 
 
 def survey(file: JobFile, reading: Reading, runner: Runner) -> Survey:
@@ -48,34 +48,32 @@ def survey(file: JobFile, reading: Reading, runner: Runner) -> Survey:
     if file.device and file.device != device.gfx:
         raise InputError(f"the job is for {file.device}, and this is {device}")
     job = file.on(device.gfx)
-    return _survey(
-        job, Lineup(job, runner.machine, runner.families), *wanted_rows(job, reading, runner.machine, runner)
-    )
+    return _survey(job, Scope(job, runner.machine, runner.families), *wanted_rows(job, reading, runner.machine, runner))
 
 
-def _survey(job: Job, lineup: Lineup, rows: list[Request], refusals: list[Refusal]) -> Survey:
-    usable, unusable = lineup.screen(rows)
-    stale = stale_rows(usable, lineup, Output(job.out).tuned)
+def _survey(job: Job, scope: Scope, rows: list[Request], refusals: list[Refusal]) -> Survey:
+    usable, unusable = scope.screen(rows)
+    stale = stale_rows(usable, scope, Output(job.out).tuned)
     return Survey(job, len(usable) - len(stale), stale, refusals + unusable)
 
 
-def stale_rows(rows: Iterable[Request], lineup: Lineup, tuned: Tuned) -> dict[Request, str]:
-    reasons = {request: _reason(request, lineup, tuned) for request in rows}
+def stale_rows(rows: Iterable[Request], scope: Scope, tuned: Tuned) -> dict[Request, str]:
+    reasons = {request: _reason(request, scope, tuned) for request in rows}
     return {request: reason for request, reason in reasons.items() if reason}
 
 
-def _reason(request: Request, lineup: Lineup, tuned: Tuned) -> str:
-    key = lineup.key(request.shape)
+def _reason(request: Request, scope: Scope, tuned: Tuned) -> str:
+    key = scope.key(request.shape)
     entry, route = tuned.manifest.entries.get(key), tuned.routes.get(key)
     if not entry or not route:
         return "not tuned yet"
     if not entry.complete:
         return "its run was interrupted"
-    then, now = entry.conditions, lineup.conditions(request.shape)
+    then, now = entry.conditions, scope.conditions(request.shape)
     if changed := [name for name in {**then, **now} if then.get(name) != now.get(name)]:
         return ", ".join(f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}" for name in changed)
     served, row = Candidate.parse(route.table_kernel), tuned.table(format_for(request.shape)).by_key.get(key)
-    has_row = served.family in lineup.families and lineup.fits_table(served)
-    if has_row and not (row and chosen_by(lineup.usable, row) == served):
+    has_row = served.family in scope.families and scope.fits_table(served)
+    if has_row and not (row and chosen_by(scope.usable, row) == served):
         return "its row was edited or removed"
     return ""

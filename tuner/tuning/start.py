@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from tuner.errors import InputError, SetupError
 from tuner.machine import Machine
 from tuner.runners import Runner
-from tuner.runners.local import LocalRunner, Rig
+from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.replay import ReplayRunner
 from tuner.shapes.reading import Reading, Refusal, Request
 from tuner.shapes.sources import read_sources
@@ -29,9 +29,9 @@ def open_runner(job: Job) -> Iterator[Runner]:
             raise SetupError("--ray needs Ray: pip install ray")
         from tuner.runners.ray import RayRunner
 
-        runner = RayRunner(job.ray, Rig(job.settings, job.gpus))
+        runner = RayRunner(job.ray, RunnerConfig(job.settings, job.gpus))
     else:
-        runner = LocalRunner(Rig(job.settings, job.gpus))
+        runner = LocalRunner(RunnerConfig(job.settings, job.gpus))
     with closing(runner):
         yield runner
 

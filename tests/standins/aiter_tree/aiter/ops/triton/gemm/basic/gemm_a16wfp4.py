@@ -1,5 +1,5 @@
 from standins import natives
-from tuner.kernels import mxfp4
+from tuner.quant import mxfp4
 
 
 def gemm_a16wfp4_preshuffle(x, w, w_scales, config):

@@ -1,5 +1,5 @@
 from standins import natives
-from tuner.kernels import mxfp4
+from tuner.quant import mxfp4
 
 
 def get_splitk(half_k, block_k, splits):

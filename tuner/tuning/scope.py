@@ -20,7 +20,7 @@ from tuner.tuning.job import Job
 _STALE_WITH = ("aiter", "rocm", "cuda", "triton", "flydsl", "recording")
 
 
-class Lineup:
+class Scope:
     def __init__(self, job: Job, machine: Machine, families: Mapping[str, Family]) -> None:
         self.machine, self.families, self._is_replay = machine, families, bool(job.replay)
         self.searched = _chosen(job, families)

@@ -4,40 +4,44 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 from tuner.candidate import Candidate
-from tuner.deploy.proof import Claim, Place, Proof
 from tuner.families import available, chosen_by, default_for
 from tuner.families.base import Family, Launcher
 from tuner.measure.bench import Wrong
-from tuner.measure.settings import Settings
-from tuner.outcomes import Measured
-from tuner.runners.station import Station
+from tuner.measure.device_worker import DeviceWorker
+from tuner.measure.interface import Description
+from tuner.measure.speedup import speedup
+from tuner.outcomes import Failed, Measured
 from tuner.runtime.router import Router
 from tuner.runtime.served import Served
-from tuner.search.speedup import speedup
+from tuner.settings import Settings
 from tuner.shapes import GemmShape, MoeShape, Shape
 from tuner.tables.table import Row
+from tuner.verify.proof import Claim, Place, Proof, ProverCalls
 
 _RACES = 3  # a row counts as slower only if it loses them all
 
 
-class Prover:
-    """It has imported torch, and nothing of aiter's. The first call applies the variables and opens the GPU."""
+class Prover(ProverCalls):
+    """The object in the fresh process.
+
+    It can be made before there is anything to prove: only the first call applies the variables, opens the GPU and
+    imports aiter.
+    """
 
     def __init__(self, family_types: Sequence[type[Family]], settings: Settings) -> None:
         self._open = cache(partial(_Deployed, family_types, settings))
 
-    def describe(self, place: Place) -> Any:
+    def describe(self, place: Place) -> Description:
         return self._open(place).describe()
 
-    def prove(self, place: Place, claim: Claim) -> Any:
-        station = self._open(place)
-        return station.contained(lambda: station.prove(claim))
+    def prove(self, place: Place, claim: Claim) -> Proof | Failed:
+        worker = self._open(place)
+        return worker.contained(lambda: worker.prove(claim))
 
 
-class _Deployed(Station):
+class _Deployed(DeviceWorker):
     def __init__(self, family_types: Sequence[type[Family]], settings: Settings, place: Place) -> None:
         # Kept, since timing aiter's default MoE changes the variables.
         self._deployed = dict(place.environment)

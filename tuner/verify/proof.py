@@ -1,11 +1,18 @@
+"""What `verify` asks of its fresh process, and the answers."""
+
 from dataclasses import dataclass
+from typing import Protocol
 
 from tuner.candidate import Candidate
+from tuner.measure.interface import Description
+from tuner.outcomes import Failed
 from tuner.tables.table import Key, Row
 
 
 @dataclass(frozen=True)
 class Place:
+    """Where rows are proven."""
+
     environment: tuple[tuple[str, str], ...]  # as env.sh leaves it
     gpu: int
 
@@ -24,6 +31,8 @@ class Claim:
 
 @dataclass(frozen=True)
 class Proof:
+    """What ran for a claim, and how it did."""
+
     key: Key
     source: str
     ran: str = ""
@@ -31,3 +40,9 @@ class Proof:
     us: float | None = None
     default_us: float | None = None
     rel_err: float | None = None
+
+
+class ProverCalls(Protocol):
+    def describe(self, place: Place) -> Description: ...
+
+    def prove(self, place: Place, claim: Claim) -> Proof | Failed: ...

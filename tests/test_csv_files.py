@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import GEMM_HEADER, gemm_row, write
-from tuner import sheets
+from tuner import csv_files
 from tuner.errors import InputError
 from tuner.tables.table import read_table
 
@@ -58,10 +58,10 @@ def test_bad_input_names_the_place_and_the_cause(text, message):
 
 def test_a_table_past_the_limit_is_refused():
     with pytest.raises(InputError, match="limit of 2,000,000 rows"):
-        read(CLEAN + "x\n" * (sheets.MAX_ROWS + 100))
+        read(CLEAN + "x\n" * (csv_files.MAX_ROWS + 100))
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\r\0")))
 def test_written_text_never_starts_a_formula_and_is_not_lost(text):
-    ((cell, _),) = list(csv.reader(io.StringIO(sheets.render_sheet(["a", "b"], [{"a": f"={text}x"}]))))[1:]
+    ((cell, _),) = list(csv.reader(io.StringIO(csv_files.render_csv(["a", "b"], [{"a": f"={text}x"}]))))[1:]
     assert cell == f"'={text}x"

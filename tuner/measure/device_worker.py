@@ -1,7 +1,7 @@
 """What runs in a device's worker process: the bench, with every failure turned into an outcome."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -11,14 +11,16 @@ from tuner.families.base import Family, Launcher
 from tuner.measure.bench import Bench, Wrong
 from tuner.measure.device import describe_machine
 from tuner.measure.guards import Trespass
-from tuner.measure.settings import Settings
-from tuner.outcomes import Failed, Fault
-from tuner.runners.local import Description
-from tuner.runners.worker import Tainted
+from tuner.measure.interface import Description, DeviceCalls
+from tuner.outcomes import Failed, Fault, Measured, Outcome
+from tuner.settings import Settings
 from tuner.shapes import Shape
+from tuner.worker import Tainted
+
+Result = TypeVar("Result")
 
 
-class Station:
+class DeviceWorker(DeviceCalls):
     def __init__(self, family_types: Sequence[type[Family]], settings: Settings, gpu: int) -> None:
         if torch.cuda.is_available():
             torch.cuda.set_device(gpu)
@@ -32,9 +34,7 @@ class Station:
         free, total = torch.cuda.mem_get_info()
         return Description(self.machine, torch.cuda.device_count(), total - free)
 
-    def probe(self) -> Any:
-        """None if the device can still add and multiply."""
-
+    def probe(self) -> Failed | None:
         def compute() -> Failed | None:
             x = (torch.arange(256 * 256) % 7).view(256, 256).float()
             there = x.to(self.machine.device.kind)
@@ -44,25 +44,27 @@ class Station:
 
         return self.contained(compute)
 
-    def run(self, shape: Shape, candidate: Candidate, best_us: float | None) -> Any:
+    def run(self, shape: Shape, candidate: Candidate, best_us: float | None) -> Outcome:
         return self.contained(lambda: self.bench.trial(shape, self.bind(shape, candidate), best_us))
 
-    def audit(self, shape: Shape, candidate: Candidate) -> Any:
+    def audit(self, shape: Shape, candidate: Candidate) -> Failed | None:
         return self.contained(lambda: self.bench.audit(shape, self.bind(shape, candidate)))
 
-    def race(self, shape: Shape, candidates: Sequence[Candidate]) -> Any:
+    def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed:
         return self.contained(lambda: self.bench.race(shape, [self.bind(shape, c) for c in candidates]))
 
     def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
         return self.families[candidate.family].bind(shape, candidate)
 
-    def contained(self, task: Callable[[], object]) -> object:
+    def contained(self, task: Callable[[], Result]) -> Result | Failed:
+        """The result of `task`, or its failure. Raises Tainted where the process is of no further use."""
+        result: Result | Failed
         try:
             result = task()
         except Wrong as error:
             result = Failed(Fault.WRONG, str(error), error.rel_err)
         except Trespass as error:
-            return Tainted(Failed(Fault.WRONG, str(error)))
+            raise Tainted(Failed(Fault.WRONG, str(error))) from None
         except Exception as error:
             exhausted = type(error).__name__ in ("OutOfMemoryError", "OutOfResources", "MemoryError")
             result = Failed(Fault.OUT_OF_RESOURCES if exhausted else Fault.UNSUPPORTED, _headline(error))
@@ -71,7 +73,7 @@ class Station:
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()  # each graph's memory pool lingers until this
             except RuntimeError as error:  # a sticky error: every later call would fail too
-                return Tainted(Failed(Fault.CRASHED, _headline(error)))
+                raise Tainted(Failed(Fault.CRASHED, _headline(error))) from None
         return result
 
 

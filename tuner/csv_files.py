@@ -31,7 +31,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class CsvFile:
     path: Path
     header_line: int
     separator: str
@@ -46,7 +46,7 @@ class Sheet:
             )
 
 
-def read_sheet(path: Path, known: Collection[str]) -> Sheet:
+def read_csv(path: Path, known: Collection[str]) -> CsvFile:
     """Read a CSV whose header names some of the `known` columns, in any order and letter case."""
     text = read_text(path)
     if text.count("\n") > MAX_ROWS + _HEADER_WITHIN:
@@ -70,7 +70,7 @@ def read_sheet(path: Path, known: Collection[str]) -> Sheet:
         cells.pop("", None)
         fault = f"{len(values)} cells under {len(header)} columns" if any(values[len(header) :]) else ""
         records.append(Record(line, cells, fault))
-    return Sheet(path, header_line, separator, columns, records)
+    return CsvFile(path, header_line, separator, columns, records)
 
 
 def column_finder(known: Collection[str]) -> Callable[[str], str | None]:
@@ -111,7 +111,7 @@ def whole_number(cells: Cells, column: str, minimum: int = 1) -> int:
     return int(match[1])
 
 
-def render_sheet(columns: Sequence[str], rows: Iterable[Cells]) -> str:
+def render_csv(columns: Sequence[str], rows: Iterable[Cells]) -> str:
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(map(_as_text, columns))

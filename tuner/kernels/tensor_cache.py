@@ -11,7 +11,9 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-class Derived:
+class TensorCache:
+    """Gives what `make` makes of a tensor. `copies` says that it is new memory, not a view."""
+
     def __init__(self, make: Callable[..., Tensor], copies: bool = False) -> None:
         self._make, self._copies = make, copies
         self._entries: dict[int, tuple[object, Tensor, Tensor]] = {}

@@ -15,7 +15,7 @@ from importlib import import_module
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from threading import Event
-from typing import IO, Any
+from typing import IO, Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import psutil
 
@@ -25,31 +25,38 @@ from tuner.outcomes import Failed, Fault
 _START_LIMIT_S = 600.0
 _BUILD_LIMIT_S = 3600.0
 _POLL_S = 0.1
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from tuner.runners.worker import serve; serve()"
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from tuner.worker import serve; serve()"
 # Linux ties a child's death signal to the thread that started it, so that thread has to last.
 _STARTER = ThreadPoolExecutor(1)
 
 
+Served = TypeVar("Served")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Tainted(Exception):
+    """A failure after which the process must not be used again."""
+
+    def __init__(self, failure: Failed) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
 @dataclass(frozen=True)
-class Tainted:
-    """A result, from a process that must not be used again."""
-
-    result: Any
-
-
-@dataclass(frozen=True)
-class Remote:
+class LazyFactory:
     """A class or function, named so that only the worker has to import its module."""
 
     module: str
     name: str
-    args: tuple[object, ...] = ()
 
     def __call__(self, *args: object) -> object:
-        return getattr(import_module(self.module), self.name)(*self.args, *args)
+        return getattr(import_module(self.module), self.name)(*args)
 
 
-class Worker:
+class Worker(Generic[Served]):
+    """A process that holds one object. `Served` is a protocol of that object, which the caller need not import."""
+
     # Set anew for each process.
     _is_ready: bool
     _log: IO[bytes]
@@ -58,23 +65,29 @@ class Worker:
         self._factory, self._env, self._cancelled = factory, dict(env), cancelled
         self._process: subprocess.Popen[bytes] | None = None
 
-    def call(self, method: str, *args: object, timeout: float) -> Any:
-        """The method's result, or Failed if the process dies or hangs over it."""
+    def call(
+        self,
+        timeout: float,
+        method: Callable[Concatenate[Served, Arguments], Result],
+        *args: Arguments.args,
+        **options: Arguments.kwargs,
+    ) -> Result | Failed:
+        """The result of the object's method of that name, or Failed if the process dies or hangs over it."""
         try:
             if self._process is None or self._process.poll() is not None:
                 self.spawn()
             if not self._is_ready and isinstance(reply := self._exchange(None, _START_LIMIT_S), Tainted):
-                raise SetupError(f"a worker process did not start: {reply.result.detail}")
+                raise SetupError(f"a worker process did not start: {reply.failure.detail}")
             self._is_ready = True
             self._log.truncate(0)
-            reply = self._exchange((method, args), timeout)
+            result: Result | Tainted = self._exchange((method.__name__, args, options), timeout)
         except BaseException:
             self.close()
             raise
-        if isinstance(reply, Tainted):
+        if isinstance(result, Tainted):
             self.close()
-            return reply.result
-        return reply
+            return result.failure
+        return result
 
     def close(self) -> None:
         process, self._process = self._process, None
@@ -145,7 +158,8 @@ class Worker:
         code = self._process.returncode or 0
         self._log.seek(max(os.fstat(self._log.fileno()).st_size - 400, 0))
         lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return ": ".join([(code < 0 and signal.strsignal(-code)) or f"exit code {code}", *lines[-1:]])
+        cause = signal.strsignal(-code) if code < 0 else None
+        return ": ".join([cause or f"exit code {code}", *lines[-1:]])
 
 
 def serve() -> None:
@@ -158,5 +172,8 @@ def serve() -> None:
     target = connection.recv()()
     connection.send(connection.recv())  # tells the parent that the object is made
     while True:
-        method, args = connection.recv()
-        connection.send(getattr(target, method)(*args))
+        method, args, options = connection.recv()
+        try:
+            connection.send(getattr(target, method)(*args, **options))
+        except Tainted as tainted:
+            connection.send(tainted)

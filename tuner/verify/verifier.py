@@ -11,16 +11,16 @@ from threading import Event
 
 from tuner.aiter.tree import AiterTree
 from tuner.deploy.files import ENV_FILE, write_deployment
-from tuner.deploy.proof import Claim, Place, Proof
 from tuner.errors import InputError, SetupError
 from tuner.families import FAMILIES
 from tuner.families.base import Family
-from tuner.measure.settings import Settings
 from tuner.outcomes import Failed
-from tuner.runners.worker import Remote, Worker
+from tuner.settings import Settings
 from tuner.shapes import MoeShape
 from tuner.tables.directory import Tuned
 from tuner.tables.table import Key
+from tuner.verify.proof import Claim, Place, Proof, ProverCalls
+from tuner.worker import LazyFactory, Worker
 
 _CHOOSING = ("AITER_CONFIG_", "AITER_TUNER_", "AITER_FLYDSL_FORCE", "AITER_BYPASS_", "AITER_KSPLIT", "AITER_ONLINE_")
 _TRIALS_WORTH = 5  # how much longer than a trial a proof may take
@@ -30,8 +30,8 @@ class Verifier:
     def __init__(self, settings: Settings, family_types: Sequence[type[Family]] = FAMILIES) -> None:
         self._timeout = settings.timeout_s
         self._clean = {name: value for name, value in os.environ.items() if not name.startswith(_CHOOSING)}
-        prover = partial(Remote("tuner.deploy.prover", "Prover"), family_types, settings)
-        self.worker = Worker(prover, self._clean, Event())  # it may be spawned ahead, to import torch
+        prover = partial(LazyFactory("tuner.verify.prover", "Prover"), family_types, settings)
+        self.worker = Worker[ProverCalls](prover, self._clean, Event())  # it may be spawned ahead, to import torch
 
     def verify(self, directory: Path, keys: Collection[Key] | None = None, gpu: int = 0) -> list[Proof]:
         """A proof for each row of this machine's device, or for those under `keys`."""
@@ -43,13 +43,13 @@ class Verifier:
             if not (directory / ENV_FILE).exists():  # as in a directory that was committed
                 write_deployment(directory := Path(scratch), tuned, AiterTree.installed())
             place = Place(tuple(_sourced(directory / ENV_FILE, self._clean).items()), gpu)
-            description = worker.call("describe", place, timeout=max(self._timeout, Settings.timeout_s))
+            description = worker.call(max(self._timeout, Settings.timeout_s), ProverCalls.describe, place)
             if isinstance(description, Failed):
                 raise SetupError(f"the device could not be opened: {description.detail}")
             device = description.machine.device
             proofs = []
             for claim in (claim for claim in claims if claim.key[:2] == (device.gfx, device.cu_num)):
-                proof = worker.call("prove", place, claim, timeout=_TRIALS_WORTH * self._timeout)
+                proof = worker.call(_TRIALS_WORTH * self._timeout, ProverCalls.prove, place, claim)
                 proofs.append(Proof(claim.key, claim.source, fault=str(proof)) if isinstance(proof, Failed) else proof)
             return proofs
 

@@ -1,0 +1,28 @@
+"""What the coordinator may ask of a device's worker process. It needs no torch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from tuner.candidate import Candidate
+from tuner.machine import Machine
+from tuner.outcomes import Failed, Measured, Outcome
+from tuner.shapes import Shape
+
+
+class Description(NamedTuple):
+    machine: Machine
+    gpus: int  # visible ones
+    used_bytes: int = 0  # of this GPU's memory, by all processes
+
+
+class DeviceCalls(Protocol):
+    def describe(self) -> Description: ...
+
+    def probe(self) -> Failed | None:
+        """None if the device can still add and multiply."""
+
+    def run(self, shape: Shape, candidate: Candidate, best_us: float | None) -> Outcome: ...
+
+    def audit(self, shape: Shape, candidate: Candidate) -> Failed | None: ...
+
+    def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed: ...

@@ -1,0 +1,1 @@
+"""Number formats: their sizes, and how to draw, quantise, dequantise and shuffle them."""
