@@ -14,16 +14,16 @@ import torch
 import triton
 
 from tuner.candidate import Candidate
-from tuner.families import FAMILIES
 from tuner.kernels.gemm import _gemm
 from tuner.kernels.launch import launch_options
 from tuner.kernels.quantise import quantise_activations
 from tuner.measure.device_worker import DeviceWorker
+from tuner.ops.gemm.a4w4.table import A4w4Shape
+from tuner.ops.registry import family_types
 from tuner.settings import Settings
-from tuner.shapes import GemmShape
-from tuner.tables.directory import Tuned
+from tuner.store.directory import Tuned
 
-SHAPE, TRIALS = GemmShape(256, 3072, 1536), 32
+SHAPE, TRIALS = A4w4Shape(256, 3072, 1536), 32
 SPACE = {
     "BLOCK_M": [16, 32, 64, 128],
     "BLOCK_N": [32, 64, 128],
@@ -37,7 +37,7 @@ SPACE = {
 
 
 def with_autotune() -> None:
-    worker = DeviceWorker(FAMILIES, Settings(), 0)
+    worker = DeviceWorker(family_types(), Settings(), 0)
     configs = {}
     for candidate in worker.families["triton_gemm"].candidates(SHAPE, SPACE):
         p = candidate.integers()
@@ -73,7 +73,7 @@ def main() -> None:
     print(f"aiter-tuner: {our_s:.1f} s for {TRIALS} trials, with validation and verify", flush=True)
     their_s, printed = timed(__file__, "autotune")
     count, theirs = printed.split()[-2:]
-    worker = DeviceWorker(FAMILIES, Settings(), 0)
+    worker = DeviceWorker(family_types(), Settings(), 0)
     times = worker.race(SHAPE, [Candidate.parse(entry.winner), Candidate.parse(theirs)])
     print(f"triton.autotune: {their_s:.1f} s for {count} configurations, {their_s / our_s:.1f}x as long")
     print(f"ours {times[0].us:.2f} µs {entry.winner}\ntheirs {times[1].us:.2f} µs {theirs}\n{worker.machine.device}")

@@ -8,13 +8,14 @@ import timeit
 import torch
 
 from tuner import runtime
-from tuner.measure.data import Draw
 from tuner.measure.device import detect_device
-from tuner.measure.gemm_case import GemmCase
-from tuner.measure.moe_case import MoeCase
+from tuner.ops.gemm.a4w4.case import A4w4Case
+from tuner.ops.gemm.a4w4.table import A4w4Shape
+from tuner.ops.moe.case import MoeCase
+from tuner.ops.moe.shape import MoeShape
+from tuner.quant.draw import Draw
 from tuner.runtime.choices import choices
 from tuner.settings import Settings
-from tuner.shapes import GemmShape, MoeShape
 
 CALLS = 20_000
 
@@ -26,7 +27,7 @@ def host_us(call: object) -> float:
 def main() -> None:
     device = detect_device()
     draw = Draw(0, False, device.kind)
-    a, b, b_scale = GemmCase(GemmShape(4, 64, 256), draw, Settings()).args
+    a, b, b_scale = A4w4Case(A4w4Shape(4, 64, 256), draw, Settings()).args
     hidden, w1, w2, w1_scale, w2_scale, weights, ids = MoeCase(MoeShape(4, 256, 64, 2, 1), draw, Settings()).args
     b_fp4, b_e8m0 = b.view(torch.float4_e2m1fn_x2), b_scale.view(torch.float8_e8m0fnu)
 

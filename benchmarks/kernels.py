@@ -14,16 +14,18 @@ import torch
 from torch import Tensor
 
 from tuner.candidate import Candidate
-from tuner.families import FAMILIES
 from tuner.measure.device_worker import DeviceWorker
 from tuner.measure.timing import Call, clocks_for, interleave
+from tuner.ops.gemm.a4w4.table import A4w4Shape
+from tuner.ops.moe.shape import MoeShape
+from tuner.ops.registry import family_types
 from tuner.outcomes import Measured
-from tuner.report.roofline import floor, peaks_of, weight_bytes
+from tuner.report.roofline import floor, peaks_of
 from tuner.report.text import columns, micros
 from tuner.settings import Settings
-from tuner.shapes import GemmShape, MoeShape, Shape
-from tuner.tables.directory import Tuned
-from tuner.tables.trials import read_trials_in
+from tuner.shape import Shape
+from tuner.store.directory import Tuned
+from tuner.store.trials import read_trials_in
 
 ROUNDS = 41
 RIVALS = ("ours", "aiter", "bf16", "reading")  # the last is a sum over as many bytes as the routed experts have
@@ -45,7 +47,7 @@ def bf16(*size: int) -> Tensor:
     return torch.randn(size, dtype=torch.bfloat16, device="cuda")
 
 
-def bf16_matmul(shape: GemmShape, copies: int) -> list[Call]:
+def bf16_matmul(shape: A4w4Shape, copies: int) -> list[Call]:
     a = bf16(shape.m, shape.k)
     return [partial(torch.mm, a, bf16(shape.n, shape.k).T) for _ in range(copies)]
 
@@ -59,7 +61,7 @@ def bf16_grouped(shape: MoeShape, ids: Tensor) -> list[Call]:
 
 
 def main(ours: str, aiters: str | None = None) -> None:
-    worker = DeviceWorker(FAMILIES, Settings(), 0)
+    worker = DeviceWorker(family_types(), Settings(), 0)
     bench, device = worker.bench, worker.machine.device
     peaks, rivals = peaks_of(device.name), aiters_best(aiters) if aiters else {}
     rows, gains = [], []
@@ -67,12 +69,16 @@ def main(ours: str, aiters: str | None = None) -> None:
         launcher = worker.bind(shape, winner)
         bench.check(shape, launcher)
         ops = {"ours": bench.cold_calls(shape, launcher)}
-        if isinstance(shape, GemmShape):
+        if isinstance(shape, A4w4Shape):
             ops["bf16"] = bf16_matmul(shape, len(ops["ours"]))
         else:
-            ids = bench.case(shape).args[-1]
+            ids = bench.case(shape).operands["topk_ids"]
             ops["bf16"] = bf16_grouped(shape, ids)
-            ops["reading"] = [torch.ones(int(weight_bytes(shape, len(ids.unique()))) // 4, device="cuda").sum]
+            ops["reading"] = [
+                torch.ones(
+                    int(shape.work().weight_bytes / shape.active_experts * len(ids.unique())) // 4, device="cuda"
+                ).sum
+            ]
         if shape in rivals:
             ops["aiter"] = bench.cold_calls(shape, worker.bind(shape, rivals[shape]))
         samples = interleave(clocks_for(list(ops.values()), device), ROUNDS)

@@ -9,6 +9,7 @@ from hypothesis import settings
 import standins
 from standins import real_aiter
 
+pytest.register_assert_rewrite("conformance")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -9,24 +9,24 @@ import pytest
 import standins
 from support import ASM, GEMM_HEADER, GEMM_TABLE, cli, contents, gemm_row, python, rows, run, write
 from tuner.aiter.tree import AiterTree
-from tuner.families import families_on
-from tuner.families.spaces import load_spaces
 from tuner.machine import Device, Machine
-from tuner.shapes import GemmShape
-from tuner.tables.formats import GEMM
+from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
+from tuner.ops.registry import families_on
+from tuner.search.spaces import load_spaces
+from tuner.tables.shipped import shipped_table
 
 NATIVE = ("--family", "aiter_asm", "--family", "aiter_ck", "--iters", 1)
 STANDIN = standins.environment("gfx950", standins.AITER_TREE)
 DISPATCHED = """
     from standins import natives
     from tuner import runtime
-    from tuner.aiter import gemm_ops
-    from tuner.measure.data import Draw
+    from tuner.ops.gemm.a4w4 import calls
+    from tuner.quant.draw import Draw
     runtime.activate("out")
     draw, ran = Draw(0, False, "cpu"), []
     for m, n, k in {shapes}:
         a, (b, b_scale) = draw.activations(m, k), draw.weights(8, n, k, 1.0)
-        gemm_ops.public_gemm(gemm_ops.quantise(a), b, b_scale)
+        calls.public_gemm(calls.quantise(a), b, b_scale)
         runtime.gemm(a, b, b_scale)
         ran.append(natives.CALLS[-2:])
     print(json.dumps(ran))
@@ -51,7 +51,7 @@ def test_aiter_dispatches_to_each_winner(any_aiter):
 
     ran = python(DISPATCHED.format(shapes=[(16, 512, 1024), (3, 512, 1024), (20, 256, 256)]), env)
     assert ran == [[[row["kernelName"], int(row["splitK"])]] * 2 for row in (asm, asm, ck)]
-    assert len(rows(f"out/deploy/{GEMM_TABLE}")) == len(AiterTree(tree).shipped(GEMM).rows) + 2
+    assert len(rows(f"out/deploy/{GEMM_TABLE}")) == len(shipped_table(A4W4_TABLE, AiterTree(tree)).rows) + 2
     assert contents(tree / "aiter/configs") == before
 
 
@@ -106,11 +106,11 @@ def test_small_batches_go_to_triton_and_large_ones_to_the_table(tmp_path):
 def test_each_triton_family_gets_its_operands_in_its_own_layout():
     faults = python(
         """
-        from tuner.families import FAMILIES
+        from tuner.ops.registry import family_types
         from tuner.settings import Settings
         from tuner.measure.device_worker import DeviceWorker
-        from tuner.shapes import GemmShape
-        worker, shape = DeviceWorker(FAMILIES, Settings(), 0), GemmShape(32, 64, 512)
+        from tuner.ops.gemm.a4w4.table import A4w4Shape
+        worker, shape = DeviceWorker(family_types(), Settings(), 0), A4w4Shape(32, 64, 512)
         chosen = filter(None, (family.configured(shape) for family in worker.families.values()))
         print(json.dumps({c.family: str(worker.audit(shape, c)) for c in chosen}))
         """,
@@ -125,7 +125,7 @@ def test_triton_candidates_differ_after_aiter_normalises_them(any_aiter):
     spaces = load_spaces(families)
     for family in (family for name, family in families.items() if name.startswith("aiter_triton")):
         launches = []
-        for values in (c.values() for c in family.candidates(GemmShape(16, 2112, 7168), spaces[family.name])):
+        for values in (c.values() for c in family.candidates(A4w4Shape(16, 2112, 7168), spaces[family.name])):
             asked = values.pop("BLOCK_SIZE_K"), values.pop("NUM_KSPLIT")
             launches.append((family.triton_op.normalise(tree, 7168, *asked), str(values)))
         assert len(set(launches)) == len(launches)
@@ -137,11 +137,12 @@ def test_aiter_reads_our_triton_files_at_every_m(real):
         """
         from importlib import import_module
         from tuner.aiter.tree import AiterTree
-        from tuner.deploy.triton_files import _OPS, install, uninstall
-        from tuner.shapes import GemmShape
+        from tuner.deploy.triton_files import install, uninstall
+        from tuner.ops.gemm.a4w4.operation import A4w4
+        from tuner.ops.gemm.a4w4.table import A4w4Shape
         tree, found = AiterTree.installed(), []
-        for op in _OPS.values():
-            ours = {**op.installed_config(tree, GemmShape(16, 1040, 2048)), "num_stages": 7}
+        for op in (family.triton_op for family in A4w4.families if family.config_pattern):
+            ours = {**op.installed_config(tree, A4w4Shape(16, 1040, 2048)), "num_stages": 7}
             install({op.file_for(tree, 1040, 2048): op.layer_file(tree, 1040, 2048, {16: ours})}, tree)
             ask = import_module(f"aiter.ops.triton._triton_kernels.gemm.basic.{op.module}")._get_config
             sizes = (1, 8, 9, 16, 17, 32, 99999)
@@ -161,7 +162,7 @@ def test_our_quantiser_and_shuffles_equal_aiters_bit_for_bit(real):
         import torch
         from tuner.quant import mxfp4
         from tuner.kernels.quantise import quantise_activations
-        from tuner.measure.data import Draw
+        from tuner.quant.draw import Draw
         from aiter.ops.shuffle import shuffle_weight
         from aiter.ops.triton.quant import dynamic_mxfp4_quant
         from aiter.utility.fp4_utils import e8m0_shuffle
@@ -187,6 +188,6 @@ def test_our_quantiser_and_shuffles_equal_aiters_bit_for_bit(real):
 def test_a_space_picks_asm_kernels_by_pattern_or_id(space, expected):
     families = families_on(Machine(Device("gfx950", 256), aiter=AiterTree(standins.AITER_TREE)))
     spaces = load_spaces(families, [write("aiter_asm.toml", "[parameters]", f"kernelName = {space}")])
-    candidates = families["aiter_asm"].candidates(GemmShape(16, 512, 1024), spaces["aiter_asm"])
+    candidates = families["aiter_asm"].candidates(A4w4Shape(16, 512, 1024), spaces["aiter_asm"])
     assert len(candidates) == expected
     assert candidates[0].values() == {"kernelName": ASM("32x128"), "splitK": 0}

@@ -7,21 +7,21 @@ import pytest
 
 import standins
 from support import FP4, FP8, MOE_HEADER, MOE_KEY, MOE_TABLE, cli, moe_row, python, rows, run, write
-from tuner.aiter.moe_catalogue import stage_kernels
 from tuner.aiter.tree import AiterTree
-from tuner.families.aiter_moe import AiterMoe
-from tuner.families.spaces import load_spaces
 from tuner.machine import Device, Machine
-from tuner.shapes import MoeShape
-from tuner.tables.formats import MOE
+from tuner.ops.moe import table as moe_table
+from tuner.ops.moe.aiter_family import AiterMoe
+from tuner.ops.moe.catalogue import forces_flydsl, stage_kernels
+from tuner.ops.moe.shape import MoeShape
+from tuner.search.spaces import load_spaces
 from tuner.tables.table import Key, Row, Table
 
 ASKED = """
     import importlib, os, runpy
-    from tuner.aiter import moe_ops
-    from tuner.shapes import MoeShape
+    from tuner.ops.moe import calls
+    from tuner.ops.moe.shape import MoeShape
     def ask(*tokens):
-        return [list(vars(moe_ops.launched(MoeShape(t, 7168, 256, 257, 9))).values()) for t in tokens]
+        return [list(vars(calls.launched(MoeShape(t, 7168, 256, 257, 9))).values()) for t in tokens]
 """
 
 
@@ -39,13 +39,13 @@ def our_rows(tree, env):
         next(v for v in every if v["block_m"] == 128 and "_ck2" in v["kernelName1"] and "_ck2" in v["kernelName2"]),
         next(v for v in every if v["ksplit"] == 7),
     ]
-    if python("from tuner.aiter import moe_ops; print(json.dumps(moe_ops.has_flydsl()))", env):
+    if python("from tuner.aiter import imported; print(json.dumps(imported.has_flydsl()))", env):
         chosen.append([v for v in every if v["block_m"] == 64 and "flydsl_moe2_a" in v["kernelName2"]][-1])
     keys = [Key("gfx950", 256, shape.with_batch(token)) for token in (16, 32, 64)]
     table = tuple(
         Row(key, {**key.cells(), **{k: str(x) for k, x in v.items()}}) for key, v in zip(keys, chosen, strict=False)
     )
-    write(f"out/{MOE_TABLE}", Table(MOE, table).render().strip())
+    write(f"out/{MOE_TABLE}", Table(moe_table.MOE_TABLE, table).render().strip())
     return [[v["block_m"], v["ksplit"], v["kernelName1"], v["kernelName2"]] for v in chosen]
 
 
@@ -66,7 +66,7 @@ def test_aiter_chooses_our_rows_from_the_table_and_from_apply(any_aiter):
     tables = importlib.import_module("aiter.fused_moe").cfg_2stages
     others = [key for key in (tables[0] if isinstance(tables, tuple) else tables) if 257 not in key]
     print(json.dumps([ask(*{tokens}), len(others)]))""",
-            {**env, MOE.variable: "shipped.csv"},
+            {**env, moe_table.MOE_TABLE.variable: "shipped.csv"},
         )
         assert asked == expected
         assert kept >= 2
@@ -105,7 +105,7 @@ def test_tune_ranks_the_whole_call_and_keeps_other_rows(any_aiter):
     assert "gemm2_256x128x128x128" in ours["kernelName2"]
     assert foreign.items() <= theirs.items()
     assert [t["status"] for t in rows("out/trials.csv") if t["ksplit"] == "2"] == ["ok"]
-    is_forced = AiterTree(tree).forces_flydsl
+    is_forced = forces_flydsl(AiterTree(tree))
     assert ("AITER_FLYDSL_FORCE=0" in Path("out/env.sh").read_text()) == is_forced == ("FLYDSL_FORCE" in done.stdout)
     assert len(rows(f"out/deploy/{MOE_TABLE}")) > 3
 

@@ -6,7 +6,9 @@ from standins import AITER_TREE
 from support import ASM, CK_PAIR, FLYDSL_PAIR, FP4, GEMM_HEADER, MOE_HEADER, cli, cli_json, gemm_row, moe_row, write
 from test_csv_files import CLEAN, SAVED
 from tuner.aiter.tree import AiterTree
-from tuner.tables.formats import FORMATS, GEMM
+from tuner.ops.gemm.a4w4.table import A4W4_TABLE
+from tuner.ops.registry import operations
+from tuner.tables.shipped import shipped_paths
 
 TALL_FIRST = CK_PAIR.replace("gemm1_256x32", "gemm1_256x128")
 SWIGLU = FP4.replace("Silu", "Swiglu")
@@ -89,10 +91,10 @@ def test_a_table_without_gfx_or_us_is_valid():
 def test_a_variable_that_would_do_harm(value, code, words, monkeypatch):
     for name in ("a.csv", "b.csv"):
         write(name, GEMM_HEADER, gemm_row())
-    monkeypatch.setenv(GEMM.variable, value)
+    monkeypatch.setenv(A4W4_TABLE.variable, value)
     assert words in findings(code=code)[0]["cause"]
 
 
 def test_aiters_own_tables_have_no_errors(real):
-    paths = [path for fmt in FORMATS for path in AiterTree(real[0]).table_paths(fmt)]
+    paths = [path for op in operations() for path in shipped_paths(op.table, AiterTree(real[0]))]
     assert cli_json("check", *paths, "--aiter", real[0])["rows"] > 2000

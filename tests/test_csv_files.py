@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import GEMM_HEADER, gemm_row, write
 from tuner import csv_files
 from tuner.errors import InputError
-from tuner.tables.table import read_table
+from tuner.ops.identity import open_table
 
 CLEAN = f"{GEMM_HEADER}\n{gemm_row(16)}\n{gemm_row(32, us=6.25)}\n"
 HEADER, BODY = CLEAN.split("\n", 1)
@@ -30,7 +30,7 @@ SAVED = {
 def read(text):
     path = write("table.csv")
     path.write_bytes(text.encode())
-    return [(row.key, row.cells) for row in read_table(path).rows]
+    return [(row.key, row.cells) for row in open_table(path).rows]
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -42,7 +42,7 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(name):
     ("text", "message"),
     [
         ("", "table.csv:1: the file is empty"),
-        ("a,b\n1,2\n", "no header row"),
+        ("x,y\n1,2\n", "no header row"),
         (CLEAN.replace(",K,", ",depth,"), "table.csv:1: missing column K"),
         (CLEAN.replace(",32,", ",3.5,"), "table.csv:3: M must be a positive whole number"),
         (CLEAN.replace(",32,", ",8.000,"), "table.csv:3: M must be"),

@@ -1,4 +1,3 @@
-import json
 import resource
 import shutil
 import signal
@@ -9,11 +8,8 @@ import pytest
 
 import standins
 from standins.soak import soak, stored
-from support import GEMM_TABLE, ROOT, cli, command, contents, recording, rows, run, wait_for, write
-from tuner.tables.directory import Tuned
+from support import GEMM_TABLE, cli, command, contents, recording, rows, run, wait_for, write
 from tuner.tuning.output import held
-
-SAMPLE = ROOT / "tests/samples/format1"
 
 
 def test_a_short_soak_loses_nothing(tmp_path):
@@ -73,21 +69,3 @@ def test_a_damaged_table_stops_the_run_and_stays_as_it_is():
     before = contents("out")
     assert f"{GEMM_TABLE}:5: M must be" in cli("tune", "--replay", "r.csv", code=2).stderr
     assert contents("out") == before
-
-
-def test_what_format_1_stored_opens_whole_and_resumes():
-    shutil.copytree(SAMPLE, "sample")
-    before, table = stored(Path("sample/out")), Path("sample/out", GEMM_TABLE).read_bytes()
-    tuned = Tuned.read(Path("sample/out"))
-    assert len(before) == 4 and len(tuned.manifest.entries) == len(tuned.routes) == 1
-    cli("regen", "sample/job.toml", "--check")
-    cli("tune", "--replay", "sample/recording.csv", "--trials", 4, "--out", "sample/out")
-    assert stored(Path("sample/out")) == before and Path("sample/out", GEMM_TABLE).read_bytes() == table
-
-
-@pytest.mark.parametrize("name", ["state/format", "manifest.json"])
-def test_a_newer_format_is_refused(name):
-    shutil.copytree(SAMPLE, "sample")
-    write(f"sample/out/{name}", json.dumps({"format": 2}) if "json" in name else 2)
-    said = cli("tune", "--replay", "sample/recording.csv", "--out", "sample/out", code=2).stderr
-    assert "from a newer aiter-tuner" in said

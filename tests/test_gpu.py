@@ -11,18 +11,19 @@ import torch
 from conftest import SOURCES
 from tuner import runtime
 from tuner.candidate import Candidate
-from tuner.families.triton_gemm import TritonGemm
-from tuner.measure.data import Draw
-from tuner.measure.gemm_case import GemmCase
-from tuner.measure.moe_case import MoeCase
+from tuner.ops.gemm.a4w4.case import A4w4Case
+from tuner.ops.gemm.a4w4.table import A4w4Shape
+from tuner.ops.gemm.a4w4.triton_family import TritonGemm
+from tuner.ops.moe.case import MoeCase
+from tuner.ops.moe.shape import MoeShape
 from tuner.outcomes import status
+from tuner.quant.draw import Draw
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runtime import choices, misses
 from tuner.settings import Settings
-from tuner.shapes import GemmShape, MoeShape
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-SHAPE = GemmShape(32, 512, 1024)
+SHAPE = A4w4Shape(32, 512, 1024)
 
 
 class Troubled(TritonGemm):
@@ -69,7 +70,7 @@ def test_first_calls_can_be_captured_and_never_tune_online(monkeypatch, tmp_path
     runtime.activate(tmp_path / "learnt", online=time.time())
     draw = Draw(0, False, "cuda")
     gemm, moe = (
-        GemmCase(GemmShape(7, 256, 4096), draw, Settings()),
+        A4w4Case(A4w4Shape(7, 256, 4096), draw, Settings()),
         MoeCase(MoeShape(7, 512, 128, 9, 3), draw, Settings()),
     )
     hidden, w1, w2, w1_scale, w2_scale, weights, ids = moe.args
@@ -87,7 +88,7 @@ def test_first_calls_can_be_captured_and_never_tune_online(monkeypatch, tmp_path
 def test_of_aiters_triton_gemms_the_fused_one_is_rejected_on_nvidia():
     sys.path.insert(0, str(SOURCES[-1]))
     with closing(LocalRunner(RunnerConfig(gpus=1), cores=1)) as runner:
-        from tuner.families.spaces import load_spaces
+        from tuner.search.spaces import load_spaces
 
         spaces = load_spaces(runner.families)
         found = {

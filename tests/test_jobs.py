@@ -82,6 +82,10 @@ def test_a_job_for_another_device_is_checked_here_and_not_tuned():
         ("trails = 3", "did you mean trials?"),
         ('trials = "3"', "a positive whole number"),
         ('time_budget = "x"', "length of time"),
+        ("trials = true", "trials must be a positive whole number, not True"),
+        ('sampler = "best"', "sampler must be surrogate or tpe or random"),
+        ('op = "a5w5"', "op: no operation is called a5w5"),
+        ("format = 2", "newer aiter-tuner"),
         ("= 1", "line 2"),
     ],
 )

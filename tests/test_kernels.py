@@ -11,14 +11,15 @@ from support import python
 from tuner.kernels.gemm import GemmConfig, gemm
 from tuner.kernels.moe import MoeConfig, fused_moe
 from tuner.kernels.quantise import quantise_activations
-from tuner.measure.data import Draw
-from tuner.measure.gemm_case import GemmCase
 from tuner.measure.guards import NAN_BYTE, run_guarded
-from tuner.measure.moe_case import MoeCase
-from tuner.measure.moe_reference import moe_reference
+from tuner.ops.gemm.a4w4.case import A4w4Case
+from tuner.ops.gemm.a4w4.table import A4w4Shape
+from tuner.ops.moe.case import MoeCase
+from tuner.ops.moe.reference import moe_reference
+from tuner.ops.moe.shape import MoeShape
 from tuner.quant import mxfp4
+from tuner.quant.draw import Draw
 from tuner.settings import Settings
-from tuner.shapes import GemmShape, MoeShape
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDE = Draw(0, True, DEVICE)
@@ -66,7 +67,7 @@ def test_the_quantiser_equals_the_reference_in_each_layout():
 )
 def test_the_gemm_at_awkward_sizes(m, n, k, block_k, splits, fused, scaled):
     case, config = (
-        GemmCase(GemmShape(m, n, k), WIDE, Settings()),
+        A4w4Case(A4w4Shape(m, n, k), WIDE, Settings()),
         GemmConfig(32, 64, block_k, splits, fused, scaled, 4, 2),
     )
 
@@ -96,14 +97,15 @@ def test_the_moe_with_splits_padding_and_unused_slots(inter_dim, ksplit, tiles, 
 def test_the_default_kernels_compile_to_matrix_instructions(gfx, warp, instruction):
     found = python(
         f"""
-        from tuner.families import families_on
+        from tuner.ops.registry import families_on
         from tuner.machine import Device, Machine
         from tuner.runners.compiler import blank_args, compile_only
-        from tuner.shapes import GemmShape, MoeShape
+        from tuner.ops.gemm.a4w4.table import A4w4Shape
+        from tuner.ops.moe.shape import MoeShape
         machine = Machine(Device({gfx!r}, 256, warp_size={warp}))
         compiled, families = compile_only(machine.device), families_on(machine)
-        for shape in (GemmShape(4, 2112, 7168), GemmShape(64, 2880, 2880), MoeShape(16, 1024, 256, 9, 3)):
-            family = families["triton_" + shape.OP]
+        for shape in (A4w4Shape(4, 2112, 7168), A4w4Shape(64, 2880, 2880), MoeShape(16, 1024, 256, 9, 3)):
+            family = families["triton_moe" if isinstance(shape, MoeShape) else "triton_gemm"]
             family.bind(shape, family.default(shape))(*blank_args(shape))
         print(json.dumps([k.name for k in compiled if {instruction!r} in (k.asm.get("amdgcn") or k.asm["ptx"])]))
         """,

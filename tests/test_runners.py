@@ -15,14 +15,14 @@ from standins.paper import PaperGpus
 from standins.toy import Toy, toy
 from support import GEMM_HEADER, GEMM_TABLE, gemm_row, rows, run, wait_for, write
 from tuner.errors import SetupError
+from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.outcomes import Measured, status
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.replay import ReplayRunner
 from tuner.settings import Settings
-from tuner.shapes import GemmShape
 from tuner.tables.table import Key
 
-SHAPE = GemmShape(32, 64, 256)
+SHAPE = A4w4Shape(32, 64, 256)
 CONFIG = RunnerConfig(Settings(timeout_s=5), family_types=(Toy,))
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "PYTHONPATH": standins.environment("")["PYTHONPATH"]}
 STATUSES = {"good": "ok", "partial": "wrong", "raises": "unsupported", "segfault": "crashed", "hang": "timed_out"}

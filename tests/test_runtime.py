@@ -17,13 +17,14 @@ import standins
 from support import GEMM_HEADER, GEMM_TABLE, MOE_HEADER, MOE_TABLE, cli, gemm_row, moe_row, python, rows, write
 from tuner import runtime
 from tuner.kernels.tensor_cache import TensorCache
-from tuner.measure.data import Draw
 from tuner.measure.device import detect_device
-from tuner.measure.gemm_case import GemmCase
-from tuner.measure.moe_case import MoeCase
+from tuner.ops.gemm.a4w4.case import A4w4Case
+from tuner.ops.gemm.a4w4.table import A4w4Shape
+from tuner.ops.moe.case import MoeCase
+from tuner.ops.moe.shape import MoeShape
+from tuner.quant.draw import Draw
 from tuner.runtime import choices, misses
 from tuner.settings import Settings
-from tuner.shapes import GemmShape, MoeShape
 
 DEVICE = detect_device()
 HERE = f"{DEVICE.gfx},{DEVICE.cu_num}"
@@ -39,7 +40,7 @@ def fresh(monkeypatch):
 
 
 def case(m=20, seed=0):
-    return GemmCase(GemmShape(m, 64, 512), Draw(seed, False, DEVICE.kind), Settings())
+    return A4w4Case(A4w4Shape(m, 64, 512), Draw(seed, False, DEVICE.kind), Settings())
 
 
 def table(name, **kernels):
@@ -125,7 +126,7 @@ def test_a_derived_form_follows_its_tensor_and_dies_with_it():
 
 def test_both_ops_compile_into_one_graph():
     moe = MoeCase(MoeShape(3, 256, 64, 2, 1), Draw(0, False, DEVICE.kind), Settings())
-    gemm = GemmCase(GemmShape(3, 16, 256), Draw(0, False, DEVICE.kind), Settings())
+    gemm = A4w4Case(A4w4Shape(3, 16, 256), Draw(0, False, DEVICE.kind), Settings())
     hidden, w1, w2, w1_scale, w2_scale, weights, ids = moe.args
     b, b_scale = gemm.args[1].view(torch.float4_e2m1fn_x2), gemm.args[2].view(torch.float8_e8m0fnu)
 

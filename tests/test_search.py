@@ -28,9 +28,10 @@ from support import (
 )
 from tuner.candidate import Candidate
 from tuner.measure.speedup import speedup
+from tuner.ops.tiles import tiles
 from tuner.outcomes import Measured
 from tuner.runners.replay import ReplayRunner
-from tuner.search.fields import fields, tiles
+from tuner.search.fields import fields
 from tuner.search.loop import search
 from tuner.search.samplers import RandomSampler
 from tuner.search.study import ShapeStudy

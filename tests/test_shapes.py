@@ -8,9 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import FP4, MOE_KEY, cli, cli_json, miss, rows, write
-from tuner.shapes import GemmShape, MoeShape, logs
-from tuner.shapes.padding import fewest_rows, lookup_order, served_extremes
-from tuner.shapes.sources import read_sources, shipped_lists
+from tuner.ops.gemm.a4w4.table import A4w4Shape
+from tuner.ops.moe.shape import MoeShape
+from tuner.ops.registry import op_of
+from tuner.padding import fewest_rows, served_extremes
+from tuner.sources import logs
+from tuner.sources.files import read_sources, shipped_lists
 
 TYPES = "'torch.bfloat16', 'torch.float4_e2m1fn_x2', 'torch.float4_e2m1fn_x2', 'QuantType.per_1x32', True, False)"
 OLD_KEY = f"(256, 8, 4096, 256, 65, 5, 'ActivationType.Silu', {TYPES}"
@@ -60,18 +63,18 @@ def layers(config, *flags):
     [(4, 64, [4, 16]), (24, 64, [24, 32]), (300, 64, [300, 320, 512]), (9000, 8192, [9000, 9088, 8192])],
 )
 def test_gemm_rows_are_looked_up_in_aiters_order(m, n, tried):
-    assert [shape.m for shape in lookup_order(GemmShape(m, n, 256))] == tried
+    assert [shape.m for shape in A4w4Shape(m, n, 256).lookup_order()] == tried
 
 
 def test_a_row_is_audited_at_the_ends_of_what_it_serves():
-    assert served_extremes(GemmShape(256, 64, 256)) == [129, 255]
+    assert served_extremes(A4w4Shape(256, 64, 256)) == [129, 255]
     assert served_extremes(MoeShape(16, 256, 64, 4, 2)) == [9, 15]
 
 
 @given(st.sets(st.integers(1, 600), min_size=1, max_size=5))
 def test_no_fewer_rows_would_serve_the_calls(sizes):
-    calls = [GemmShape(m, 64, 256) for m in sizes]
-    found, orders = fewest_rows(calls), [set(lookup_order(call)) for call in calls]
+    calls = [A4w4Shape(m, 64, 256) for m in sizes]
+    found, orders = fewest_rows(calls), [set(call.lookup_order()) for call in calls]
     assert all(order & set(found) for order in orders)
     smaller = combinations(set().union(*orders), len(found) - 1)
     assert not any(all(order & set(fewer) for order in orders) for fewer in smaller)
@@ -90,8 +93,8 @@ def test_a_log_gives_its_mxfp4_misses_once_each(name, monkeypatch):
 
 
 def test_the_runtimes_miss_lines_read_back():
-    shapes = [GemmShape(3, 64, 256), MoeShape(5, 256, 64, 4, 2)]
-    Path("misses.log").write_text("".join(map(logs.miss_line, shapes)))
+    shapes = [A4w4Shape(3, 64, 256), MoeShape(5, 256, 64, 4, 2)]
+    Path("misses.log").write_text("\n".join(op_of(shape).miss_line(shape) for shape in shapes))
     assert [request.shape for request in read_sources(["misses.log"]).requests] == shapes
 
 
@@ -134,8 +137,8 @@ def test_gpt_oss_is_padded_and_has_no_mxfp4_dense_layers():
 
 def test_a_models_rows_serve_every_batch_size():
     found = cli_json("shapes", write("config.json", json.dumps(DENSE)), "--max-tokens", 3000)["gemm"]
-    found = {GemmShape(*shape.values()) for shape in found}
-    assert all(found & set(lookup_order(GemmShape(m, 8192, 8192))) for m in range(1, 3001))
+    found = {A4w4Shape(*shape.values()) for shape in found}
+    assert all(found & set(A4w4Shape(m, 8192, 8192).lookup_order()) for m in range(1, 3001))
 
 
 @pytest.mark.parametrize(

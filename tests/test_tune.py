@@ -45,10 +45,10 @@ def test_our_kernels_are_tuned_verified_and_then_served(tmp_path):
         runtime.activate({str(out)!r})
         runtime.gemm(torch.ones(3, 256).bfloat16(), torch.zeros(64, 128).byte(), torch.zeros(256, 8).byte())
         ran = [str(served.candidate) for served in choices.values()]
-        print(json.dumps([ran, "optuna" in sys.modules, "typer" in sys.modules]))
+        print(json.dumps([ran, "optuna" in sys.modules, "typer" in sys.modules, "pandas" in sys.modules]))
         """
     )
-    assert served == [[gemm["kernelName"]], False, False]
+    assert served == [[gemm["kernelName"]], False, False, False]
 
 
 def test_fast_but_faulty_kernels_never_win_and_are_not_retried():

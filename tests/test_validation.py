@@ -9,15 +9,16 @@ from standins.toy import Toy, toy
 from tuner.machine import Machine, cpu_device
 from tuner.measure import timing
 from tuner.measure.bench import Bench, Wrong
-from tuner.measure.data import Draw
 from tuner.measure.guards import Trespass
-from tuner.measure.moe_case import MoeCase
-from tuner.measure.moe_reference import moe_reference
+from tuner.ops.gemm.a4w4.table import A4w4Shape
+from tuner.ops.moe.case import MoeCase, routing
+from tuner.ops.moe.reference import moe_reference
+from tuner.ops.moe.shape import MoeShape
 from tuner.quant import mxfp4
+from tuner.quant.draw import Draw
 from tuner.settings import Routing, Settings
-from tuner.shapes import GemmShape, MoeShape
 
-MACHINE, SHAPE = Machine(cpu_device()), GemmShape(32, 64, 2048)
+MACHINE, SHAPE = Machine(cpu_device()), A4w4Shape(32, 64, 2048)
 ARITHMETICS = [*product(mxfp4.RULES, repeat=2), (None, None)]
 
 
@@ -47,7 +48,7 @@ def test_a_faulty_gemm_fails_its_trial(launcher, kind, error, words):
 
 def test_one_wrong_element_among_many_is_found(launcher):
     with pytest.raises(Wrong, match="1 outputs are far off"):
-        Bench(MACHINE, Settings()).trial(GemmShape(256, 1024, 64), launcher("one_element"))
+        Bench(MACHINE, Settings()).trial(A4w4Shape(256, 1024, 64), launcher("one_element"))
 
 
 def test_a_gemm_that_is_right_only_at_its_own_m_fails_its_audit(launcher):
@@ -87,9 +88,9 @@ def test_a_faulty_moe_is_rejected(moe, fault):
 
 def test_routing_is_seeded_with_a_shared_expert_and_can_be_skewed():
     shape, draw = MoeShape(512, 256, 64, 65, 5), Draw(3, False, "cpu")
-    weights, ids = draw.routing(shape, Settings())
-    assert torch.equal(ids, draw.routing(shape, Settings())[1])
+    weights, ids = routing(draw, shape, Settings())
+    assert torch.equal(ids, routing(draw, shape, Settings())[1])
     assert (ids[:, -1] == 64).all() and torch.allclose(weights.sum(1), torch.tensor(2.0))
     assert all(len(set(row)) == 5 for row in ids.tolist())
-    skewed = draw.routing(shape, Settings(routing=Routing.SKEWED))[1]
+    skewed = routing(draw, shape, Settings(routing=Routing.SKEWED))[1]
     assert skewed[:, :-1].flatten().bincount().max() > 4 * ids[:, :-1].flatten().bincount().max()

@@ -111,6 +111,15 @@ def whole_number(cells: Cells, column: str, minimum: int = 1) -> int:
     return int(match[1])
 
 
+def number(cells: Cells, column: str) -> float:
+    """The cell as a float, or ValueError. "1.6%" is 0.016."""
+    text = cells[column]
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        raise ValueError(f"{column} must be a number, not {text[:40]!r}") from None
+
+
 def render_csv(columns: Sequence[str], rows: Iterable[Cells]) -> str:
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
-from tuner.shapes.padding import PadTokens, pad_tokens
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,3 @@ class Machine:
             other.versions,
             other.has_flydsl,
         )
-
-    @property
-    def pad_tokens(self) -> PadTokens:
-        return self.aiter.pad_tokens if self.aiter else pad_tokens

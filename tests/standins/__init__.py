@@ -35,7 +35,7 @@ def after_import(name, action):
 
 def install(kind):
     if kind == "toy":
-        after_import("tuner.families", _only_the_toy)
+        after_import("tuner.ops.registry", _only_the_toy)
     elif kind:
         after_import("tuner.measure.device", _pretend_gfx950)
     if kind == "real_aiter":
@@ -44,11 +44,11 @@ def install(kind):
         real_aiter.install()
 
 
-def _only_the_toy(families):
+def _only_the_toy(registry):
     from standins.toy import Toy
 
-    families.FAMILIES = (Toy,)
-    families.families_on.__defaults__ = (families.FAMILIES,)
+    for op in registry.operations():
+        op.families = (Toy,) if op.table is Toy.table else ()
 
 
 def _pretend_gfx950(module):

@@ -7,7 +7,7 @@ import zlib
 import torch
 
 from standins import clock
-from tuner.measure.moe_reference import moe_reference
+from tuner.ops.moe.reference import moe_reference
 from tuner.quant import mxfp4
 
 CALLS = []

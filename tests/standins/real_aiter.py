@@ -102,8 +102,8 @@ def _enums(root):
 
 def _replace_natives(core):
     from standins import natives
-    from tuner.aiter.gemm_catalogue import ck_kernels
     from tuner.aiter.tree import AiterTree
+    from tuner.ops.gemm.a4w4.catalogue import ck_kernels
 
     root = Path(core.__file__).parents[2]
     enums, ck_names = _enums(root), [*ck_kernels(AiterTree(root))]

@@ -11,7 +11,7 @@ import standins
 from standins.toy import soak_kind
 from support import GEMM_TABLE, command, rows, write
 from tuner.candidate import Candidate
-from tuner.tables.table import read_table
+from tuner.ops.identity import open_table
 
 
 @dataclass
@@ -70,7 +70,7 @@ def soak(work, shapes, trials, kills, seed=0):
     slow = {f"{t['M']}x64x256 toy/kind=mixed/number={t['number']}" for t in results if t["status"] != "ok"}
     binds = Counter(line.split(" ", 1)[1] for line in log.read_text().splitlines())
     found.repeated = sum(binds[name] - 1 for name in slow)
-    for row in read_table(out / GEMM_TABLE).rows:
+    for row in open_table(out / GEMM_TABLE).rows:
         kind, number = Candidate.parse(row.cells["kernelName"]).values().values()
         found.faulty_winners += kind == "mixed" and soak_kind(row.key.shape, number) != "good"
     return found

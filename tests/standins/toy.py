@@ -9,7 +9,8 @@ from itertools import product
 
 from standins import clock
 from tuner.candidate import Candidate
-from tuner.families.base import Family, Launcher
+from tuner.ops.family import Family, Launcher
+from tuner.ops.gemm.a4w4.table import A4W4_TABLE
 
 SOAK_SHARES = {"segfault": 0.05, "hang": 0.01, "partial": 0.05}
 
@@ -29,7 +30,7 @@ def soak_kind(shape, number):
 
 class Toy(Family):
     name = "toy"
-    op = "gemm"
+    table = A4W4_TABLE
     parameters = ("kind", "number")
 
     def candidates(self, shape, space):

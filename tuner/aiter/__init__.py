@@ -1,1 +1,1 @@
-"""The only code that imports aiter or knows how its releases differ."""
+"""An aiter installation, read without importing it, and what all its ops share."""

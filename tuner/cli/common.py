@@ -13,10 +13,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from tuner.aiter.tree import AiterTree
 from tuner.errors import InputError
+from tuner.ops.identity import open_table
+from tuner.ops.operation import Operation
+from tuner.ops.registry import OPERATIONS, op_named
 from tuner.report.summary import summary_json, summary_text
-from tuner.tables.directory import Tuned
-from tuner.tables.formats import Format
-from tuner.tables.table import Table, read_table
+from tuner.store.directory import Tuned
+from tuner.tables.table import Table
 
 if TYPE_CHECKING:
     from tuner.tuning.run import Summary
@@ -26,6 +28,12 @@ INTERRUPTED = 130
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Aiter = Annotated[Path | None, typer.Option(metavar="DIR", help="An aiter source tree, instead of the installed one.")]
+Op = Annotated[
+    str | None, typer.Option("--op", metavar="NAME", help="The tables' operation, where they leave it open.")
+]
+Ops = Annotated[
+    list[str] | None, typer.Option("--op", metavar="NAME", help="Only this operation's shapes. Repeatable.")
+]
 Results = Annotated[Path, typer.Argument(metavar="DIR", help="The --out of a tuning run.")]
 Tp = Annotated[int, typer.Option(min=1, metavar="N", help="Tensor-parallel ranks, for a config.json.")]
 Ep = Annotated[int, typer.Option(min=1, metavar="N", help="Expert-parallel ranks, for a config.json.")]
@@ -38,12 +46,20 @@ def use_aiter(directory: Path | None) -> None:
         sys.path.insert(0, str(tree.root))
 
 
-def read_tables(path: Path) -> dict[Format, Table]:
+def named(op: str | None) -> Operation | None:
+    return op_named(op) if op else None
+
+
+def all_named(ops: list[str] | None) -> tuple[Operation, ...]:
+    return tuple(map(op_named, ops or ()))
+
+
+def read_tables(path: Path, op: Operation | None = None) -> dict[Operation, Table]:
     """A table, or those of a directory."""
     if path.is_dir():
-        return Tuned.read(path).tables
-    table = read_table(path)
-    return {table.format: table}
+        return {found: table for found, table in Tuned.read(path).tables.items() if op in (None, found)}
+    table = open_table(path, op)
+    return {OPERATIONS[table.format.op]: table}
 
 
 def refuse_overwriting(out: Path, inputs: Iterable[Path]) -> None:
@@ -69,7 +85,7 @@ def finish(summary: "Summary", as_json: bool, **more: object) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
-    """Where stderr is not a terminal, a line for each phase and for each tenth of it."""
+    """A progress bar; or where stderr is not a terminal, a line for each phase and for each tenth of it."""
     console, printed = Console(stderr=True), set()
     parts = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*parts, console=console, transient=True, disable=not console.is_terminal) as bar:

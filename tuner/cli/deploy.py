@@ -1,6 +1,7 @@
 """The commands that take a directory of results: `verify`, `deploy`, `install-triton` and `report`."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -13,9 +14,10 @@ from tuner.deploy import triton_files
 from tuner.deploy.files import ENV_FILE, write_deployment
 from tuner.errors import InputError, SetupError
 from tuner.files import write_text
+from tuner.ops.registry import family_types
 from tuner.report.summary import proofs_json, proofs_text
-from tuner.settings import Routing, Settings
-from tuner.tables.directory import Tuned
+from tuner.settings import Settings
+from tuner.store.directory import Tuned
 from tuner.verify.verifier import Verifier
 
 
@@ -27,14 +29,13 @@ def verify(
 ) -> None:
     """In a fresh process, call the public op for each row. A row that is ignored, wrong or slow exits 1."""
     common.use_aiter(aiter)
-    tuned_with = Tuned.require(directory).manifest.run.get("settings", {})
-    settings = Settings(
-        routing=Routing(tuned_with.get("routing", Settings.routing)),
-        shared_experts=tuned_with.get("shared_experts"),
-        err_ratio=tuned_with.get("err_ratio", Settings.err_ratio),
-        timeout_s=timeout,
+    run = Tuned.require(directory).manifest.run
+    # The calls are those that were tuned, and the data and the timing are the defaults.
+    fresh = Settings()
+    settings = replace(
+        run.settings if run else fresh, seed=fresh.seed, warmup=fresh.warmup, iters=fresh.iters, timeout_s=timeout
     )
-    proofs = Verifier(settings).verify(directory)
+    proofs = Verifier(settings, family_types()).verify(directory)
     if not proofs:
         raise SetupError(f"{directory}: none of its rows is for this device, so nothing was verified")
     common.show(as_json, proofs_json(proofs), proofs_text(proofs))

@@ -13,15 +13,13 @@ from tuner.cli import common
 from tuner.csv_files import render_csv
 from tuner.errors import InputError
 from tuner.files import write_text
+from tuner.models.config import Serving
+from tuner.ops.registry import op_of, operations, sole
 from tuner.report.summary import reading_notes
 from tuner.report.text import columns
-from tuner.shapes import MoeShape
-from tuner.shapes.models import Serving
-from tuner.shapes.padding import pad_tokens
-from tuner.shapes.reading import Refusal
-from tuner.shapes.sources import read_sources
+from tuner.sources.files import read_sources
+from tuner.sources.reading import Refusal
 from tuner.tables.coverage import Cover, cover, missing_buckets
-from tuner.tables.formats import FORMATS, MOE, format_for
 
 Sources = Annotated[list[str], Argument(metavar="SOURCE...", help=common.SOURCES_HELP)]
 
@@ -29,6 +27,7 @@ Sources = Annotated[list[str], Argument(metavar="SOURCE...", help=common.SOURCES
 def shapes(
     sources: Sources,
     out: Annotated[Path | None, Option("--out", "-o", metavar="DIR", help="Without it, the shapes are listed.")] = None,
+    op: common.Ops = None,
     tp: common.Tp = 1,
     ep: common.Ep = 1,
     max_tokens: common.MaxTokens = Serving.max_tokens,
@@ -36,27 +35,30 @@ def shapes(
     as_json: common.Json = False,
 ) -> None:
     """Find the shapes to tune, and write them as aiter's untuned tables."""
-    tree, reading = AiterTree.at(aiter), read_sources(sources, Serving(tp, ep, max_tokens))
+    ops = common.all_named(op)
+    tree, reading = AiterTree.at(aiter), read_sources(sources, Serving(tp, ep, max_tokens), ops)
     rows, refusals, notes = [], reading.refusals, reading_notes(reading)
-    for request in reading.rows(tree.pad_tokens if tree else pad_tokens):
-        is_foreign = isinstance(request.shape, MoeShape) and request.shape.foreign_types()
-        if (fault := request.shape.fault()) and not is_foreign:
-            refusals.append(Refusal(request.origin, f"{request.shape}: {fault}"))
+    for request in reading.rows(tree):
+        if cause := request.shape.unsupported():
+            notes.append(f"listed for aiter's own tuner, but {cause}")
+        elif cause := request.shape.fault():
+            refusals.append(Refusal(request.origin, f"{request.shape}: {cause}"))
             continue
         rows.append(request.shape)
-        notes += [f"listed for aiter's own tuner, but {fault}"] * bool(fault)
     if refusals and not rows:
         raise InputError("\n".join(["no usable shape", *map(str, refusals)]))
 
     lines: list[str] = []
     data = {}
-    for fmt in FORMATS:
-        ours = sorted((shape for shape in rows if format_for(shape) is fmt), key=lambda s: (s.with_batch(0), s.batch))
-        data[fmt.op] = [dict(zip(shape.COLUMNS, asdict(shape).values(), strict=True)) for shape in ours]
+    for each in ops or operations():
+        ours = sorted((shape for shape in rows if op_of(shape) is each), key=lambda s: (s.with_batch(0), s.batch))
+        data[each.json_key] = [dict(zip(shape.COLUMNS, shape.values(), strict=True)) for shape in ours]
         if out:
-            common.refuse_overwriting(path := out / fmt.untuned_name, map(Path, sources))
-            write_text(path, render_csv(fmt.shape_type.COLUMNS, (shape.cells() for shape in ours)))
-        lines += [f"{len(ours)} {fmt.op.upper()} shapes in {path}"] if out else map(str, ours)
+            common.refuse_overwriting(path := out / each.table.untuned_name, map(Path, sources))
+            write_text(path, render_csv(each.table.shape_type.COLUMNS, (shape.cells() for shape in ours)))
+            lines.append(f"{len(ours)} {each.label} shapes in {path}")
+        else:
+            lines += map(str, ours)
     common.tell(dict.fromkeys(notes))
     common.tell(refusals, "skipped")
     common.show(
@@ -71,6 +73,7 @@ def coverage(
     gfx: Annotated[
         str | None, Option(help="Whose rows count. Default: gfx950 if it has any, else the commonest.")
     ] = None,
+    op: common.Ops = None,
     tp: common.Tp = 1,
     ep: common.Ep = 1,
     max_tokens: common.MaxTokens = Serving.max_tokens,
@@ -78,10 +81,11 @@ def coverage(
     as_json: common.Json = False,
 ) -> None:
     """Say for each shape whether aiter finds a row. A miss exits 1."""
-    tree, tables = AiterTree.at(aiter), common.read_tables(table)
-    pad, reading = tree.pad_tokens if tree else pad_tokens, read_sources(sources, Serving(tp, ep, max_tokens))
+    ops = common.all_named(op)
+    tree, tables = AiterTree.at(aiter), common.read_tables(table, sole(ops))
+    reading = read_sources(sources, Serving(tp, ep, max_tokens), ops)
     calls = list(dict.fromkeys(request.shape for request in reading.requests))
-    judged = [shape for shape in calls if format_for(shape) in tables]
+    judged = [shape for shape in calls if op_of(shape) in tables]
     if not judged:
         raise InputError(
             "\n".join([f"{table}: the sources have no shapes for a table here", *map(str, reading.refusals)])
@@ -93,30 +97,33 @@ def coverage(
 
     covers = [
         c
-        for fmt, found in tables.items()
-        for c in cover(found, *device, (s for s in judged if format_for(s) is fmt), pad)
+        for each, found in tables.items()
+        for c in cover(found, *device, (s for s in judged if op_of(s) is each), tree)
     ]
-    layers = dict.fromkeys(c.shape.with_batch(1) for c in covers if isinstance(c.shape, MoeShape))
-    gaps = {
-        str(s).partition("x")[2]: missing_buckets(tables[MOE], *device, s, pad)
-        for s in layers
-        if isinstance(s, MoeShape)
-    }
+    layers = dict.fromkeys(c.shape.with_batch(1) for c in covers if c.shape.buckets(tree))
+    gaps = {layer: missing_buckets(tables[op_of(layer)], *device, layer, tree) for layer in layers}
     counts = Counter(c.result for c in covers)
     lines = [
         columns(("shape", "result", "row"), ((c.shape, c.result, _about(c)) for c in covers)),
         *(
-            f"MoE {layer} has no row for tokens {', '.join(map(str, tokens))}"
+            f"{op_of(layer).label} {layer.layer} has no row for tokens {', '.join(map(str, tokens))}"
             for layer, tokens in gaps.items()
             if tokens
         ),
         f"On {device[0]}: {counts['exact']} exact, {counts['padded']} padded, {counts['miss']} missed",
     ]
-    others = [f"{len(calls) - len(judged)} shapes belong in the other table"] * (len(calls) > len(judged))
-    common.tell([*reading_notes(reading), *others])
+    common.tell(reading_notes(reading))
+    if len(calls) > len(judged):
+        common.tell([f"{len(calls) - len(judged)} shapes belong in other tables"])
     common.tell(reading.refusals, "skipped")
     common.show(
-        as_json, {"gfx": device[0], "shapes": list(map(_described, covers)), "missing_tokens": gaps}, "\n".join(lines)
+        as_json,
+        {
+            "gfx": device[0],
+            "shapes": list(map(_described, covers)),
+            "missing_tokens": {layer.layer: tokens for layer, tokens in gaps.items()},
+        },
+        "\n".join(lines),
     )
     raise typer.Exit(int(bool(counts["miss"] or reading.refusals)))
 

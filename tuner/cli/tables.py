@@ -8,18 +8,21 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tuner.aiter.tree import AiterTree, merge_over_shipped
+from tuner.aiter.tree import AiterTree
 from tuner.checks.collisions import variable_findings
-from tuner.checks.finding import Finding
 from tuner.checks.tables import check_table, fix_table
 from tuner.cli import common
-from tuner.deploy.overrides import render_overrides
 from tuner.errors import InputError
 from tuner.files import write_text
+from tuner.ops.finding import Finding
+from tuner.ops.identity import open_table, require_fit_to_hold
+from tuner.ops.operation import Operation
+from tuner.ops.registry import OPERATIONS, operations
 from tuner.report.changes import changes_json, changes_markdown, changes_text
-from tuner.tables.diff import diff_tables
-from tuner.tables.formats import FORMATS, MOE
-from tuner.tables.table import Table, read_table
+from tuner.tables.diff import Change, diff_tables
+from tuner.tables.shipped import merge_over_shipped, shipped_paths
+from tuner.tables.table import Table
+from tuner.tables.writing import write_table
 
 _MOST_ALIKE = 20  # lines shown for one kind of finding
 
@@ -31,43 +34,64 @@ def check(
         list[Path] | None, Argument(help="Tables, or directories of them. Default: those of AITER_CONFIG_*.")
     ] = None,
     fix: Annotated[bool, Option("--fix", help="Mend what needs no measuring, and keep the old file as .bak.")] = False,
+    op: common.Op = None,
     aiter: common.Aiter = None,
     as_json: common.Json = False,
 ) -> None:
     """Find every reason why aiter would crash on, ignore or misuse a row. An error exits 1."""
-    tree = AiterTree.at(aiter)
-    listed = [Path(name) for fmt in FORMATS for name in os.environ.get(fmt.variable, "").split(":") if name]
+    tree, named = AiterTree.at(aiter), common.named(op)
+    variables = [each.table.variable for each in ([named] if named else operations())]
+    listed = [Path(name) for variable in variables for name in os.environ.get(variable, "").split(":") if name]
     if not tables and not listed:
-        raise InputError("name a table, or set AITER_CONFIG_GEMM_A4W4 or AITER_CONFIG_FMOE")
-    paths = [path for named in tables or filter(Path.is_file, listed) for path in _tables_in(named)]
+        raise InputError(f"name a table, or set {' or '.join(variables)}")
+    paths = dict.fromkeys(path for given in tables or filter(Path.is_file, listed) for path in _tables_in(given, named))
     findings: list[Finding] = []
-    rows = 0
-    for path in dict.fromkeys(paths):
-        found, count = check_table(path, tree)
-        if fix and (fixable := sum(finding.is_fixable for finding in found)) and (backup := fix_table(path, tree)):
-            common.tell([f"{path}: {fixable} findings; the old file is {backup}"], "fixed")
-            found, count = check_table(path, tree)
-        findings, rows = findings + found, rows + count
+    rows, refusals = 0, []
+    for path in paths:
+        try:
+            found, count = _check_one(path, tree, named, fix)
+        except InputError as error:
+            if len(paths) == 1:
+                raise
+            refusals.append(error)
+        else:
+            findings, rows = findings + found, rows + count
     findings += variable_findings(os.environ, tree)
     if not tree:
         common.tell(["no aiter is installed, so kernel names are checked only by their form; see --aiter"])
+    common.tell(refusals, "error")
+    data = {"rows": rows, "findings": [finding.described() for finding in findings]}
+    common.show(as_json, data, _findings_text(findings, rows))
+    raise typer.Exit(2 if refusals else int(any(finding.is_error for finding in findings)))
 
-    errors, seen, lines = sum(finding.is_error for finding in findings), Counter[object](), []
+
+def _check_one(path: Path, tree: AiterTree | None, named: Operation | None, fix: bool) -> tuple[list[Finding], int]:
+    found, count = check_table(path, tree, named)
+    fixable = sum(finding.is_fixable for finding in found)
+    if fix and fixable and (backup := fix_table(path, tree, named)):
+        common.tell([f"{path}: {fixable} findings; the old file is {backup}"], "fixed")
+        return check_table(path, tree, named)
+    return found, count
+
+
+def _findings_text(findings: list[Finding], rows: int) -> str:
+    lines, warnings = [], Counter[str]()
     for finding in findings:
-        seen[finding.remedy, finding.is_error] += 1
-        lines += [str(finding)] * (finding.is_error or seen[finding.remedy, False] <= _MOST_ALIKE)
-    hidden = f" ({len(findings) - len(lines)} like those above are only in --json)" * (len(findings) > len(lines))
-    lines.append(f"{rows} rows: {errors} errors, {len(findings) - errors} warnings{hidden}")
-    common.show(as_json, {"rows": rows, "findings": [finding.described() for finding in findings]}, "\n".join(lines))
-    raise typer.Exit(int(errors > 0))
+        if not finding.is_error:
+            warnings[finding.remedy] += 1
+        if finding.is_error or warnings[finding.remedy] <= _MOST_ALIKE:
+            lines.append(str(finding))
+    closing = f"{rows} rows: {len(findings) - warnings.total()} errors, {warnings.total()} warnings"
+    if hidden := len(findings) - len(lines):
+        closing += f" ({hidden} like those above are only in --json)"
+    return "\n".join([*lines, closing])
 
 
-def _tables_in(path: Path) -> list[Path]:
+def _tables_in(path: Path, named: Operation | None) -> list[Path]:
     if not path.is_dir():
         return [path]
-    found = [
-        table for fmt in FORMATS for table in sorted(path.glob(f"*{fmt.stem}*.csv")) if "untuned" not in table.name
-    ]
+    stems = [each.table.stem for each in ([named] if named else operations())]
+    found = [table for stem in stems for table in sorted(path.glob(f"*{stem}*.csv")) if "untuned" not in table.name]
     if not found:
         raise InputError(f"{path}: no tuned tables in this directory")
     return found
@@ -77,27 +101,35 @@ def diff(
     before: Annotated[Path, Argument(metavar="A", help="A table, or a directory that holds them.")],
     after: Annotated[Path, Argument(metavar="B")],
     markdown: Annotated[bool, Option("--markdown", help="For a pull request.")] = False,
+    op: common.Op = None,
     as_json: common.Json = False,
 ) -> None:
     """Show the rows that were added, removed and changed from A to B."""
-    old, new = common.read_tables(before), common.read_tables(after)
+    old, new = (common.read_tables(path, common.named(op)) for path in (before, after))
     if before.is_file() and after.is_file() and old.keys() != new.keys():
-        raise InputError(f"of {before} and {after}, one is a GEMM table and one a MoE table")
-    changes = [c for fmt in FORMATS for c in diff_tables(old.get(fmt, Table(fmt)), new.get(fmt, Table(fmt)))]
+        first, second = (each.name for each in (*old, *new))
+        raise InputError(f"{before} is a table of {first}, and {after} one of {second}")
+    changes: list[Change] = []
+    for each in operations():
+        changes += diff_tables(old.get(each, Table(each.table)), new.get(each, Table(each.table)))
     common.show(as_json, changes_json(changes), (changes_markdown if markdown else changes_text)(changes))
 
 
 def merge(
     tables: Annotated[list[Path], Argument(metavar="TABLE...", help="Earlier ones win.")],
     out: Out,
+    op: common.Op = None,
     aiter: common.Aiter = None,
     as_json: common.Json = False,
 ) -> None:
     """Write one table without collisions: these tables' rows, then aiter's own."""
-    tree, first = AiterTree.at(aiter), read_table(tables[0])
-    common.refuse_overwriting(out, [*tables, *(tree.table_paths(first.format) if tree else ())])
-    merged = merge_over_shipped([first, *(read_table(path, first.format) for path in tables[1:])], tree)
-    write_text(out, merged.table.render())
+    tree, named = AiterTree.at(aiter), common.named(op)
+    first = open_table(tables[0], named)
+    merging = OPERATIONS[first.format.op]
+    common.refuse_overwriting(out, [*tables, *(shipped_paths(first.format, tree) if tree else ())])
+    require_fit_to_hold(out, merging, is_named=bool(named))
+    merged = merge_over_shipped([first, *(open_table(path, named, merging) for path in tables[1:])], tree)
+    write_table(out, merged.table)
     if not tree:
         common.tell(["no aiter is installed, so its own rows are not in this file; see --aiter"])
     lines = [
@@ -118,9 +150,12 @@ def merge(
     common.show(as_json, data, "\n".join(lines))
 
 
-def export(table: Annotated[Path, Argument(help="A tuned_fmoe.csv.")], out: Out) -> None:
+def export(table: Annotated[Path, Argument(help="A tuned_fmoe.csv.")], out: Out, op: common.Op = None) -> None:
     """Write MoE rows as a module whose apply() needs only aiter."""
-    rows = read_table(table / MOE.file_name if table.is_dir() else table, MOE)
+    tables = common.read_tables(table, common.named(op))
+    if not tables:
+        raise InputError(f"{table}: no tuned tables in this directory")
+    exported = max(tables, key=lambda each: bool(each.module_name))
     common.refuse_overwriting(out, [table])
-    write_text(out, render_overrides(rows))
-    print(f"{sum(not key.fallback for key in rows.by_key)} rows in {out}; call its apply()")
+    write_text(out, exported.render_module(tables[exported]))
+    print(f"{sum(not key.fallback for key in tables[exported].by_key)} rows in {out}; call its apply()")

@@ -14,10 +14,10 @@ from typer import Argument, Option
 
 from tuner.cli import common
 from tuner.errors import InputError
+from tuner.models.config import Serving
 from tuner.report.summary import reading_notes
 from tuner.report.text import columns, duration
 from tuner.settings import Routing, Settings
-from tuner.shapes.models import Serving
 from tuner.tuning import costs
 from tuner.tuning.job import Job, Sampler, parse_duration
 from tuner.tuning.output import Output, held
@@ -50,6 +50,7 @@ def tune(
         Path | None, Option(metavar="FILE", help="Answer from a trials.csv or aiter's profile file.")
     ] = None,
     warm_start: Annotated[list[Path] | None, Option(metavar="DIR", help="An earlier run, whose best go first.")] = None,
+    op: common.Ops = None,
     family: Annotated[list[str] | None, Option(metavar="NAME", help="Search only these; see doctor.")] = None,
     space: Annotated[list[Path] | None, Option(metavar="FILE", help="A search space of your own, in TOML.")] = None,
     aiter_triton: Annotated[bool, Option("--aiter-triton", help="Run aiter's Triton GEMMs on NVIDIA too.")] = False,
@@ -90,6 +91,7 @@ def tune(
         out=out,
         sources=(*(sources or ()), *(untuned or ())),
         serving=Serving(tp, ep, max_tokens),
+        ops=common.all_named(op),
         families=tuple(family or ()),
         aiter_triton=aiter_triton,
         spaces=tuple(space or ()),
@@ -108,8 +110,8 @@ def tune(
         common.refuse_overwriting(profile_file, [out, *map(Path, job.sources), *filter(None, [replay])])
     reading = read_job_sources(job)
     common.tell(reading_notes(reading))
-    if not (ray or replay):  # Optuna and SciPy load while the workers do
-        Thread(target=import_module, args=["tuner.tuning.run"]).start()
+    if not (ray or replay):
+        Thread(target=_import_ahead).start()
     with (
         nullcontext() if dry_run else held(Output.directory_of(out)),
         common.progress_bar() as progress,
@@ -135,9 +137,22 @@ def tune(
     common.finish(summary, as_json)
 
 
+def _import_ahead() -> None:
+    """Loads Optuna, SciPy and pandas while the workers start."""
+    import_module("tuner.tuning.run")
+    import_module("pandas")
+
+
+def _seconds(plan: "Plan", runner: "Runner") -> float:
+    compiles = any(runner.families[candidate.family].compiles for candidate in plan.candidates)
+    compilers = runner.slots - runner.devices if compiles else 0
+    return costs.tuning_seconds(plan.shape, runner.machine.device, plan.trials, runner.devices, compilers)
+
+
 def _show_plans(plans: Sequence["Plan"], job: Job, runner: "Runner", as_json: bool) -> None:
-    seconds = [0.0 if job.replay else costs.plan_seconds(plan, runner) for plan in plans]
-    total = min(sum(seconds) + 2 * costs.START_S * (not job.replay), job.time_budget_s or float("inf"))
+    seconds = [0.0 if job.replay else _seconds(plan, runner) for plan in plans]
+    starting = 0.0 if job.replay else 2 * costs.START_S
+    total = min(sum(seconds) + starting, job.time_budget_s or float("inf"))
     listed = [
         {"shape": str(plan.shape), "candidates": len(plan.candidates), "trials": plan.trials, "seconds": round(cost, 1)}
         for plan, cost in zip(plans, seconds, strict=True)

@@ -1,51 +1,32 @@
-"""The files that are made from a directory's tables and the installed aiter."""
+"""Writes the files that are made from a directory's tables and the installed aiter."""
 
 import shlex
 from pathlib import Path
 
-from tuner.aiter.moe_catalogue import FLYDSL_OFF, needs_flydsl_off
-from tuner.aiter.tree import AiterTree, merge_over_shipped
-from tuner.deploy import overrides, triton_files
-from tuner.errors import InputError
+from tuner.aiter.tree import AiterTree
+from tuner.deploy import triton_files
+from tuner.deploy.contents import deployed_files, require_usable_path, switches
 from tuner.files import write_text
-from tuner.tables import dispatch
-from tuner.tables.directory import Tuned
-from tuner.tables.formats import MOE
+from tuner.store.directory import Tuned
+from tuner.tables.writing import write_table
 
 ENV_FILE = "env.sh"
-
-
-def deployed_files(tuned: Tuned, tree: AiterTree | None) -> dict[str, tuple[str, str]]:
-    """For each variable, the name and the text of the file that it should point to."""
-    files = {
-        fmt.variable: (f"deploy/{fmt.file_name}", merge_over_shipped([table], tree).table.render())
-        for fmt, table in tuned.tables.items()
-    }
-    if tuned.routes:
-        files[dispatch.VARIABLE] = (dispatch.FILE_NAME, dispatch.render_dispatch(tuned.routes))
-    return files
-
-
-def switches(tuned: Tuned, tree: AiterTree | None) -> dict[str, str]:
-    is_needed = any(map(needs_flydsl_off, tuned.table(MOE).rows)) and (tree is None or tree.forces_flydsl)
-    return FLYDSL_OFF if is_needed else {}
-
-
-def require_usable_path(directory: Path) -> None:
-    if ":" in str(directory.resolve()):
-        raise InputError(f"{directory.resolve()}: aiter takes a colon for the end of a path; choose another directory")
 
 
 def write_deployment(directory: Path, tuned: Tuned, tree: AiterTree | None) -> None:
     require_usable_path(directory)
     files = deployed_files(tuned, tree)
-    for name, text in files.values():
-        write_text(directory / name, text)
-    if MOE in tuned.tables:
-        write_text(directory / overrides.FILE_NAME, overrides.render_overrides(tuned.tables[MOE]))
+    for file in files.values():
+        if file.table:
+            write_table(directory / file.name, file.table, file.text)
+        else:
+            write_text(directory / file.name, file.text)
+    for op, table in tuned.tables.items():
+        if op.module_name:
+            write_text(directory / op.module_name, op.render_module(table))
     if tree:
         triton_files.write_layer_files(directory, tuned.manifest, tree)
-    names = {variable: name for variable, (name, _) in files.items()}
+    names = {variable: file.name for variable, file in files.items()}
     write_text(directory / ENV_FILE, _env_script(directory.resolve(), names, switches(tuned, tree)))
 
 

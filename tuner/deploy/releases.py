@@ -9,7 +9,8 @@ from filelock import FileLock
 from tuner.aiter.tree import AiterTree
 from tuner.deploy.files import write_deployment
 from tuner.errors import InputError
-from tuner.tables.directory import Tuned
+from tuner.store.directory import Tuned
+from tuner.store.writing import write_tuned
 
 CURRENT, PREVIOUS = "current", "previous"
 _KEPT = 5  # a running server may still read one that has been replaced
@@ -20,11 +21,11 @@ def current_release(root: Path) -> str | None:
 
 
 def publish(root: Path, tuned: Tuned, tree: AiterTree | None) -> None:
-    """A reader of `current` sees the old set or the new one, whole."""
+    """Makes a release and switches to it. A reader of `current` sees the old set or the new one, whole."""
     with FileLock(root / ".releases.lock"):
         numbers = sorted(int(path.name) for path in root.glob("releases/*") if path.name.isdecimal())
         release = f"releases/{max(numbers, default=0) + 1}"
-        tuned.write(root / release)
+        write_tuned(root / release, tuned)
         write_deployment(root / release, tuned, tree)
         before = _switch(root, release)
         for old in {f"releases/{number}" for number in numbers[:-_KEPT]} - {before}:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tuner.kernels.launch import INTERPRETED, Launch
 from tuner.kernels.tiles import begin, store_activations
-from tuner.quant.mxfp4 import shuffled_scale_shape
+from tuner.quant.sizes import shuffled_scale_shape
 
 
 @triton.jit(do_not_specialize=["M"])

@@ -9,24 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.families.base import Launcher
 from tuner.machine import Machine
-from tuner.measure.case import Accuracy, Case
-from tuner.measure.data import Draw
-from tuner.measure.gemm_case import GemmCase
 from tuner.measure.guards import DIRTY_BYTE, NAN_BYTE, run_guarded
-from tuner.measure.moe_case import MoeCase
 from tuner.measure.timing import Call, Clock, NotCapturable, capture, clocks_for, interleave
+from tuner.ops.case import Accuracy, Case
+from tuner.ops.family import Launcher
+from tuner.ops.registry import op_of
 from tuner.outcomes import Measured
+from tuner.padding import served_extremes
+from tuner.quant.draw import Draw
 from tuner.settings import Settings
-from tuner.shapes import GemmShape, Shape
-from tuner.shapes.padding import served_extremes
+from tuner.shape import Shape
 
 _FIRST_SAMPLES = 3
 _CLEARLY_LOST = 1.2
 _MOST_COPIES = 32
 _COPIES_BYTES = 2**28
-_COPIES_FLOPS = 2e11
+_COPIES_FLOPS = 2 * 10**11
 
 
 class Wrong(Exception):
@@ -42,7 +41,7 @@ class Bench:
         self._cases: OrderedDict[tuple[Shape, bool], Case[Any]] = OrderedDict()
 
     def check(self, shape: Shape, launcher: Launcher) -> Accuracy:
-        """Raises Wrong or Trespass, as all that follow do."""
+        """The accuracy on both kinds of data. This and all that follow raise Wrong or Trespass."""
         accuracy = _check(self.case(shape), launcher, NAN_BYTE, "on Gaussian data")
         _check(self.case(shape, wide=True), launcher, DIRTY_BYTE, "with wide block scales and dirty buffers")
         return accuracy
@@ -60,9 +59,9 @@ class Bench:
         case = self._build(shape, Draw(self._settings.seed + 1, False, self._device.kind))
         _check(case, launcher, DIRTY_BYTE, "on another seed")
         if self._device.kind != "cpu":
-            _check_replay(case, launcher)
+            _check_replay(case, launcher, _weight_names(shape))
         del case
-        for batch in served_extremes(shape, self._machine.pad_tokens):
+        for batch in served_extremes(shape, self._machine.aiter):
             served = self._build(shape.with_batch(batch), Draw(self._settings.seed, False, self._device.kind))
             _check(served, launcher, NAN_BYTE, f"at batch size {batch}, which this row serves too")
 
@@ -95,7 +94,7 @@ class Bench:
         return [partial(op, *args) for args in self._copies(shape)]
 
     def case(self, shape: Shape, wide: bool = False) -> Case[Any]:
-        """Kept between trials, since the reference costs more than the trial, until memory runs short."""
+        """The shape's case. Its reference costs more than a trial, so it is kept until memory runs short."""
         if (shape, wide) not in self._cases:
             while self._cases and self._is_crowded():
                 self._cases.popitem(last=False)
@@ -109,20 +108,18 @@ class Bench:
         return torch.cuda.memory_allocated() > self._device.memory / 4
 
     def _build(self, shape: Shape, draw: Draw) -> Case[Any]:
-        if isinstance(shape, GemmShape):
-            return GemmCase(shape, draw, self._settings)
-        return MoeCase(shape, draw, self._settings)
+        return op_of(shape).case(shape, draw, self._settings)
 
     def _copies(self, shape: Shape) -> list[tuple[Tensor, ...]]:
         """The arguments over and over, each time with weights at another address, so every call finds them cold."""
-        case = self.case(shape)
-        size = sum(case.args[index].nbytes for index in case.WEIGHTS)
-        count = (
-            1 if self._device.kind == "cpu" else min(_MOST_COPIES, _COPIES_BYTES // size, _COPIES_FLOPS // shape.flops)
-        )
+        case, weights = self.case(shape), _weight_names(shape)
+        if self._device.kind == "cpu":
+            return [case.args]
+        size = sum(case.operands[name].nbytes for name in weights)
+        count = min(_MOST_COPIES, _COPIES_BYTES // size, _COPIES_FLOPS // shape.work().flops)
         copies = (
-            tuple(arg.clone() if index in case.WEIGHTS else arg for index, arg in enumerate(case.args))
-            for _ in range(int(count) - 1)
+            tuple(tensor.clone() if name in weights else tensor for name, tensor in case.operands.items())
+            for _ in range(count - 1)
         )
         return [case.args, *copies]
 
@@ -138,16 +135,23 @@ def _check(case: Case[Any], launcher: Launcher, fill: int, where: str) -> Accura
     return accuracy
 
 
-def _check_replay(case: Case[Any], launcher: Launcher) -> None:
-    """Capture on other inputs, so that a kernel which bakes them into the graph is found out."""
-    args = [arg if index in case.WEIGHTS else arg.flip(0, 1) for index, arg in enumerate(case.args)]
+def _weight_names(shape: Shape) -> set[str]:
+    return {operand.name for operand in op_of(shape).operands(shape) if operand.is_weight}
+
+
+def _check_replay(case: Case[Any], launcher: Launcher, weights: set[str]) -> None:
+    """Captures on other inputs, so that a kernel which bakes them into the graph is found out."""
+    inputs = {
+        name: tensor.flip(list(range(tensor.dim()))) for name, tensor in case.operands.items() if name not in weights
+    }
+    args = (case.operands | inputs).values()
     try:
         graph, out = capture([partial(launcher, *args)])
     except NotCapturable:
         return
     graph.replay()
-    for index in set(range(len(args))) - set(case.WEIGHTS):
-        args[index].copy_(case.args[index])
+    for name, tensor in inputs.items():
+        tensor.copy_(case.operands[name])
     out.fill_(torch.nan)
     graph.replay()
     if (accuracy := case.judge(out, launcher.arithmetics)).fault:

@@ -5,6 +5,7 @@ from importlib import import_module
 import psutil
 import torch
 
+from tuner.aiter import imported
 from tuner.aiter.tree import AiterTree
 from tuner.machine import Device, Machine, cpu_device
 from tuner.versions import installed_versions
@@ -28,7 +29,7 @@ def describe_machine() -> Machine:
     fault, has_flydsl = "", False
     if tree and device.gfx == "gfx950":
         try:
-            has_flydsl = import_module("tuner.aiter.moe_ops").has_flydsl()
+            has_flydsl = imported.has_flydsl()
         except Exception as error:
             fault = f"aiter does not import: {type(error).__name__}: {error}"
     return Machine(device, installed_versions(tree), tree, fault, has_flydsl)

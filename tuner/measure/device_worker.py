@@ -6,15 +6,15 @@ from typing import TypeVar
 import torch
 
 from tuner.candidate import Candidate
-from tuner.families import families_on
-from tuner.families.base import Family, Launcher
 from tuner.measure.bench import Bench, Wrong
 from tuner.measure.device import describe_machine
 from tuner.measure.guards import Trespass
 from tuner.measure.interface import Description, DeviceCalls
+from tuner.ops.family import Family, Launcher
+from tuner.ops.registry import families_on
 from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.settings import Settings
-from tuner.shapes import Shape
+from tuner.shape import Shape
 from tuner.worker import Tainted
 
 Result = TypeVar("Result")

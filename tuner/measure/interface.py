@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from tuner.candidate import Candidate
 from tuner.machine import Machine
 from tuner.outcomes import Failed, Measured, Outcome
-from tuner.shapes import Shape
+from tuner.shape import Shape
 
 
 class Description(NamedTuple):

@@ -7,6 +7,8 @@ dimension share a scale of 2 ** (byte - 127).
 import torch
 from torch import Tensor
 
+from tuner.quant.sizes import shuffled_scale_shape
+
 BLOCK = 32
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -57,10 +59,6 @@ def shuffle_weights(values: Tensor) -> Tensor:
 
 def unshuffle_weights(shuffled: Tensor) -> Tensor:
     return shuffled.reshape(-1, shuffled.shape[-1] // 16, 16, 16).transpose(1, 2).reshape(shuffled.shape)
-
-
-def shuffled_scale_shape(rows: int, k: int) -> tuple[int, int]:
-    return -(-rows // 256) * 256, -(-k // 256) * 8
 
 
 def shuffle_scales(scales: Tensor, padding: int = 127) -> Tensor:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from tuner.ops.registry import op_of
 from tuner.tables.diff import Change
-from tuner.tables.formats import format_for
 from tuner.tables.table import Row
 
 _KINDS = {"added": "+", "removed": "-", "changed": "~"}
@@ -20,13 +20,15 @@ def changes_text(changes: Sequence[Change]) -> str:
 def changes_json(changes: Sequence[Change]) -> dict[str, Any]:
     def described(change: Change) -> dict[str, Any]:
         rows = {name: dict(row.cells) for name, row in (("before", change.before), ("after", change.after)) if row}
-        return {"key": change.key.cells(), **rows, "columns": list(change.cells)}
+        return {"key": change.key.stored_cells(), **rows, "columns": list(change.cells)}
 
     return {kind: [described(change) for change in changes if change.kind == kind] for kind in _KINDS}
 
 
 def changes_markdown(changes: Sequence[Change]) -> str:
-    lines = [f"**{_counts(changes)}**", "", "| Row | Shape | Cells |", "|---|---|---|"][: 4 if changes else 1]
+    lines = [f"**{_counts(changes)}**"]
+    if changes:
+        lines += ["", "| Row | Shape | Cells |", "|---|---|---|"]
     size = 0
     for shown, change in enumerate(changes):
         line = f"| {change.kind} | {_code(str(change.key))} | {'<br>'.join(map(_code, _details(change)))} |"
@@ -46,7 +48,8 @@ def _details(change: Change) -> list[str]:
         return [f"{column}: {old} -> {new}" for column, (old, new) in change.cells.items()]
     row: Row | None = change.before or change.after
     assert row
-    shown = (*format_for(row.key.shape).choice_columns, "splitK", "ksplit", "us")
+    fmt = op_of(row.key.shape).table
+    shown = dict.fromkeys((*fmt.choice_columns, *fmt.launch_columns, "us"))
     return [f"{column}: {row.cells[column]}" for column in shown if column in row.cells]
 
 

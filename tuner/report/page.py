@@ -9,14 +9,15 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from tuner.candidate import Candidate
 from tuner.errors import InputError
+from tuner.ops.registry import op_of
 from tuner.outcomes import Failed, Measured
 from tuner.report.roofline import Floor, floor, peaks_of
 from tuner.report.text import caveat, micros
-from tuner.shapes import GemmShape
-from tuner.tables.directory import Tuned
-from tuner.tables.manifest import Entry
+from tuner.store.directory import Tuned
+from tuner.store.manifest import Entry
+from tuner.store.trials import read_trials_in
 from tuner.tables.table import Key
-from tuner.tables.trials import Trial, read_trials_in
+from tuner.tables.trial import Trial
 
 _MOST_REJECTED = 50  # listed for each shape
 _MOST_DOTS = 300
@@ -36,9 +37,7 @@ class _Shape:
     @property
     def layer(self) -> str:
         shape = self.key.shape
-        if isinstance(shape, GemmShape):
-            return f"N {shape.n}, K {shape.k} on {self.key.gfx}"
-        return f"MoE {shape.model_dim} x {shape.inter_dim}, {shape.topk} of {shape.expert} on {self.key.gfx}"
+        return f"{op_of(shape).label} {shape.layer} on {self.key.gfx}"
 
     @property
     def floor(self) -> Floor | None:
@@ -78,7 +77,7 @@ def render_page(directory: Path) -> str:
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     return templates.get_template("page.html").render(
         run=manifest.run,
-        caveat=caveat(manifest.run["mode"], manifest.run["device"]["gfx"]),
+        caveat=caveat(manifest.run.mode, manifest.run.device.gfx),
         shapes=shapes,
         layers=[(layer, list(members)) for layer, members in groupby(tuned, lambda shape: shape.layer)],
         families=sorted({shape.winner.family for shape in tuned}),

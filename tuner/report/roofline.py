@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from tuner.shapes import GemmShape, Shape
-
-_BYTES_PER_WEIGHT = 17 / 32  # four bits, and a scale byte for every 32
+from tuner.shape import Shape
 
 
 class Peaks(NamedTuple):
@@ -31,13 +29,6 @@ def peaks_of(device_name: str) -> Peaks | None:
     return next((peaks for name, peaks in _PEAKS.items() if name in device_name), None)
 
 
-def weight_bytes(shape: Shape, experts_read: float | None = None) -> float:
-    """For a MoE, of the experts that get a token; by default as many as even routing reaches."""
-    if isinstance(shape, GemmShape):
-        return shape.weight_elements * _BYTES_PER_WEIGHT
-    return shape.weight_elements / shape.expert * (experts_read or shape.active_experts) * _BYTES_PER_WEIGHT
-
-
 def floor(shape: Shape, peaks: Peaks) -> Floor:
-    activations = shape.activation_elements if isinstance(shape, GemmShape) else 2 * shape.token * shape.model_dim
-    return Floor((weight_bytes(shape) + 2 * activations) / peaks.tb_per_s / 1e6, shape.flops / peaks.tflops / 1e6)
+    work = shape.work()
+    return Floor((work.weight_bytes + work.activation_bytes) / peaks.tb_per_s / 1e6, work.flops / peaks.tflops / 1e6)

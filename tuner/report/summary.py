@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tuner.deploy.files import ENV_FILE
 from tuner.report.text import caveat, columns, micros
-from tuner.shapes.reading import Reading
+from tuner.sources.reading import Reading
 from tuner.verify.proof import Proof
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def proofs_text(proofs: Sequence[Proof]) -> str:
 
 def proofs_json(proofs: Sequence[Proof]) -> list[dict[str, Any]]:
     return [
-        {**vars(proof), "key": proof.key.cells(), "shape": str(proof.key.shape), "ok": not proof.fault}
+        {**vars(proof), "key": proof.key.stored_cells(), "shape": str(proof.key.shape), "ok": not proof.fault}
         for proof in proofs
     ]
 

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Protocol
 
 from tuner.candidate import Candidate
-from tuner.families.base import Family
 from tuner.machine import Machine
+from tuner.ops.family import Family
 from tuner.outcomes import Failed, Measured, Outcome
-from tuner.shapes import Shape
+from tuner.shape import Shape
 from tuner.tables.table import Key
 from tuner.verify.proof import Proof
 
 
 class Runner(Protocol):
-    """Its methods block, and may be called from `slots` threads at once."""
+    """Runs trials somewhere. Its methods block, and may be called from `slots` threads at once."""
 
     machine: Machine
     families: dict[str, Family]

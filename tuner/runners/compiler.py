@@ -12,11 +12,10 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from tuner.candidate import Candidate
-from tuner.families import families_on
-from tuner.families.base import Family
 from tuner.machine import Device, Machine
-from tuner.quant.mxfp4 import shuffled_scale_shape
-from tuner.shapes import GemmShape, Shape
+from tuner.ops.family import Family
+from tuner.ops.registry import families_on, op_of
+from tuner.shape import Shape
 
 
 def compile_only(device: Device) -> list[Any]:
@@ -34,22 +33,8 @@ def compile_only(device: Device) -> list[Any]:
 
 def blank_args(shape: Shape) -> tuple[Tensor, ...]:
     """A launcher's arguments. Nothing touches their memory, so it costs nothing."""
-
-    def blank(size: tuple[int, ...], dtype: torch.dtype = torch.uint8) -> Tensor:
-        return torch.empty(size, dtype=dtype)
-
-    if isinstance(shape, GemmShape):
-        m, n, k = shape.m, shape.n, shape.k
-        return blank((m, k), torch.bfloat16), blank((n, k // 2)), blank(shuffled_scale_shape(n, k))
-    experts, model_dim, inter_dim = shape.expert, shape.model_dim, shape.inter_dim
-    return (
-        blank((shape.token, model_dim), torch.bfloat16),
-        blank((experts, 2 * inter_dim, model_dim // 2)),
-        blank((experts, model_dim, inter_dim // 2)),
-        blank(shuffled_scale_shape(experts * 2 * inter_dim, model_dim)),
-        blank(shuffled_scale_shape(experts * model_dim, inter_dim)),
-        blank((shape.token, shape.topk), torch.float32),
-        blank((shape.token, shape.topk), torch.int32),
+    return tuple(
+        torch.empty(operand.size, dtype=getattr(torch, operand.dtype)) for operand in op_of(shape).operands(shape)
     )
 
 

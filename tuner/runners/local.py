@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -13,14 +13,14 @@ from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from tuner.candidate import Candidate
 from tuner.errors import SetupError
-from tuner.families import FAMILIES, families_on
-from tuner.families.base import Family
 from tuner.machine import Machine, may_have_gpu
 from tuner.measure.interface import Description, DeviceCalls
+from tuner.ops import registry
+from tuner.ops.family import Family
 from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.runners.pool import Pool
 from tuner.settings import Settings
-from tuner.shapes import Shape
+from tuner.shape import Shape
 from tuner.tables.table import Key
 from tuner.verify.proof import Proof
 from tuner.verify.verifier import Verifier
@@ -54,7 +54,7 @@ class RunnerConfig:
 
     settings: Settings = Settings()  # noqa: RUF009 (frozen)
     gpus: int | None = None  # at most this many
-    family_types: Sequence[type[Family]] = FAMILIES
+    family_types: Sequence[type[Family]] = field(default_factory=registry.family_types)
     device_worker: Callable[..., object] = LazyFactory("tuner.measure.device_worker", "DeviceWorker")  # noqa: RUF009 (frozen)
 
 
@@ -83,11 +83,11 @@ class LocalRunner:
             for worker in compilers:
                 worker.close()
                 self._compilers.retire(worker)
-        self.families = families_on(self.machine, config.family_types)
+        self.families = registry.families_on(self.machine, config.family_types)
         self.devices, self.slots = len(workers), len(self._compilers.members) + len(workers)
 
     def _open_devices(self) -> tuple[Machine, list[_Device]]:
-        """GPUs are numbered by torch, which honours HIP_, ROCR_ and CUDA_VISIBLE_DEVICES."""
+        """A worker for each usable GPU, as torch numbers them. It honours HIP_, ROCR_ and CUDA_VISIBLE_DEVICES."""
         opened = [self._open(0)]
         visible = getattr(opened[0][1], "gpus", None) or self._count_gpus()
         with ThreadPoolExecutor(visible) as threads:

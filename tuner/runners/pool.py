@@ -12,7 +12,7 @@ Member = TypeVar("Member")
 
 
 class Pool(Generic[Member]):
-    """The member that was used last is used next, so few ever start. One listed twice serves two calls."""
+    """Lends its members. The one used last is used next, so few ever start. One listed twice serves two calls."""
 
     def __init__(self, members: Iterable[Member], cancelled: Event) -> None:
         self.members = list(members)

@@ -21,14 +21,14 @@ from ray._private.node import Node
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.errors import SetupError
-from tuner.families import families_on
 from tuner.machine import Machine
+from tuner.ops.registry import aiter_files, families_on
 from tuner.outcomes import Failed, Measured, Outcome
 from tuner.patching import replaced, variables_set
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.pool import Pool
-from tuner.shapes import Shape
-from tuner.tables.directory import PORTABLE_FILES
+from tuner.shape import Shape
+from tuner.store.directory import portable_files
 from tuner.tables.table import Key
 from tuner.verify.proof import Proof
 
@@ -51,9 +51,9 @@ class _Actor:
     def describe(self) -> tuple[Machine, int]:
         return self._runner.machine, self._runner.slots
 
-    def aiter_files(self) -> dict[str, bytes]:
+    def aiter_snapshot(self) -> dict[str, bytes]:
         tree = self._runner.machine.aiter
-        return tree.snapshot() if tree else {}
+        return tree.snapshot(aiter_files()) if tree else {}
 
     def call(self, function: Callable[..., Result], /, *args: object, **options: object) -> Result:
         """The result of `function` on this actor's runner."""
@@ -86,7 +86,7 @@ class RayRunner:
         self.devices, self.slots = len(set(self._actors.members)), len(self._actors.members)
 
     def _enlist(self) -> tuple[Machine, Pool[Any]]:
-        """Only the commonest kind of machine takes part, since figures from two kinds do not compare."""
+        """The commonest kind of machine, and its actors. Figures from two kinds do not compare."""
         described = {}
         for actor, answer in [(actor, actor.describe.remote()) for actor in self._started]:
             try:
@@ -105,7 +105,7 @@ class RayRunner:
                 log.warning("left out, as it differs from the rest: %s with %s", theirs.device, theirs.versions)
                 ray.kill(actor)
         if machine.aiter:
-            _unpack(ray.get(members[0][0].aiter_files.remote()), Path(self._aiter_copy.name))
+            _unpack(ray.get(members[0][0].aiter_snapshot.remote()), Path(self._aiter_copy.name))
             machine = replace(machine, aiter=AiterTree(Path(self._aiter_copy.name)))
         # In turns, so that a few calls spread over the GPUs.
         turns = [actor[turn] for turn in range(max(map(len, members))) for actor in members if turn < len(actor)]
@@ -121,7 +121,7 @@ class RayRunner:
         return self._call(LocalRunner.race, shape, candidates)
 
     def verify(self, directory: Path, keys: Collection[Key]) -> list[Proof]:
-        files = {name: (directory / name).read_bytes() for name in PORTABLE_FILES if (directory / name).exists()}
+        files = {name: (directory / name).read_bytes() for name in portable_files() if (directory / name).exists()}
         return self._call(_verify_copy, files, keys)
 
     def _call(

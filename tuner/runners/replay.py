@@ -7,11 +7,12 @@ from pathlib import Path
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.errors import InputError
-from tuner.families.recorded import recorded_families
 from tuner.machine import Device, Machine
+from tuner.ops.operation import Operation
 from tuner.outcomes import Failed, Fault, Measured, Outcome
-from tuner.shapes import Shape
-from tuner.tables.recordings import read_recording
+from tuner.runners.recorded import recorded_families
+from tuner.shape import Shape
+from tuner.store.recordings import read_recording
 from tuner.tables.table import Key
 from tuner.verify.proof import Proof
 
@@ -20,8 +21,8 @@ class ReplayRunner:
     mode = "replayed"
     devices = slots = 1  # so that a seed fixes the result
 
-    def __init__(self, path: Path, err_ratio: float) -> None:
-        trials = read_recording(path, err_ratio)
+    def __init__(self, path: Path, err_ratio: float, named: Operation | None = None) -> None:
+        trials = read_recording(path, err_ratio, named)
         devices = sorted({(trial.key.gfx, trial.key.cu_num) for trial in trials})
         if len(devices) != 1:
             found = " and ".join(f"{gfx} with {cu_num} CU" for gfx, cu_num in devices) or "no trials"

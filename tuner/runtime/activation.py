@@ -4,14 +4,14 @@ import os
 import tempfile
 from pathlib import Path
 
-from tuner.aiter.caches import forget_tables
 from tuner.aiter.tree import AiterTree
-from tuner.deploy.files import deployed_files, require_usable_path, switches
+from tuner.deploy.contents import deployed_files, require_usable_path, switches
 from tuner.files import holds, write_text
+from tuner.ops.registry import forget_tables
 from tuner.runtime import misses as miss_handling
 from tuner.runtime.choices import forget_choices
-from tuner.tables import dispatch
-from tuner.tables.directory import Tuned
+from tuner.store import dispatch
+from tuner.store.directory import Tuned
 
 _replaced: dict[str, tuple[str | None, str]] = {}  # what each variable held before we set it, and after
 
@@ -36,8 +36,8 @@ def activate(
 def point_at(directory: Path, tuned: Tuned) -> None:
     require_usable_path(directory)
     tree, private = AiterTree.installed(), None
-    variables = dict(switches(tuned, tree))
-    for variable, (name, text) in deployed_files(tuned, tree).items():
+    variables = switches(tuned, tree)
+    for variable, (name, text, _) in deployed_files(tuned, tree).items():
         path = directory / name
         if not holds(path, text):
             # Made for another aiter, or never made. Many ranks start at once and the directory may be

@@ -9,19 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.aiter.caches import forget_tables
-from tuner.families import families_on
 from tuner.kernels.tensor_cache import is_capturing
 from tuner.machine import Machine
 from tuner.measure.device import describe_machine
+from tuner.ops.registry import families_on, forget_tables, operations
 from tuner.runtime import misses
 from tuner.runtime.router import Router
 from tuner.runtime.served import Served
-from tuner.shapes import Shape
-from tuner.tables import dispatch
-from tuner.tables.formats import FORMATS
+from tuner.shape import Shape
+from tuner.store import dispatch
 
-_VARIABLES = (*(fmt.variable for fmt in FORMATS), dispatch.VARIABLE)
 _MOST_CHOICES = 2**16
 # os.environ.get takes a microsecond, which is half of what a call may spend on choosing.
 variable: Callable[[bytes], bytes | None] = os.environ._data.get  # type: ignore[attr-defined]
@@ -65,7 +62,8 @@ def choose(key: object, shape: Shape, device: torch.device) -> Callable[..., Ten
 
 
 def router(device: torch.device) -> Router:
-    variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    names = (*(op.table.variable for op in operations()), dispatch.VARIABLE)
+    variables = {name: os.environ[name] for name in names if name in os.environ}
     key = (device, *variables.items())
     with _lock:
         if key not in _routers:

@@ -13,9 +13,9 @@ from filelock import FileLock
 
 from tuner.kernels.tensor_cache import is_capturing
 from tuner.machine import Machine
-from tuner.shapes import Shape
-from tuner.shapes.logs import miss_line
-from tuner.shapes.padding import fewest_rows
+from tuner.ops.registry import op_of
+from tuner.padding import fewest_rows
+from tuner.shape import Shape
 
 
 @dataclass
@@ -32,18 +32,18 @@ class Policy:
             self._logged.add(shape)
             try:
                 with self.misses.open("a") as file:  # one short write, so the lines of ranks do not mix
-                    file.write(miss_line(shape))
+                    file.write(op_of(shape).miss_line(shape) + "\n")
             except OSError as error:
                 warnings.warn(f"aiter-tuner: {self.misses}: {error.strerror}", RuntimeWarning, stacklevel=1)
 
     def would_search(self, shape: Shape, machine: Machine) -> bool:
-        return bool(self.online_s) and fewest_rows([shape], machine.pad_tokens)[0] not in self._searched
+        return bool(self.online_s) and fewest_rows([shape], machine.aiter)[0] not in self._searched
 
     def search(self, shape: Shape, machine: Machine, is_covered: Callable[[], bool]) -> None:
-        """In another process, since the kernels under trial can crash or hang."""
+        """Tunes the shape in another process, since the kernels under trial can crash or hang."""
         if is_capturing():
             return
-        (row,) = fewest_rows([shape], machine.pad_tokens)
+        (row,) = fewest_rows([shape], machine.aiter)
         self._searched.add(row)
         self.directory.mkdir(parents=True, exist_ok=True)
         with FileLock(self.directory / ".online.lock"):

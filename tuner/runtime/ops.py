@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from tuner.ops.gemm.a4w4.arguments import gemm_shape
+from tuner.ops.moe.arguments import moe_shape
 from tuner.runtime.choices import choices, choose, router, variable
-from tuner.runtime.operands import gemm_shape, known_weights, moe_shape, prepare_weights
+from tuner.runtime.weights import known_weights, prepare_weights
 
 _plain_kinds: set[tuple[object, object]] = set()  # spellings of SiLU and per_1x32 that calls have used
 
@@ -85,9 +87,9 @@ def _through_aiter(beyond_us: list[str], hidden_states: Tensor, *args: Tensor, *
     if not is_compiling() and not router(hidden_states.device).has_aiter:
         cause = f"{', '.join(beyond_us)} as given" if beyond_us else "a call without w1_scale and w2_scale"
         raise ValueError(f"{cause} needs aiter on a gfx950; our own MoE does SiLU on MXFP4 weights, with no options")
-    from tuner.aiter import moe_ops
+    from tuner.ops.moe import calls
 
-    return moe_ops.fused_moe(hidden_states, *args, **options)
+    return calls.fused_moe(hidden_states, *args, **options)
 
 
 def _moe(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tuner.candidate import Candidate
 from tuner.runtime.router import Router
-from tuner.shapes import Shape
+from tuner.shape import Shape
 
 
 class Served:

@@ -1,13 +1,14 @@
 """What the surrogate knows about a candidate on a shape."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tuner.candidate import Candidate
-from tuner.search.fields import fields, tiles
-from tuner.shapes import GemmShape, Shape
+from tuner.ops.tiles import tiles
+from tuner.search.fields import fields
+from tuner.shape import Shape
 
 Floats = NDArray[np.floating]
 Indices = NDArray[np.intp]
@@ -38,7 +39,7 @@ class Features:
 
     def on(self, shape: Shape, indices: Indices) -> Floats:
         """A row for each of these candidates."""
-        sizes = _products(shape)
+        sizes = shape.work().products
         columns: list[Floats] = []
         for stage, (m, n, k, groups) in enumerate(sizes):
             tile_m, tile_n, tile_k, splits = self._tiles[indices, stage].T
@@ -50,12 +51,3 @@ class Features:
         columns += [np.ones(len(indices))] * (14 - len(columns))
         columns += [np.full(len(indices), size) for size in sizes[0]]
         return np.hstack([self.fields[indices], np.log2(np.stack(columns, axis=1))], dtype=np.float32)
-
-
-def _products(shape: Shape) -> Sequence[tuple[float, float, float, float]]:
-    """M, N and K of the op's matrix products, and how many of each there are."""
-    if isinstance(shape, GemmShape):
-        return [(shape.m, shape.n, shape.k, 1)]
-    active = shape.active_experts
-    rows = shape.token * shape.topk / active
-    return [(rows, 2 * shape.inter_dim, shape.model_dim, active), (rows, shape.model_dim, shape.inter_dim, active)]

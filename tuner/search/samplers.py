@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from optuna import Study
 from optuna.distributions import BaseDistribution
-from optuna.samplers import BaseSampler, TPESampler
+from optuna.samplers import TPESampler
 from optuna.trial import FrozenTrial
 
 from tuner.candidate import Candidate
-from tuner.search.study import ShapeStudy
+from tuner.search.study import ShapeStudy, StudySampler
 
 
-class CandidateSampler(BaseSampler):
-    """One sampler serves all the studies of a run."""
+class CandidateSampler(StudySampler):
+    """Proposes whole candidates. One sampler serves all the studies of a run."""
 
     def __init__(self, seed: int) -> None:
         self.rng = np.random.default_rng(seed)

@@ -1,10 +1,11 @@
 """The search for one shape."""
 
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import optuna
+from optuna.samplers import BaseSampler
 from optuna.trial import TrialState, create_trial
 
 from tuner import outcomes
@@ -12,21 +13,25 @@ from tuner.candidate import Candidate
 from tuner.outcomes import Measured, Outcome
 from tuner.search.encoding import Encoding
 from tuner.search.journal import StoredStudy
-from tuner.shapes import Shape
+from tuner.shape import Shape
 
-if TYPE_CHECKING:
-    from tuner.search.samplers import CandidateSampler
+
+class StudySampler(BaseSampler):
+    """An Optuna sampler that is told of each shape's study."""
+
+    @abstractmethod
+    def enrol(self, study: "ShapeStudy") -> None: ...
 
 
 class ShapeStudy:
-    """Asks an Optuna study in memory, and stores only finished trials, so a kill leaves nothing half done."""
+    """A shape's Optuna study. It stores only finished trials, so a kill leaves nothing half done."""
 
     def __init__(
         self,
         shape: Shape,
         candidates: Sequence[Candidate],
         budget: int,
-        sampler: "CandidateSampler",
+        sampler: StudySampler,
         stored: StoredStudy | None = None,
         first: Iterable[Candidate] = (),
         hints: Iterable[Candidate] = (),

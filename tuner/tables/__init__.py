@@ -1,1 +1,1 @@
-"""aiter's file formats, and the files that we keep beside them."""
+"""aiter's CSV tables, whatever their operation."""

@@ -5,11 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
-from tuner.shapes import MoeShape, Shape
-from tuner.shapes.padding import PadTokens, lookup_order
+from tuner.aiter.tree import AiterTree
+from tuner.shape import Shape
 from tuner.tables.table import Key, Row, Table
-
-_BUCKETS = tuple(2**power for power in range(16))
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,7 @@ class Cover:
     differences: dict[str, tuple[str, str]]  # for a miss: what aiter asks for, and what that row has
 
 
-def cover(table: Table, gfx: str, cu_num: int, shapes: Iterable[Shape], pad: PadTokens) -> list[Cover]:
+def cover(table: Table, gfx: str, cu_num: int, shapes: Iterable[Shape], tree: AiterTree | None) -> list[Cover]:
     def layer(row: Row) -> tuple[object, ...]:
         return row.key.order()[:4]
 
@@ -28,20 +26,19 @@ def cover(table: Table, gfx: str, cu_num: int, shapes: Iterable[Shape], pad: Pad
     layers = [list(rows) for _, rows in groupby(ordered, layer)]
     covers = []
     for shape in shapes:
-        if row := table.lookup(gfx, cu_num, shape, pad):
+        if row := table.lookup(gfx, cu_num, shape, tree):
             covers.append(Cover(shape, "exact" if row.key.shape == shape else "padded", row, {}))
             continue
-        asked = [Key(gfx, cu_num, padded) for padded in lookup_order(shape, pad)]
+        asked = [Key(gfx, cu_num, padded) for padded in shape.lookup_order(tree)]
         options = [_nearest(rows, asked) for rows in layers]
         key, row = min(options, key=lambda pair: _distance(pair[0], pair[1].key), default=(asked[0], None))
         covers.append(Cover(shape, "miss", row, _differences(key, row.key) if row else {}))
     return covers
 
 
-def missing_buckets(table: Table, gfx: str, cu_num: int, shape: MoeShape, pad: PadTokens) -> list[int]:
-    """The padded token counts at which this layer has no row."""
-    buckets = sorted(set(map(pad, _BUCKETS)))
-    return [token for token in buckets if not table.lookup(gfx, cu_num, shape.with_batch(token), pad)]
+def missing_buckets(table: Table, gfx: str, cu_num: int, shape: Shape, tree: AiterTree | None) -> list[int]:
+    """The padded batch sizes at which this layer has no row."""
+    return [batch for batch in shape.buckets(tree) if not table.lookup(gfx, cu_num, shape.with_batch(batch), tree)]
 
 
 def _nearest(rows: list[Row], asked: list[Key]) -> tuple[Key, Row]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tuner.tables.formats import Format
+from tuner.tables.format import TableFormat
 from tuner.tables.table import Key, Row, Table
 
 
@@ -28,7 +28,7 @@ def diff_tables(before: Table, after: Table) -> list[Change]:
     return changes
 
 
-def _changed_cells(old: Row, new: Row, fmt: Format) -> dict[str, tuple[str, str]]:
+def _changed_cells(old: Row, new: Row, fmt: TableFormat) -> dict[str, tuple[str, str]]:
     def cell(row: Row, column: str) -> str:
         return row.cells.get(column, "0" if column in fmt.integer_columns else "")
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tuner.tables.formats import GFX_BY_CU_NUM
+from tuner.tables.format import GFX_BY_CU_NUM
 from tuner.tables.table import Key, Row, Table
 
 
@@ -24,7 +24,7 @@ class Merged:
 
 
 def merge_tables(tables: Sequence[Table], loader_reads_gfx: bool = True) -> Merged:
-    """Earlier rows win, and stay first: aiter takes the first MoE row of a shape whatever its activation."""
+    """The rows of all the tables. Earlier ones win, and stay first, since aiter can ignore a part of the key."""
     kept: dict[Key, Row] = {}
     overlaps, foreign = [], []
     for table in tables:

@@ -7,24 +7,24 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from tuner.aiter.tree import AiterTree
 from tuner.csv_files import Cells, CsvFile, Record, read_csv, render_csv, whole_number
 from tuner.errors import InputError
-from tuner.shapes import MoeShape, Shape, shape_from_cells
-from tuner.shapes.padding import PadTokens, lookup_order, pad_tokens
-from tuner.tables.formats import FORMATS, GEMM, GFX_BY_CU_NUM, MOE, Format
-
-FALLBACK_TAG = "flydsl_fallback"
-KNOWN_COLUMNS = frozenset(column for fmt in FORMATS for column in fmt.columns + fmt.integer_columns)
+from tuner.shape import Shape
+from tuner.tables.format import GFX_BY_CU_NUM, TableFormat
 
 
 class Key(NamedTuple):
     gfx: str
     cu_num: int
     shape: Shape
-    fallback: bool = False  # aiter keeps a second row under one key, for machines without FlyDSL
+    fallback: bool = False  # a second row that aiter keeps under one key
 
     def cells(self) -> dict[str, str]:
         return {"gfx": self.gfx, "cu_num": str(self.cu_num), **self.shape.cells()}
+
+    def stored_cells(self) -> dict[str, str]:
+        return {"gfx": self.gfx, "cu_num": str(self.cu_num), **self.shape.stored_cells()}
 
     def order(self) -> tuple[object, ...]:
         """Sorts each layer's rows together, by rising batch size."""
@@ -43,7 +43,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    format: Format
+    format: TableFormat
     rows: tuple[Row, ...] = ()
 
     @cached_property
@@ -51,9 +51,9 @@ class Table:
         """The first row under each key, which is the one that aiter takes."""
         return {row.key: row for row in reversed(self.rows)}
 
-    def lookup(self, gfx: str, cu_num: int, shape: Shape, pad: PadTokens = pad_tokens) -> Row | None:
+    def lookup(self, gfx: str, cu_num: int, shape: Shape, tree: AiterTree | None = None) -> Row | None:
         """The row that aiter uses for a call of this shape."""
-        keys = (Key(gfx, cu_num, padded) for padded in lookup_order(shape, pad))
+        keys = (Key(gfx, cu_num, padded) for padded in shape.lookup_order(tree))
         return next((self.by_key[key] for key in keys if key in self.by_key), None)
 
     def fastest(self) -> "Table":
@@ -73,19 +73,16 @@ class Table:
         return render_csv(list(columns), ({**zeros, **row.cells} for row in self.rows))
 
 
-def format_of(file: CsvFile) -> Format:
-    return MOE if any(column in file.columns for column in MoeShape.SIZES) else GEMM
+def read_table(path: Path, fmt: TableFormat) -> Table:
+    """A file that is known to be of this format."""
+    return parse_table(read_csv(path, fmt.known_columns), fmt)
 
 
-def read_table(path: Path, expected: Format | None = None) -> Table:
-    file = read_csv(path, KNOWN_COLUMNS)
-    fmt = format_of(file)
-    if expected and fmt is not expected:
-        raise InputError(f"{path}: a {fmt.op.upper()} table, where a {expected.op.upper()} table is needed")
+def parse_table(file: CsvFile, fmt: TableFormat) -> Table:
     file.require(("cu_num", *fmt.shape_type.COLUMNS, *fmt.choice_columns))
     rows = []
     for record in file.records:
-        origin = f"{path}:{record.line}"
+        origin = f"{file.path}:{record.line}"
         try:
             rows.append(parse_row(fmt, record, origin))
         except ValueError as error:
@@ -93,32 +90,33 @@ def read_table(path: Path, expected: Format | None = None) -> Table:
     return Table(fmt, tuple(rows))
 
 
-def parse_key(cells: Cells) -> Key:
-    """Raises ValueError."""
+def parse_key(cells: Cells, shape: Shape, fallback: bool = False) -> Key:
+    """The key of `shape` on the device that the cells name. Raises ValueError."""
     cu_num = whole_number(cells, "cu_num")
     gfx = cells.get("gfx", "").lower()
     if gfx in ("", "0", "nan"):  # aiter's own merge fills an absent column with zeros
         if cu_num not in GFX_BY_CU_NUM:
             raise ValueError(f"no gfx, and cu_num = {cu_num} does not tell which GPU this is; add a gfx column")
         gfx = GFX_BY_CU_NUM[cu_num]
-    return Key(gfx, cu_num, shape_from_cells(cells), cells.get("_tag") == FALLBACK_TAG)
+    return Key(gfx, cu_num, shape, fallback)
 
 
-def parse_row(fmt: Format, record: Record, origin: str) -> Row:
-    """Raises ValueError. Cells that aiter reads correctly keep their spelling."""
+def parse_row(fmt: TableFormat, record: Record, origin: str) -> Row:
+    """A record as a row, or ValueError. Cells that aiter reads correctly keep their spelling."""
     if record.fault:
         raise ValueError(record.fault)
-    cells, key = record.cells, parse_key(record.cells)
-    integers = {column: _integer(cells, column) for column in fmt.integer_columns if column in cells}
+    cells = record.cells
+    key = parse_key(cells, fmt.shape_type.from_cells(cells), fmt.is_fallback(cells))
+    integers = {column: _integer(fmt, cells, column) for column in fmt.integer_columns if column in cells}
     return Row(key, {**cells, **key.cells(), **integers}, origin)
 
 
-def _integer(cells: Cells, column: str) -> str:
+def _integer(fmt: TableFormat, cells: Cells, column: str) -> str:
     word = cells[column].lower()
     if word in ("", "false", "true"):
         return str(int(word == "true"))
-    if column == "flat" and cells.get("run_1stage") == "0":
-        return cells[column]  # unread on two-stage rows, where aiter ships some with fractions
+    if not fmt.is_read(cells, column):
+        return cells[column]
     return str(whole_number(cells, column, minimum=-1))
 
 

@@ -1,14 +1,9 @@
 """Rough costs in seconds, for --dry-run and for keeping time back under --time-budget. No result rests on them."""
 
 import math
-from typing import TYPE_CHECKING
 
 from tuner.machine import Device
-from tuner.shapes import GemmShape, Shape
-
-if TYPE_CHECKING:
-    from tuner.runners import Runner
-    from tuner.tuning.plan import Plan
+from tuner.shape import Shape
 
 _COMPILE_S = 1.5
 _FINALISTS = 2  # that are usually within reach
@@ -19,9 +14,10 @@ _GPU_FLOPS, _GPU_BYTES_PER_S, _DRAWN_PER_S = 1e14, 1e12, 5e9
 
 def too_large(shape: Shape, device: Device) -> str | None:
     """Why the shape does not fit the device."""
-    if device.kind == "cpu" and shape.weight_elements + 4 * shape.activation_elements > _INTERPRETER_LIMIT:
+    work = shape.work()
+    if device.kind == "cpu" and work.weights + 4 * work.activations > _INTERPRETER_LIMIT:
         return f"too large for the CPU interpreter, whose limit is about {_INTERPRETER_LIMIT:,} weights; it needs a GPU"
-    needed = 2 * shape.weight_elements + 24 * shape.activation_elements
+    needed = 2 * work.weights + 24 * work.activations
     if device.memory and needed > 0.8 * device.memory:
         gib, has = needed / 2**30, device.memory / 2**30
         return f"too large: checking it takes about {gib:,.0f} GiB, and the device has {has:.0f}"
@@ -29,21 +25,19 @@ def too_large(shape: Shape, device: Device) -> str | None:
 
 
 def call_seconds(shape: Shape, device: Device) -> float:
+    work = shape.work()
     if device.kind == "cpu":
-        launches_s = 0.1 if isinstance(shape, GemmShape) else 0.5
-        return launches_s + shape.weight_elements * math.ceil(shape.batch / 64) / 1e6
-    return shape.flops / _GPU_FLOPS + shape.weight_elements / 2 / _GPU_BYTES_PER_S
+        return 0.1 * work.launches + work.weights * math.ceil(shape.batch / 64) / 1e6
+    return work.flops / _GPU_FLOPS + work.weights / 2 / _GPU_BYTES_PER_S
 
 
-def plan_seconds(plan: "Plan", runner: "Runner") -> float:
-    device = runner.machine.device
-    call_s = call_seconds(plan.shape, device)
-    trial_s = (5 * call_s if device.kind == "cpu" else 0.06 + 20 * call_s) / runner.devices
-    if (compilers := runner.slots - runner.devices) and any(
-        runner.families[c.family].compiles for c in plan.candidates
-    ):
+def tuning_seconds(shape: Shape, device: Device, trials: int, devices: int, compilers: int) -> float:
+    """A shape's search and finish. `compilers` is 0 where its candidates need no compiling."""
+    call_s = call_seconds(shape, device)
+    trial_s = (5 * call_s if device.kind == "cpu" else 0.06 + 20 * call_s) / devices
+    if compilers:
         trial_s = max(trial_s, _COMPILE_S / compilers)
-    return plan.trials * trial_s + finish_seconds(plan.shape, device, _FINALISTS) / runner.devices
+    return trials * trial_s + finish_seconds(shape, device, _FINALISTS) / devices
 
 
 def finish_seconds(shape: Shape, device: Device, places: int, call_s: float | None = None) -> float:
@@ -52,4 +46,4 @@ def finish_seconds(shape: Shape, device: Device, places: int, call_s: float | No
     if device.kind == "cpu":
         return (10 * entrants + 12) * call_s
     references = 4 * entrants + 3
-    return references * (0.04 + shape.weight_elements / _DRAWN_PER_S) + 70 * (entrants + 2) * call_s
+    return references * (0.04 + shape.work().weights / _DRAWN_PER_S) + 70 * (entrants + 2) * call_s

@@ -7,8 +7,8 @@ from glob import glob
 from pathlib import Path
 
 from tuner.errors import InputError
-from tuner.shapes.logs import LogReader
-from tuner.shapes.reading import Request
+from tuner.sources.logs import LogReader
+from tuner.sources.reading import Request
 
 _ROTATED = ("", ".[0-9]*", "-[0-9]*")  # server.log, server.log.1, server.log-20260101.gz
 _MARK_BYTES = 256

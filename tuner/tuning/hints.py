@@ -6,14 +6,13 @@ from heapq import nsmallest
 from pathlib import Path
 
 from tuner.candidate import Candidate
-from tuner.families import chosen_by
-from tuner.families.base import Family
+from tuner.ops.family import Family, chosen_by
 from tuner.outcomes import Measured
-from tuner.shapes import MoeShape, Shape
-from tuner.tables import trials
-from tuner.tables.recordings import read_recording
+from tuner.shape import Shape
+from tuner.store import trials
+from tuner.store.recordings import read_recording
 from tuner.tables.table import Table
-from tuner.tables.trials import Trial
+from tuner.tables.trial import Trial
 
 MOST_HINTS = 8
 _NEAREST = 200
@@ -31,8 +30,7 @@ class Hints:
         for shape, ranked in passed.items():
             self._known += [(shape, best[2]) for best in nsmallest(_BEST_OF_A_RUN, ranked, key=lambda entry: entry[:2])]
         for row in (row for table in tables for row in table.rows):
-            is_foreign = isinstance(row.key.shape, MoeShape) and row.key.shape.foreign_types()
-            if not is_foreign and (candidate := chosen_by(families, row)):
+            if not row.key.shape.unsupported() and (candidate := chosen_by(families, row)):
                 self._known.append((row.key.shape, candidate))
 
     def for_shape(self, shape: Shape, candidates: Collection[Candidate], count: int) -> list[Candidate]:
@@ -42,7 +40,7 @@ class Hints:
 
 
 def _distance(a: Shape, b: Shape) -> float:
-    apart = [abs(math.log2(getattr(a, size.lower()) / getattr(b, size.lower()))) for size in a.SIZES]
+    apart = [abs(math.log2(ours / theirs)) for ours, theirs in zip(a.sizes, b.sizes, strict=True)]
     return _BATCH_WEIGHT * apart[0] + sum(apart[1:])
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
+from tuner.models.config import Serving
+from tuner.ops.operation import Operation
 from tuner.settings import Settings
-from tuner.shapes.models import Serving
 
 _DURATION = re.compile(r"(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.]+)s?)?")
 
@@ -22,6 +23,7 @@ class Job:
     out: Path  # a directory, or a table to update in place
     sources: tuple[str, ...] = ()
     serving: Serving = field(default_factory=Serving)
+    ops: tuple[Operation, ...] = ()  # none means all that the sources hold
     families: tuple[str, ...] = ()  # shell patterns; none means all that can run
     aiter_triton: bool = False
     spaces: tuple[Path, ...] = ()

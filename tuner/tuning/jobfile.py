@@ -1,26 +1,72 @@
 """Job files: a run's options in TOML, for `regen` and `serve`."""
 
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
-from enum import Enum
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any
 
-import tomli
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from tuner.errors import InputError
-from tuner.files import read_text
+from tuner.models.config import Serving
+from tuner.ops.registry import op_named
+from tuner.schema import read_toml
 from tuner.settings import Routing, Settings
-from tuner.shapes.models import Serving
 from tuner.tuning.job import Job, Sampler, parse_duration
 
 FORMAT_VERSION = 1
-_LISTS = ("sources", "families", "spaces", "follow")
-_TEXTS = ("out", "device", "sampler", "routing", "replay", "ray")
-_COUNTS = ("format", "trials", "tp", "ep", "max_tokens", "gpus")
-_KEYS = (*_LISTS, *_TEXTS, *_COUNTS, "seed", "time_budget", "timeout", "poll", "aiter_triton")
 
-Choice = TypeVar("Choice", bound=Enum)
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _in_lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _operation_names(names: list[str]) -> list[str]:
+    return [op_named(name).name for name in names]
+
+
+def _known_format(version: int) -> int:
+    if version != FORMAT_VERSION:
+        raise ValueError(f"{version} is from a newer aiter-tuner; upgrade")
+    return version
+
+
+_COUNT, _TEXT = "a positive whole number", "text"
+_Count = Annotated[int, Field(ge=1, description=_COUNT)]
+_Texts = Annotated[list[str], BeforeValidator(_as_list), Field(description="a list of texts")]
+_Seconds = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
+_Word = BeforeValidator(_in_lower_case)
+
+
+class _Keys(BaseModel):
+    """What a job file may say."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    format: Annotated[_Count, AfterValidator(_known_format)] = FORMAT_VERSION
+    out: str = Field(min_length=1, description="a directory's name")
+    sources: _Texts = []
+    op: Annotated[_Texts, AfterValidator(_operation_names)] = []
+    families: _Texts = []
+    spaces: _Texts = []
+    follow: _Texts = []
+    device: str | None = Field(None, min_length=1, description=_TEXT)
+    replay: str | None = Field(None, min_length=1, description=_TEXT)
+    ray: str | None = Field(None, min_length=1, description=_TEXT)
+    sampler: Annotated[Sampler, _Word] = Field(Job.sampler, strict=False, description=" or ".join(Sampler))
+    routing: Annotated[Routing, _Word] = Field(Settings.routing, strict=False, description=" or ".join(Routing))
+    trials: _Count | None = Field(None, description=_COUNT)
+    gpus: _Count | None = Field(None, description=_COUNT)
+    tp: _Count = Serving.tp
+    ep: _Count = Serving.ep
+    max_tokens: _Count = Serving.max_tokens
+    seed: int = Field(Settings.seed, ge=0, description="a whole number, 0 or more")
+    time_budget: _Seconds | None = None
+    timeout: _Seconds = Settings.timeout_s
+    poll: _Seconds = 10.0
+    aiter_triton: bool = Field(False, description="true or false")
 
 
 @dataclass(frozen=True)
@@ -35,69 +81,27 @@ class JobFile:
 
 
 def read_job_file(path: Path) -> JobFile:
-    """Paths in it are relative to the file."""
-    text = read_text(path)
-    try:
-        given = {key: _checked(key, value) for key, value in tomli.loads(text).items()}
-        if given.get("format", FORMAT_VERSION) != FORMAT_VERSION:
-            raise ValueError(f"format {given['format']} is from a newer aiter-tuner; upgrade")
-        if "out" not in given:
-            raise ValueError('it needs out = "DIRECTORY"')
-        return _job_file(given, path.parent)
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from None
+    """The job. Paths in it are relative to the file."""
+    keys, base = read_toml(path, _Keys), path.parent
 
-
-def _checked(key: str, value: Any) -> Any:
-    if key not in _KEYS:
-        close = get_close_matches(key.lower(), _KEYS, 1)
-        raise ValueError(f"unknown key {key}; " + (f"did you mean {close[0]}?" if close else f"use {', '.join(_KEYS)}"))
-    if key in _LISTS:
-        value = [value] if isinstance(value, str) else value
-        kind, is_right = "a list of texts", isinstance(value, list) and all(isinstance(v, str) for v in value)
-    elif key in _TEXTS:
-        kind, is_right = "text", isinstance(value, str) and bool(value)
-    elif key in (*_COUNTS, "seed"):
-        kind, is_right = "a positive whole number", type(value) is int and value >= (key != "seed")
-    elif key == "aiter_triton":
-        kind, is_right = "true or false", isinstance(value, bool)
-    else:
-        return parse_duration(str(value))
-    if not is_right:
-        raise ValueError(f"{key} must be {kind}, not {value!r}")
-    return value
-
-
-def _job_file(given: dict[str, Any], base: Path) -> JobFile:
     def is_path(source: str) -> bool:
-        return (base / source).exists() or "/" in source or bool(Path(source).suffix)
+        return (base / source).exists() or "/" in source or (bool(Path(source).suffix) and ":" not in source)
 
-    settings = Settings(
-        seed=given.get("seed", Settings.seed),
-        routing=_choice(Routing, given, "routing", Settings.routing),
-        timeout_s=given.get("timeout", Settings.timeout_s),
-    )
     job = Job(
-        out=base / given["out"],
-        sources=tuple(str(base / source) if is_path(source) else source for source in given.get("sources", ())),
-        serving=Serving(**{key: given[key] for key in ("tp", "ep", "max_tokens") if key in given}),
-        families=tuple(given.get("families", ())),
-        aiter_triton=given.get("aiter_triton", False),
-        spaces=tuple(base / space for space in given.get("spaces", ())),
-        trials=given.get("trials"),
-        time_budget_s=given.get("time_budget"),
-        sampler=_choice(Sampler, given, "sampler", Job.sampler),
-        settings=settings,
-        gpus=given.get("gpus"),
-        ray=given.get("ray"),
-        replay=base / given["replay"] if "replay" in given else None,
+        out=base / keys.out,
+        sources=tuple(str(base / source) if is_path(source) else source for source in keys.sources),
+        serving=Serving(keys.tp, keys.ep, keys.max_tokens),
+        ops=tuple(map(op_named, keys.op)),
+        families=tuple(keys.families),
+        aiter_triton=keys.aiter_triton,
+        spaces=tuple(base / space for space in keys.spaces),
+        trials=keys.trials,
+        time_budget_s=keys.time_budget,
+        sampler=keys.sampler,
+        settings=Settings(seed=keys.seed, routing=keys.routing, timeout_s=keys.timeout),
+        gpus=keys.gpus,
+        ray=keys.ray,
+        replay=base / keys.replay if keys.replay else None,
     )
-    follow = tuple(str(base / pattern) for pattern in given.get("follow", ()))
-    return JobFile(job, given.get("device", "").lower() or None, follow, given.get("poll", 10.0))
-
-
-def _choice(kind: type[Choice], given: dict[str, Any], key: str, default: Choice) -> Choice:
-    choices = {member.value: member for member in kind}
-    if (word := given.get(key, default.value).lower()) not in choices:
-        raise ValueError(f"{key} must be one of {', '.join(choices)}, not {word!r}")
-    return choices[word]
+    follow = tuple(str(base / pattern) for pattern in keys.follow)
+    return JobFile(job, keys.device.lower() if keys.device else None, follow, keys.poll)

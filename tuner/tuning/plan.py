@@ -4,13 +4,13 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tuner.aiter.tree import merge_over_shipped
 from tuner.candidate import Candidate
-from tuner.families import chosen_by, default_for
+from tuner.ops.family import chosen_by, default_for
+from tuner.ops.registry import op_of
 from tuner.search.race import Incumbents
-from tuner.shapes import Shape
-from tuner.shapes.reading import Request
-from tuner.tables.formats import format_for
+from tuner.shape import Shape
+from tuner.sources.reading import Request
+from tuner.tables.shipped import merge_over_shipped
 from tuner.tables.table import Table
 from tuner.tuning.hints import MOST_HINTS, Hints, read_earlier
 from tuner.tuning.job import Job
@@ -40,22 +40,22 @@ class Plan:
 
 
 def make_plans(job: Job, requests: Sequence[Request], scope: Scope, output: Output) -> list[Plan]:
-    formats = dict.fromkeys(format_for(request.shape) for request in requests)
-    serving = {fmt: merge_over_shipped([output.tuned.table(fmt)], scope.machine.aiter).table for fmt in formats}
+    ops = dict.fromkeys(op_of(request.shape) for request in requests)
+    serving = {op: merge_over_shipped([output.tuned.table(op)], scope.machine.aiter).table for op in ops}
     # A run that resumes has its own trials already, and must not take them for advice.
     keys = {scope.key(request.shape) for request in requests}
     is_resumed = (output.directory / "state" / "journal.log").exists()
     own = [trial for trial in output.trials if not (is_resumed and trial.key in keys)]
     hints = Hints(scope.searched, serving.values(), [*read_earlier(job.warm_starts, job.settings.err_ratio), *own])
     return [
-        _plan(job, request, scope, _incumbents(request.shape, scope, output, serving[format_for(request.shape)]), hints)
+        _plan(job, request, scope, _incumbents(request.shape, scope, output, serving[op_of(request.shape)]), hints)
         for request in requests
     ]
 
 
 def _incumbents(shape: Shape, scope: Scope, output: Output, serving: Table) -> Incumbents:
     key = scope.key(shape)
-    row = serving.lookup(key.gfx, key.cu_num, shape, scope.machine.pad_tokens)
+    row = serving.lookup(key.gfx, key.cu_num, shape, scope.machine.aiter)
     route = output.tuned.routes.get(key)
     in_table = chosen_by(scope.usable, row) if row else None
     detour = route.detour if route else None
@@ -63,7 +63,7 @@ def _incumbents(shape: Shape, scope: Scope, output: Output, serving: Table) -> I
         default_for(scope.usable, shape),
         in_table if in_table and scope.fits_table(in_table) else None,
         detour if detour and scope.families.get(detour.family) in scope.usable else None,
-        tuple(filter(None, (family.configured(shape) for family in scope.searched if family.op == shape.OP))),
+        tuple(filter(None, (family.configured(shape) for family in scope.searched if family.does(shape)))),
     )
 
 

@@ -3,20 +3,18 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass, replace
-from typing import Any
 
 from tuner.candidate import Candidate
-from tuner.families import chosen_by
 from tuner.measure.speedup import speedup
+from tuner.ops.family import chosen_by
+from tuner.ops.registry import op_of, operations
 from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.search.race import Verdict
-from tuner.tables.directory import Tuned
-from tuner.tables.dispatch import Route
-from tuner.tables.formats import FORMATS, format_for
-from tuner.tables.manifest import Entry, Manifest
-from tuner.tables.rates import measured_cells
+from tuner.store.directory import Tuned
+from tuner.store.dispatch import Route
+from tuner.store.manifest import Entry, Manifest, RunRecord
 from tuner.tables.table import Key, Row
-from tuner.tables.trials import Trial
+from tuner.tables.trial import Trial
 from tuner.tuning.plan import Plan
 from tuner.tuning.scope import Scope
 
@@ -34,7 +32,7 @@ def judge(
     plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: Verdict, scope: Scope, tuned: Tuned, complete: bool
 ) -> Result:
     key, incumbents = scope.key(plan.shape), plan.incumbents
-    existing = tuned.table(format_for(plan.shape)).by_key.get(key)
+    existing = tuned.table(op_of(plan.shape)).by_key.get(key)
     notes = []
     for role, incumbent in (("the default kernel", incumbents.default), ("the row that served it", incumbents.row)):
         if incumbent and isinstance(failure := verdict.results.get(incumbent), Failed):
@@ -46,7 +44,7 @@ def judge(
     row = None
     if verdict.served and served and scope.fits_table(verdict.served):
         family = scope.families[verdict.served.family]
-        figures = measured_cells(plan.shape, served.kernel_us or served.us, served.err_ratio)
+        figures = op_of(plan.shape).measured_cells(plan.shape, served.kernel_us or served.us, served.err_ratio)
         row = Row(key, {**key.cells(), **family.to_cells(verdict.served), **figures})
         if existing and chosen_by(scope.usable, existing) == verdict.served:
             row = existing
@@ -92,24 +90,24 @@ def _why_nothing(outcomes: Mapping[Candidate, Outcome]) -> str:
 
 
 def trials_of(plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: Verdict | None, scope: Scope) -> list[Trial]:
-    """A candidate that passed its trial and then failed an audit counts as failed."""
+    """A shape's rows for trials.csv. A candidate that passed its trial and then failed an audit counts as failed."""
     key, trials = scope.key(plan.shape), []
     failures = {c: o for c, o in verdict.results.items() if isinstance(o, Failed)} if verdict else {}
     for candidate, outcome in {**outcomes, **failures}.items():
         family = scope.families[candidate.family]
         is_numbered = family.in_aiter and candidate.params and isinstance(outcome, Measured)
-        kernel_id = family.to_cells(candidate).get("kernelId", "") if is_numbered else ""
+        kernel_id = family.to_cells(candidate).get(family.table.id_column, "") if is_numbered else ""
         trials.append(Trial(key, candidate, outcome, bool(verdict and candidate == verdict.winner), kernel_id))
     return trials
 
 
-def with_results(tuned: Tuned, results: Iterable[Result], run: dict[str, Any]) -> Tuned:
+def with_results(tuned: Tuned, results: Iterable[Result], run: RunRecord) -> Tuned:
     done = [result for result in results if result.entry]
     tables = dict(tuned.tables)
-    for fmt in FORMATS:
-        if ours := [result for result in done if format_for(result.key.shape) is fmt]:
+    for op in operations():
+        if ours := [result for result in done if op_of(result.key.shape) is op]:
             dropped = [result.key for result in ours if not result.row]
-            tables[fmt] = tuned.table(fmt).updated((result.row for result in ours if result.row), dropped)
+            tables[op] = tuned.table(op).updated((result.row for result in ours if result.row), dropped)
     routes = tuned.routes | {result.key: result.route for result in done if result.route}
     entries = tuned.manifest.entries | {result.key: result.entry for result in done if result.entry}
     return replace(tuned, tables=tables, routes=routes, manifest=Manifest(run, entries))

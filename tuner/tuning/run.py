@@ -4,13 +4,13 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from tuner.errors import SetupError
 from tuner.files import write_text
 from tuner.machine import Machine
+from tuner.ops.registry import sole
 from tuner.runners import Runner
 from tuner.search.journal import Journal
 from tuner.search.loop import search
@@ -18,14 +18,16 @@ from tuner.search.race import FINALISTS, Verdict, final_race
 from tuner.search.samplers import CandidateSampler, RandomSampler, TpeSampler
 from tuner.search.study import ShapeStudy
 from tuner.search.surrogate import SurrogateSampler
-from tuner.shapes.reading import Refusal, Request
-from tuner.tables.trials import render_trials
+from tuner.sources.reading import Refusal, Request
+from tuner.store.manifest import RunDevice, RunRecord, RunSettings
+from tuner.store.trials import render_trials
 from tuner.tuning import costs
 from tuner.tuning.job import Job, Sampler
 from tuner.tuning.output import Output
 from tuner.tuning.plan import Plan, make_plans
 from tuner.tuning.results import Result, judge, trials_of, with_results
-from tuner.tuning.scope import Scope, digest
+from tuner.tuning.scope import Scope
+from tuner.tuning.study_names import study_name
 from tuner.verify.proof import Proof
 
 Progress = Callable[[str, int, int | None], None]  # the phase, its steps done, and how many it has
@@ -49,20 +51,20 @@ class Summary:
 
 
 class Run:
-    """The caller holds the output directory."""
+    """One job on one runner. The caller holds the output directory."""
 
     def __init__(
         self, job: Job, runner: Runner, progress: Progress = lambda *_: None, started: float | None = None
     ) -> None:
         self._job, self._runner, self._progress = job, runner, progress
         self._deadline = (started or time.monotonic()) + job.time_budget_s if job.time_budget_s else None
-        self.scope, self.output = Scope(job, runner.machine, runner.families), Output(job.out)
+        self.scope, self.output = Scope(job, runner.machine, runner.families), Output(job.out, sole(job.ops))
 
     def plan(self, requests: Sequence[Request], probe: bool = True) -> tuple[list[Plan], list[Refusal]]:
         usable, refusals = self.scope.screen(requests)
         self.output.accept(self._runner.mode, [request.shape for request in usable])
         for family in self.scope.searched:
-            is_needed = probe and any(family.op == request.shape.OP for request in usable)
+            is_needed = probe and any(family.does(request.shape) for request in usable)
             if is_needed and (missing := family.probe(self._runner.run)):
                 log.warning(
                     "this build of aiter lacks %d %s kernels: %s", len(missing), family.name, ", ".join(missing)
@@ -100,17 +102,10 @@ class Run:
         return summary
 
     def _studies(self, plans: Sequence[Plan]) -> dict[ShapeStudy, Plan]:
-        job, journal = self._job, Journal(self.output.directory / "state")
+        job, record, journal = self._job, self._record(), Journal(self.output.directory / "state")
         sampler, studies = make_sampler(job.sampler, job.settings.seed, self._runner.machine), {}
         for plan in plans:
-            # Trials count as measurements only under everything that could have changed them.
-            setting: dict[str, Any] = {
-                **self._description(),
-                **self.scope.conditions(plan.shape),
-                "search_spaces": None,
-            }
-            setting["settings"] |= {"timeout_s": None, "trials": None, "time_budget_s": None}
-            stored = journal.open(f"{plan.shape} {digest([setting, plan.shape.cells()])}")
+            stored = journal.open(study_name(plan.shape, record, self.scope.conditions(plan.shape)))
             study = ShapeStudy(plan.shape, plan.candidates, plan.budget, sampler, stored, plan.first, plan.hints)
             studies[study] = plan
         return studies
@@ -127,7 +122,7 @@ class Run:
         search(studies, self._runner, on_trial, has_time, stop_early=not self._job.exhaustive)
 
     def _places(self, studies: Sequence[ShapeStudy]) -> int:
-        """A short budget is better spent on trials than on finalists."""
+        """How many finalists race. A short budget is better spent on trials."""
         budget = self._job.time_budget_s
         return 1 if budget and self._finishing_seconds(studies, FINALISTS) > budget / 3 else FINALISTS
 
@@ -172,23 +167,29 @@ class Run:
             if study in verdicts:
                 complete = is_complete or not study.remaining
                 results.append(judge(plan, study.outcomes, verdicts[study], self.scope, self.output.tuned, complete))
-        self.output.write(
-            with_results(self.output.tuned, results, self._description()), trials, self._runner.machine.aiter
-        )
+        self.output.write(with_results(self.output.tuned, results, self._record()), trials, self._runner.machine.aiter)
         if self._job.profile_file:
             write_text(self._job.profile_file, render_trials(trials))
         return results
 
-    def _description(self) -> dict[str, Any]:
+    def _record(self) -> RunRecord:
         job, machine = self._job, self._runner.machine
-        budget = {"trials": job.trials, "time_budget_s": job.time_budget_s, "exhaustive": job.exhaustive}
-        return {
-            "mode": self._runner.mode,
-            "device": {"gfx": machine.device.gfx, "cu_num": machine.device.cu_num, "name": machine.device.name},
-            "versions": dict(machine.versions),
-            "search_spaces": {family.name: self.scope.spaces[family.name] for family in self.scope.searched},
-            "settings": {**asdict(job.settings), "sampler": job.sampler, **budget},
-        }
+        spaces = {family.name: self.scope.spaces[family.name] for family in self.scope.searched}
+        return RunRecord(
+            mode=self._runner.mode,
+            device=RunDevice(machine.device.gfx, machine.device.cu_num, machine.device.name),
+            versions=dict(machine.versions),
+            search_spaces={
+                name: {key: list(values) for key, values in space.items()} for name, space in spaces.items()
+            },
+            settings=RunSettings(
+                **vars(job.settings),
+                sampler=job.sampler.value,
+                trials=job.trials,
+                time_budget_s=job.time_budget_s,
+                exhaustive=job.exhaustive,
+            ),
+        )
 
 
 def make_sampler(kind: Sampler, seed: int, machine: Machine) -> CandidateSampler:

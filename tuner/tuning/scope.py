@@ -1,26 +1,27 @@
 """The families that take part in a run, and what their results depend on."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from tuner.candidate import Candidate
 from tuner.errors import InputError
-from tuner.families import available
-from tuner.families.base import Family
-from tuner.families.spaces import load_spaces
 from tuner.machine import Machine
-from tuner.shapes import Shape
-from tuner.shapes.reading import Refusal, Request
+from tuner.ops.family import Family, available
+from tuner.ops.registry import op_of
+from tuner.search.spaces import load_spaces
+from tuner.shape import Shape
+from tuner.sources.reading import Refusal, Request
 from tuner.tables.table import Key
 from tuner.tuning.costs import too_large
 from tuner.tuning.job import Job
+from tuner.tuning.study_names import digest
 
 _STALE_WITH = ("aiter", "rocm", "cuda", "triton", "flydsl", "recording")
 
 
 class Scope:
+    """The families and search spaces of a job on one machine."""
+
     def __init__(self, job: Job, machine: Machine, families: Mapping[str, Family]) -> None:
         self.machine, self.families, self._is_replay = machine, families, bool(job.replay)
         self.searched = _chosen(job, families)
@@ -37,8 +38,8 @@ class Scope:
         for request in requests:
             shape = request.shape
             cause = None if self._is_replay else shape.fault() or too_large(shape, self.machine.device)
-            if not cause and not any(family.op == shape.OP for family in self.searched):
-                cause = f"none of the chosen families does {shape.OP.upper()}"
+            if not cause and not any(family.does(shape) for family in self.searched):
+                cause = f"none of the chosen families does {op_of(shape).label}"
             if cause:
                 refusals.append(Refusal(request.origin, f"{shape}: {cause}"))
             else:
@@ -46,22 +47,18 @@ class Scope:
         return usable, refusals
 
     def candidates(self, shape: Shape) -> dict[Family, list[Candidate]]:
-        return {f: list(f.candidates(shape, self.spaces[f.name])) for f in self.searched if f.op == shape.OP}
+        return {f: list(f.candidates(shape, self.spaces[f.name])) for f in self.searched if f.does(shape)}
 
     def fits_table(self, candidate: Candidate) -> bool:
-        """A gfx950 row names only what aiter can launch. Elsewhere our runtime reads the tables."""
+        """Whether a row may name it. On gfx950 aiter has to launch it; elsewhere our runtime reads the tables."""
         return bool(candidate.params) and (
             self.families[candidate.family].in_aiter or self.machine.device.gfx != "gfx950"
         )
 
     def conditions(self, shape: Shape) -> dict[str, str]:
-        spaces = {family.name: self.spaces[family.name] for family in self.searched if family.op == shape.OP}
+        spaces = {family.name: self.spaces[family.name] for family in self.searched if family.does(shape)}
         versions = {name: self.machine.versions[name] for name in _STALE_WITH if name in self.machine.versions}
         return {"device": self.machine.device.name, **versions, "search space": digest(spaces)}
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def _chosen(job: Job, families: Mapping[str, Family]) -> list[Family]:

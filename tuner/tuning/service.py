@@ -1,6 +1,5 @@
 """The long-running form: follow logs, tune what they miss, verify it, publish it."""
 
-import json
 import logging
 import os
 import time
@@ -9,12 +8,12 @@ from datetime import datetime, timezone
 
 from tuner.deploy.releases import CURRENT, current_release, publish
 from tuner.errors import InputError
-from tuner.files import read_text, write_text
+from tuner.ops.registry import op_of, stored_shape
 from tuner.runners import Runner
-from tuner.shapes import Shape, shape_from_cells
-from tuner.shapes.padding import lookup_order
-from tuner.shapes.reading import Reading, Request
-from tuner.tables.directory import PORTABLE_FILES, Tuned
+from tuner.shape import Shape
+from tuner.sources.reading import Reading, Request
+from tuner.store.directory import Tuned, portable_files
+from tuner.store.writing import write_tuned
 from tuner.tuning.follow import Positions, new_misses
 from tuner.tuning.jobfile import JobFile
 from tuner.tuning.output import held
@@ -22,9 +21,8 @@ from tuner.tuning.run import Run
 from tuner.tuning.scope import Scope
 from tuner.tuning.staleness import stale_rows, survey
 from tuner.tuning.start import open_runner, read_job_sources
+from tuner.tuning.status import Failure, Status, read_status, write_status
 
-STATUS_FILE = "status.json"
-FORMAT_VERSION = 1
 _BATCH = 16  # shapes between two releases
 
 log = logging.getLogger(__name__)
@@ -65,7 +63,7 @@ class _Service:
         self._load()
         published = self._published()
         own = [Request(key.shape, CURRENT) for key in published.manifest.entries if key == scope.key(key.shape)]
-        stale = stale_rows([*reading.rows(scope.machine.pad_tokens), *own], scope, published)
+        stale = stale_rows([*reading.rows(scope.machine.aiter), *own], scope, published)
         self.pending = list(dict.fromkeys([*self.pending, *(request.shape for request in stale)]))
 
     def _published(self) -> Tuned:
@@ -73,24 +71,26 @@ class _Service:
 
     def look(self) -> None:
         misses, self._positions = new_misses(self._file.follow, self._positions)
+        if ops := self._file.job.ops:
+            misses = [miss for miss in misses if op_of(miss.shape) in ops]
         if misses:
-            pad, entries = self._scope.machine.pad_tokens, self._published().manifest.entries
+            tree, entries = self._scope.machine.aiter, self._published().manifest.entries
             known = {
                 *self.pending,
                 *self._failed,
                 *(key.shape for key in entries if key == self._scope.key(key.shape)),
             }
-            unknown = [miss for miss in misses if known.isdisjoint(lookup_order(miss.shape, pad))]
-            self.pending += [request.shape for request in Reading(unknown).rows(pad)]
+            unknown = [miss for miss in misses if known.isdisjoint(miss.shape.lookup_order(tree))]
+            self.pending += [request.shape for request in Reading(unknown).rows(tree)]
         self.save("tuning" if self.pending else "idle")
 
     def tune(self, runner: Runner) -> None:
-        """Starts from what is published, so that rows which failed or were rolled back do not return."""
+        """Tunes a batch on top of what is published, so that rows which failed or were rolled back do not return."""
         batch, work, published = self.pending[:_BATCH], self._root / "work", self._published()
         log.info("tuning %s", ", ".join(map(str, batch)))
-        for name in PORTABLE_FILES:
+        for name in portable_files():
             (work / name).unlink(missing_ok=True)
-        published.write(work)
+        write_tuned(work, published)
         run = Run(replace(self._file.job, out=work), runner)
         summary = run.tune([Request(shape, str(shape)) for shape in batch], salvage=False)
         causes = {refusal.origin: refusal.cause for refusal in summary.refusals}
@@ -107,30 +107,20 @@ class _Service:
         self.pending = self.pending[len(batch) :]
 
     def save(self, state: str) -> None:
-        status = {
-            "format": FORMAT_VERSION,
-            "state": state,
-            "pid": os.getpid(),
-            "updated": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            "device": str(self._scope.machine.device),
-            "release": current_release(self._root),
-            "pending": [shape.cells() for shape in self.pending],
-            "failed": [{"shape": shape.cells(), "cause": cause} for shape, cause in self._failed.items()],
-            "positions": self._positions,
-        }
-        write_text(self._root / STATUS_FILE, json.dumps(status, indent=1) + "\n")
+        status = Status(
+            state=state,
+            pid=os.getpid(),
+            updated=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            device=str(self._scope.machine.device),
+            release=current_release(self._root),
+            pending=[shape.stored_cells() for shape in self.pending],
+            failed=[Failure(shape.stored_cells(), cause) for shape, cause in self._failed.items()],
+            positions=self._positions,
+        )
+        write_status(self._root, status)
 
     def _load(self) -> None:
-        """Shapes that failed get another chance, since a restart often follows a repair."""
-        if not (path := self._root / STATUS_FILE).exists():
-            return
-        text = read_text(path)
-        try:
-            status = json.loads(text)
-            if status["format"] != FORMAT_VERSION:
-                raise ValueError(f"format {status['format']} is from a newer aiter-tuner")
-            shapes = (*status["pending"], *(failure["shape"] for failure in status["failed"]))
-            self.pending = list(map(shape_from_cells, shapes))
-            self._positions = {name: (start, mark) for name, (start, mark) in status["positions"].items()}
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path}: unreadable ({error}); move it away to read the logs again") from None
+        """Reads the status. Shapes that failed get another chance, since a restart often follows a repair."""
+        if status := read_status(self._root):
+            self.pending = list(map(stored_shape, (*status.pending, *(failure.shape for failure in status.failed))))
+            self._positions = status.positions

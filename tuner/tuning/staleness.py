@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.errors import InputError
-from tuner.families import chosen_by, families_on
 from tuner.machine import Device, Machine, cpu_device, may_have_gpu
+from tuner.ops.family import chosen_by
+from tuner.ops.registry import families_on, op_of, sole
 from tuner.runners import Runner
-from tuner.shapes.reading import Reading, Refusal, Request
-from tuner.tables.directory import Tuned
-from tuner.tables.formats import format_for
+from tuner.sources.reading import Reading, Refusal, Request
+from tuner.store.directory import Tuned
 from tuner.tuning.job import Job
 from tuner.tuning.jobfile import JobFile
 from tuner.tuning.output import Output
@@ -29,13 +29,13 @@ class Survey:
 
 
 def survey_offline(file: JobFile, reading: Reading) -> Survey:
-    """The device is the job's if it names one. Only on a GPU machine with none named is the GPU asked."""
+    """A survey that opens a GPU only where the job names no device and the machine may have one."""
     if file.job.replay or (not file.device and (file.job.ray or may_have_gpu())):
         with open_runner(file.job) as runner:
             return survey(file, reading, runner)
     device = cpu_device()
     if file.device and file.device != device.gfx:
-        entries = Output(file.on(file.device).out).tuned.manifest.entries.items()
+        entries = Output(file.on(file.device).out, sole(file.job.ops)).tuned.manifest.entries.items()
         recorded = (Device(*key[:2], entry.conditions["device"]) for key, entry in entries if key.gfx == file.device)
         device = next(recorded, Device(file.device, 0))
     tree = AiterTree.installed()
@@ -53,7 +53,7 @@ def survey(file: JobFile, reading: Reading, runner: Runner) -> Survey:
 
 def _survey(job: Job, scope: Scope, rows: list[Request], refusals: list[Refusal]) -> Survey:
     usable, unusable = scope.screen(rows)
-    stale = stale_rows(usable, scope, Output(job.out).tuned)
+    stale = stale_rows(usable, scope, Output(job.out, sole(job.ops)).tuned)
     return Survey(job, len(usable) - len(stale), stale, refusals + unusable)
 
 
@@ -72,7 +72,7 @@ def _reason(request: Request, scope: Scope, tuned: Tuned) -> str:
     then, now = entry.conditions, scope.conditions(request.shape)
     if changed := [name for name in {**then, **now} if then.get(name) != now.get(name)]:
         return ", ".join(f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}" for name in changed)
-    served, row = Candidate.parse(route.table_kernel), tuned.table(format_for(request.shape)).by_key.get(key)
+    served, row = Candidate.parse(route.table_kernel), tuned.table(op_of(request.shape)).by_key.get(key)
     has_row = served.family in scope.families and scope.fits_table(served)
     if has_row and not (row and chosen_by(scope.usable, row) == served):
         return "its row was edited or removed"

@@ -6,12 +6,13 @@ from importlib.util import find_spec
 
 from tuner.errors import InputError, SetupError
 from tuner.machine import Machine
+from tuner.ops.registry import op_of, operations, sole
 from tuner.runners import Runner
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.replay import ReplayRunner
-from tuner.shapes.reading import Reading, Refusal, Request
-from tuner.shapes.sources import read_sources
-from tuner.tables import trials
+from tuner.sources.files import read_sources
+from tuner.sources.reading import Reading, Refusal, Request
+from tuner.store import trials
 from tuner.tuning.job import Job
 
 MAX_SHAPES = 10_000
@@ -23,7 +24,7 @@ def open_runner(job: Job) -> Iterator[Runner]:
     if job.replay:
         if job.replay.resolve() in ((job.out / trials.FILE_NAME).resolve(), job.out.resolve()):
             raise InputError(f"{job.replay}: the run would overwrite its own recording; name another --out")
-        runner = ReplayRunner(job.replay, job.settings.err_ratio)
+        runner = ReplayRunner(job.replay, job.settings.err_ratio, sole(job.ops))
     elif job.ray:
         if not find_spec("ray"):
             raise SetupError("--ray needs Ray: pip install ray")
@@ -37,24 +38,27 @@ def open_runner(job: Job) -> Iterator[Runner]:
 
 
 def read_job_sources(job: Job) -> Reading:
-    """Before any worker starts, so that bad input is refused at once."""
-    reading = read_sources(job.sources, job.serving)
+    """The job's shapes. Call it before any worker starts, so that bad input is refused at once."""
+    reading = read_sources(job.sources, job.serving, job.ops)
     if job.sources and not reading.requests:
         causes = "".join(f"\n{refusal}" for refusal in reading.refusals)
-        raise InputError(f"{', '.join(job.sources)}: no MXFP4 shapes to tune{causes}")
+        raise InputError(f"{', '.join(job.sources)}: no shapes that we tune{causes}")
     return reading
 
 
 def wanted_rows(
     job: Job, reading: Reading, machine: Machine, runner: Runner | None = None
 ) -> tuple[list[Request], list[Refusal]]:
-    """Without sources, the shapes of the recording, or else the shipped ones that suit the device."""
+    """The rows to tune. Without sources: those of the recording, or else the shipped ones that suit the device."""
     if isinstance(runner, ReplayRunner) and not job.sources:
-        return [Request(shape, str(job.replay)) for shape in runner.shapes], []
+        return [
+            Request(shape, str(job.replay)) for shape in runner.shapes if not job.ops or op_of(shape) in job.ops
+        ], []
     if not job.sources:
-        prefix = "cpu" if machine.device.kind == "cpu" else "gpu_mode"
-        reading = read_sources([f"{prefix}_gemm", f"{prefix}_moe"])
-    rows = reading.rows(machine.pad_tokens)
+        lists = (op.shipped_lists.get(machine.device.kind) for op in job.ops or operations())
+        if not (reading := read_sources(filter(None, lists))).requests:
+            raise InputError("no shapes are shipped for this operation; name a source")
+    rows = reading.rows(machine.aiter)
     if len(rows) > MAX_SHAPES:
         raise InputError(f"{len(rows):,} shapes are more than the limit of {MAX_SHAPES:,} for one run")
     if not isinstance(runner, ReplayRunner):

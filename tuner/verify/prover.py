@@ -6,17 +6,18 @@ from dataclasses import replace
 from functools import cache, partial
 
 from tuner.candidate import Candidate
-from tuner.families import available, chosen_by, default_for
-from tuner.families.base import Family, Launcher
 from tuner.measure.bench import Wrong
 from tuner.measure.device_worker import DeviceWorker
 from tuner.measure.interface import Description
 from tuner.measure.speedup import speedup
+from tuner.ops.family import Family, Launcher, available, chosen_by, default_for
+from tuner.ops.operation import Launched
+from tuner.ops.registry import op_of
 from tuner.outcomes import Failed, Measured
 from tuner.runtime.router import Router
 from tuner.runtime.served import Served
 from tuner.settings import Settings
-from tuner.shapes import GemmShape, MoeShape, Shape
+from tuner.shape import Shape
 from tuner.tables.table import Row
 from tuner.verify.proof import Claim, Place, Proof, ProverCalls
 
@@ -43,7 +44,7 @@ class Prover(ProverCalls):
 
 class _Deployed(DeviceWorker):
     def __init__(self, family_types: Sequence[type[Family]], settings: Settings, place: Place) -> None:
-        # Kept, since timing aiter's default MoE changes the variables.
+        # Kept, since timing one of aiter's defaults can change the variables.
         self._deployed = dict(place.environment)
         os.environ.update(self._deployed)
         super().__init__(family_types, settings, place.gpu)
@@ -53,35 +54,22 @@ class _Deployed(DeviceWorker):
         shape, choice = claim.key.shape, claim.choice
         expected = chosen_by(self._usable, choice) if isinstance(choice, Row) else choice
         if isinstance(choice, Row) and self.machine.device.gfx == "gfx950":
-            launcher, ran, obeyed = self._through_aiter(shape, choice, expected)
+            launched = op_of(shape).launched(choice, self.bench.case(shape), self._deployed, self._usable)
         else:
-            launcher, ran, obeyed = self._through_runtime(shape, expected, detours=not isinstance(choice, Row))
-        proof = Proof(claim.key, claim.source, ran)
-        if not obeyed:
-            return replace(proof, fault=f"ignored: {ran} ran instead")
+            launched = self._through_runtime(shape, expected, detours=not isinstance(choice, Row))
+        proof = Proof(claim.key, claim.source, launched.kernel)
+        if not launched.obeys_row:
+            return replace(proof, fault=f"ignored: {launched.kernel} ran instead")
         try:
-            return self._timed(proof, launcher, expected)
+            return self._timed(proof, launched.launcher, expected)
         except Wrong as error:
             return replace(proof, fault=f"wrong: {error}", rel_err=error.rel_err)
 
-    def _through_runtime(self, shape: Shape, expected: Candidate | None, detours: bool) -> tuple[Launcher, str, bool]:
+    def _through_runtime(self, shape: Shape, expected: Candidate | None, detours: bool) -> Launched:
         served = Served(Router(self.machine, self.families, self._deployed, detours), shape)
         served(*self.bench.case(shape).args)  # a kernel that raises gives way to the default here
         ran = str(served.candidate or "aiter's own choice")
-        return served.launcher, ran, served.is_tuned and served.candidate == expected
-
-    def _through_aiter(self, shape: Shape, row: Row, expected: Candidate | None) -> tuple[Launcher, str, bool]:
-        from tuner.aiter import gemm_ops
-        from tuner.aiter.moe_ops import PinnedMoe
-
-        if isinstance(shape, MoeShape):
-            pinned = PinnedMoe.as_deployed(shape, self._deployed)
-            return pinned.launcher, str(pinned.launched), pinned.launched.obeys(row.cells)
-        a, b, b_scale = self.bench.case(shape).args
-        cells = gemm_ops.launched(gemm_ops.quantise(a), b, b_scale)
-        ran = chosen_by(self._usable, replace(row, cells=cells))
-        name = f"{cells['kernelName']} with splitK={cells['splitK']}" if ran else "aiter's heuristic kernel"
-        return gemm_ops.PUBLIC, name, ran is not None and ran == expected
+        return Launched(served.launcher, ran, served.is_tuned and served.candidate == expected)
 
     def _timed(self, proof: Proof, launcher: Launcher, expected: Candidate | None) -> Proof:
         shape = proof.key.shape
@@ -93,19 +81,14 @@ class _Deployed(DeviceWorker):
             return replace(proof, fault="slower than the default")
         if (
             expected
-            and self._may_be_unbuilt(shape, expected)
+            and self.families[expected.family].may_be_unbuilt  # then only the time can tell
             and self._race(shape, launcher, self._sound(shape, expected))[2]
         ):
             return replace(proof, fault="ignored: aiter runs a slower kernel; verify again with AITER_REBUILD=1")
         return proof
 
-    def _may_be_unbuilt(self, shape: Shape, candidate: Candidate) -> bool:
-        """An older aiter does not say which CK kernel it runs, so only the time can tell."""
-        tree = self.machine.aiter
-        return isinstance(shape, GemmShape) and candidate.family == "aiter_ck" and not (tree and tree.ck_gemm_by_name)
-
     def _sound(self, shape: Shape, candidate: Candidate | None) -> Launcher | None:
-        """A rival that is wrong or raises has no time to compare with."""
+        """The candidate's launcher, unless it is wrong or raises, and so has no time to compare with."""
         if candidate is None:
             return None
         try:

@@ -12,12 +12,10 @@ from threading import Event
 from tuner.aiter.tree import AiterTree
 from tuner.deploy.files import ENV_FILE, write_deployment
 from tuner.errors import InputError, SetupError
-from tuner.families import FAMILIES
-from tuner.families.base import Family
+from tuner.ops.family import Family
 from tuner.outcomes import Failed
 from tuner.settings import Settings
-from tuner.shapes import MoeShape
-from tuner.tables.directory import Tuned
+from tuner.store.directory import Tuned
 from tuner.tables.table import Key
 from tuner.verify.proof import Claim, Place, Proof, ProverCalls
 from tuner.worker import LazyFactory, Worker
@@ -27,7 +25,7 @@ _TRIALS_WORTH = 5  # how much longer than a trial a proof may take
 
 
 class Verifier:
-    def __init__(self, settings: Settings, family_types: Sequence[type[Family]] = FAMILIES) -> None:
+    def __init__(self, settings: Settings, family_types: Sequence[type[Family]]) -> None:
         self._timeout = settings.timeout_s
         self._clean = {name: value for name, value in os.environ.items() if not name.startswith(_CHOOSING)}
         prover = partial(LazyFactory("tuner.verify.prover", "Prover"), family_types, settings)
@@ -55,7 +53,7 @@ class Verifier:
 
 
 def _claims(tuned: Tuned) -> list[Claim]:
-    """MoE rows of other types than ours are passed over: we have no reference for them."""
+    """What there is to prove. Rows of types that we do not tune are passed over, for want of a reference."""
     claims = [
         *(Claim(key, row) for table in tuned.tables.values() for key, row in table.by_key.items()),
         *(Claim(key, route.detour) for key, route in tuned.routes.items() if route.detour),
@@ -63,7 +61,7 @@ def _claims(tuned: Tuned) -> list[Claim]:
     return [
         claim
         for claim in sorted(claims, key=lambda claim: claim.key.order())
-        if not claim.key.fallback and not (isinstance(claim.key.shape, MoeShape) and claim.key.shape.foreign_types())
+        if not claim.key.fallback and not claim.key.shape.unsupported()
     ]
 
 

@@ -7,8 +7,8 @@ import torch
 from aiter.jit.core import AITER_CONFIGS
 
 from standins import natives
-from tuner.aiter.gemm_catalogue import ck_kernels
 from tuner.aiter.tree import AiterTree
+from tuner.ops.gemm.a4w4.catalogue import ck_kernels
 
 
 @cache

@@ -1,0 +1,16 @@
+"""The state of an aiter that this process has imported."""
+
+import sys
+from importlib import import_module
+
+
+def forget_table_paths() -> None:
+    """Makes aiter read its AITER_CONFIG_* variables again."""
+    if core := sys.modules.get("aiter.jit.core"):
+        type(core.AITER_CONFIGS).get_config_file.cache_clear()
+
+
+def has_flydsl() -> bool:
+    """Whether aiter can use the installed FlyDSL. This imports aiter."""
+    module = import_module("aiter.fused_moe")
+    return hasattr(module, "is_flydsl_available") and bool(module.is_flydsl_available())

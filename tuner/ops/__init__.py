@@ -1,0 +1,1 @@
+"""All that differs between operations. Code outside reaches them through `registry`."""

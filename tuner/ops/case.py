@@ -1,0 +1,65 @@
+"""A set of inputs, and the judgement of what a kernel made of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from tuner.ops.family import Arithmetic
+
+Reference = TypeVar("Reference")
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    rel_err: float | None
+    err_ratio: float = 0.0
+    fault: str = ""  # empty for a pass
+
+
+class Case(ABC, Generic[Reference]):
+    """The tensors that `Operation.operands` lists, by name and in that order, with their references."""
+
+    def __init__(self, operands: dict[str, Tensor], out_shape: tuple[int, int]) -> None:
+        self.operands = operands
+        self._out_shape = out_shape
+        self._references: dict[Arithmetic, Reference] = {}
+
+    @property
+    def args(self) -> tuple[Tensor, ...]:
+        """As a launcher takes them."""
+        return tuple(self.operands.values())
+
+    @abstractmethod
+    def reference(self, arithmetic: Arithmetic) -> Reference: ...
+
+    @abstractmethod
+    def compare(self, out: Tensor, reference: Reference) -> Accuracy: ...
+
+    def judge(self, out: object, arithmetics: Sequence[Arithmetic]) -> Accuracy:
+        """Passes an output that is right in any of the arithmetics."""
+        if not isinstance(out, Tensor) or out.shape != self._out_shape or out.dtype != torch.bfloat16:
+            return Accuracy(None, fault=f"the output is not bf16 {list(self._out_shape)}")
+        if bad := int((~out.isfinite()).sum()):
+            return Accuracy(None, fault=f"{bad} of {out.numel()} outputs are NaN, infinite or unwritten")
+        misses = []
+        for arithmetic in sorted(arithmetics, key=lambda arithmetic: arithmetic not in self._references):
+            if arithmetic not in self._references:
+                self._references[arithmetic] = self.reference(arithmetic)
+            accuracy = self.compare(out.float(), self._references[arithmetic])
+            if not accuracy.fault:
+                return accuracy
+            misses.append(accuracy)
+        return min(misses, key=lambda accuracy: accuracy.rel_err or 0)
+
+
+def relative_error(out: Tensor, expected: Tensor) -> float:
+    return float((out - expected).double().norm() / expected.double().norm().clamp(min=1e-300))
+
+
+def mismatch_ratio(out: Tensor, expected: Tensor) -> float:
+    """aiter's errRatio."""
+    return float((~torch.isclose(out, expected.bfloat16().float(), rtol=0.01, atol=0.01)).float().mean())

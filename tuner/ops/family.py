@@ -1,0 +1,129 @@
+"""What a family of kernels has to provide. Only `bind` may import torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, ClassVar, Generic
+
+from typing_extensions import TypeVar
+
+from tuner.aiter.tree import AiterTree
+from tuner.candidate import Candidate, Value
+from tuner.csv_files import Cells
+from tuner.machine import Machine
+from tuner.outcomes import Outcome
+from tuner.shape import Shape
+from tuner.tables.format import TableFormat
+from tuner.tables.table import Row
+
+ShapeType = TypeVar("ShapeType", bound=Shape, default=Any)
+Space = Mapping[str, Sequence[Value]]
+# The rounding rule before each matrix product of the op; None where activations are not quantised.
+Arithmetic = tuple[str | None, ...]
+
+
+class Unsupported(Exception):
+    """The candidate cannot run this shape here."""
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """A candidate, ready to call with the tensors that `Operation.operands` lists, in that order."""
+
+    run: Callable[..., Any]
+    arithmetics: tuple[Arithmetic, ...]
+    quantise: Callable[[Any], Any] | None = None  # a launch of its own, whose result `run` takes first
+
+    def __call__(self, x: Any, *rest: Any) -> Any:
+        return self.run(self.quantise(x) if self.quantise else x, *rest)
+
+
+class Family(ABC, Generic[ShapeType]):
+    """Kernels that do one operation, and differ in the values of the same parameters."""
+
+    name: ClassVar[str]
+    table: ClassVar[TableFormat]  # of its operation
+    parameters: ClassVar[tuple[str, ...]]  # what its search space lists
+    allowed: ClassVar[Space] = {}  # for each parameter that has limits, the values that can work
+    compiles: ClassVar[bool] = False  # whether launching in a process without a GPU fills Triton's cache
+    in_aiter: ClassVar[bool] = False  # whether a row in aiter's table makes aiter launch it
+    config_pattern: ClassVar[str] = ""  # matches the names of the files that `config_files` makes
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+
+    def does(self, shape: Shape) -> bool:
+        """Whether the shape is of its operation, and of types that it has kernels for."""
+        return self.table.op == shape.OP
+
+    def unavailable(self) -> str | None:
+        """Why the family cannot run on this machine."""
+        return None
+
+    @property
+    def is_opt_in(self) -> bool:
+        """Whether it runs here only when asked for."""
+        return False
+
+    def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
+        """Find the listed kernels that this build lacks, leave them out from now on, and name them."""
+        return []
+
+    @abstractmethod
+    def candidates(self, shape: ShapeType, space: Space) -> Sequence[Candidate]:
+        """The legal ones, with no two that launch the same thing."""
+
+    @abstractmethod
+    def bind(self, shape: ShapeType, candidate: Candidate) -> Launcher:
+        """The candidate, ready to call. It also serves the other batch sizes that aiter pads to `shape`."""
+
+    def default(self, shape: ShapeType) -> Candidate | None:
+        """What runs when no table has a row. Without parameters, it is a heuristic that no row can name."""
+        return None
+
+    def configured(self, shape: ShapeType) -> Candidate | None:
+        """What the family's own configuration files choose, if it has any."""
+        return None
+
+    @classmethod
+    def config_files(cls, tuned: Mapping[ShapeType, Candidate], tree: AiterTree) -> dict[str, str]:
+        """The configuration files that choose these candidates: text by name, in this aiter's layout."""
+        return {}
+
+    def to_cells(self, candidate: Candidate) -> dict[str, str]:
+        """The cells of a table row that choose this candidate."""
+        return self.table.named_cells(candidate)
+
+    def from_cells(self, cells: Cells) -> Candidate | None:
+        """The candidate that a row chooses, if it is of this family."""
+        candidate = Candidate.parse(self.table.kernel_name(cells))
+        return candidate if candidate.family == self.name else None
+
+    def deployment_note(self, row: Row) -> str | None:
+        """What the user has to do before aiter launches this row."""
+        return None
+
+    @property
+    def may_be_unbuilt(self) -> bool:
+        """Whether aiter can report a row of this family and silently run another kernel, until it is rebuilt."""
+        return False
+
+
+def available(families: Iterable[Family]) -> list[Family]:
+    return [family for family in families if not family.unavailable()]
+
+
+def default_for(families: Iterable[Family], shape: Shape) -> Candidate | None:
+    """The default of the first family that has one."""
+    return next(filter(None, (family.default(shape) for family in families if family.does(shape))), None)
+
+
+def chosen_by(families: Iterable[Family], row: Row) -> Candidate | None:
+    """The candidate that a row chooses, if it is of one of these families."""
+    return next(filter(None, (family.from_cells(row.cells) for family in families if family.does(row.key.shape))), None)
+
+
+def grid(space: Space) -> Iterator[dict[str, int]]:
+    """Every combination of a space of integers."""
+    return (dict(zip(space, map(int, values), strict=True)) for values in product(*space.values()))

@@ -1,0 +1,28 @@
+from dataclasses import dataclass
+
+RETUNE = "tune the shape again, or delete the row"
+MERGE = "deploy one file, made by aiter-tuner merge"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """A reason why aiter would crash on, ignore or misuse a row."""
+
+    origin: str  # file:line, or a variable's name
+    cause: str
+    remedy: str
+    is_error: bool = True  # False where aiter still does what the row says, or only some releases do not
+    is_fixable: bool = False
+
+    @property
+    def level(self) -> str:
+        return "error" if self.is_error else "warning"
+
+    def described(self) -> dict[str, object]:
+        file, _, line = self.origin.rpartition(":")
+        place = {"file": file, "line": int(line)} if file else {"variable": self.origin}
+        return {**place, "level": self.level, "cause": self.cause, "remedy": self.remedy, "fixable": self.is_fixable}
+
+    def __str__(self) -> str:
+        remedy = f"{self.remedy} (--fix does)" if self.is_fixable else self.remedy
+        return f"{self.origin}: {self.level}: {self.cause}; {remedy}"

@@ -1,0 +1,1 @@
+"""The GEMM on MXFP4 activations and weights."""

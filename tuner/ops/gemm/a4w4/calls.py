@@ -1,0 +1,63 @@
+"""Calls into aiter's a4w4 GEMM kernels, made as its public `gemm_a4w4` makes them."""
+
+from importlib import import_module
+from typing import Any
+
+import aiter
+import torch
+from torch import Tensor
+
+from tuner.kernels.quantise import quantise_activations
+from tuner.ops.aiter_tensors import as_scales, as_weights
+from tuner.ops.family import Launcher
+from tuner.patching import watched
+
+Quantised = tuple[Tensor, Tensor]
+
+
+def quantise(a: Tensor) -> Quantised:
+    values, scales = quantise_activations(a)
+    return values.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
+
+
+def _operands(a: Quantised, b: Tensor, b_scale: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return a[0], as_weights(b), a[1], as_scales(b_scale)
+
+
+def _output(a: Quantised, b: Tensor) -> Tensor:
+    return torch.empty((-(-len(a[0]) // 32) * 32, len(b)), dtype=torch.bfloat16, device=b.device)
+
+
+def asm_gemm(a: Quantised, b: Tensor, b_scale: Tensor, name: str, log2_splits: int) -> Tensor:
+    """An empty name leaves the choice to aiter's heuristic."""
+    out = _output(a, b)
+    aiter.gemm_a4w4_asm(*_operands(a, b, b_scale), out, name, bpreshuffle=True, log2_k_split=log2_splits)
+    return out[: len(a[0])]
+
+
+def ck_gemm(a: Quantised, b: Tensor, b_scale: Tensor, kernel_id: int, log2_splits: int) -> Tensor:
+    """Goes through aiter's tuning module, the only one that is built with every CK kernel."""
+    out = _output(a, b)
+    aiter.gemm_a4w4_blockscale_tune(*_operands(a, b, b_scale), out, kernel_id, log2_splits)
+    return out[: len(a[0])]
+
+
+def public_gemm(a: Quantised, b: Tensor, b_scale: Tensor) -> Tensor:
+    """Whatever aiter's active table chooses."""
+    out: Tensor = aiter.gemm_a4w4(*_operands(a, b, b_scale), dtype=torch.bfloat16, bpreshuffle=True)
+    return out
+
+
+PUBLIC = Launcher(public_gemm, (("triton",),), quantise)
+
+
+def launched(a: Quantised, b: Tensor, b_scale: Tensor) -> dict[str, str]:
+    """The table cells of the kernel that the public op starts, seen from its call into native code."""
+    module = import_module("aiter.ops.gemm_op_a4w4")
+    with watched(module, "gemm_a4w4_asm") as asm, watched(module, "gemm_a4w4_blockscale") as ck:
+        public_gemm(a, b, b_scale)
+    if asm:
+        return {"kernelName": asm[-1].args[5], "splitK": str(asm[-1].options["log2_k_split"])}
+    # Older releases pass no name: their CK module has the row's kernel compiled in, or runs another.
+    row: dict[str, Any] = module.get_GEMM_config(len(a[0]), len(b), 2 * b.shape[1])
+    return {"kernelName": ck[-1].options.get("kernelName", row["kernelName"]), "splitK": str(ck[-1].options["splitK"])}

@@ -1,0 +1,58 @@
+"""What can be wrong with one row."""
+
+from collections.abc import Iterator
+
+from tuner.aiter.tree import AiterTree
+from tuner.ops.finding import RETUNE, Finding
+from tuner.ops.gemm.a4w4.catalogue import GemmKernel, asm_kernels, ck_goes_by_name, ck_kernels, is_asm, unbuilt_effect
+from tuner.ops.gemm.a4w4.table import A4w4Shape
+from tuner.tables.table import Row
+
+_SPLITTING_TILES = ("_256x256", "_128x512")  # for where no aiter is at hand to say
+
+
+def ignores_split(row: Row, tree: AiterTree | None) -> bool:
+    name = row.cells.get("kernelName", "")
+    if not is_asm(name) or row.cells.get("splitK", "0") == "0":
+        return False
+    kernel = _kernel(name, tree)
+    return not (kernel.splits if kernel else any(tile in name for tile in _SPLITTING_TILES))
+
+
+def row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
+    shape, name, split = row.key.shape, row.cells["kernelName"], int(row.cells.get("splitK", 0))
+    assert isinstance(shape, A4w4Shape)
+    if not name:
+        yield Finding(row.origin, "kernelName is blank, on which aiter raises AttributeError", RETUNE)
+    if not name or row.key.gfx != "gfx950":
+        return
+    kernel = _kernel(name, tree)
+    split_step = kernel.tile_k if kernel and split and not is_asm(name) else 1
+    has_catalogue = tree and (asm_kernels if is_asm(name) else ck_kernels)(tree)
+    if (has_catalogue and not kernel) or not (is_asm(name) or name.startswith("a4w4_")):
+        yield Finding(row.origin, f"aiter has no kernel {name} for shuffled weights", RETUNE)
+    elif ignores_split(row, tree):
+        yield Finding(row.origin, f"{name} ignores splitK = {split}", "write 0", is_error=False, is_fixable=True)
+    elif not 0 <= split <= 16 or shape.k % (2**split * split_step):
+        yield Finding(row.origin, f"K = {shape.k} does not divide into 2^{split} splits, so aiter raises", RETUNE)
+    if fault := shape.fault():
+        yield Finding(row.origin, fault, "delete the row", is_error=False)
+    elif is_asm(name) and shape.k % 256:
+        cause = f"K = {shape.k} is not a multiple of 256, where ASM kernels are known to be wrong"
+        yield Finding(row.origin, cause, RETUNE, is_error=False)
+    if is_asm(name) and "_128x512" in name and shape.n % 512:
+        cause = f"aiter's own heuristic avoids the 128x512 kernel at N = {shape.n}"
+        yield Finding(row.origin, cause, "run verify", is_error=False)
+    if tree and kernel and not is_asm(name):
+        if not ck_goes_by_name(tree) and row.cells.get("kernelId") != str(kernel.id):
+            yield Finding(
+                row.origin, "this aiter builds CK rows from kernelId, which names another kernel", f"write {kernel.id}"
+            )
+        if otherwise := unbuilt_effect(row, tree):
+            yield Finding(
+                row.origin, f"until it is rebuilt, aiter {otherwise}", "start once with AITER_REBUILD=1", False
+            )
+
+
+def _kernel(name: str, tree: AiterTree | None) -> GemmKernel | None:
+    return (asm_kernels if is_asm(name) else ck_kernels)(tree).get(name) if tree else None

@@ -1,0 +1,69 @@
+from functools import partial
+
+from tuner.candidate import Candidate
+from tuner.ops import triton_limits as limits
+from tuner.ops.family import Family, Launcher, Space, grid
+from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
+from tuner.padding import next_power_of_two
+
+_ALLOWED: Space = {
+    "BLOCK_M": limits.TILES_M,
+    "BLOCK_N": limits.TILES_N,
+    "BLOCK_K": limits.TILES_K,
+    "SPLIT_K": limits.SPLITS,
+    "FUSE_QUANT": (0, 1),
+    "DOT_SCALED": (0, 1),
+    "num_warps": limits.WARPS,
+    "num_stages": limits.STAGES,
+}
+
+
+class TritonGemm(Family[A4w4Shape]):
+    """Our own GEMM."""
+
+    name = "triton_gemm"
+    table = A4W4_TABLE
+    parameters = tuple(_ALLOWED)
+    allowed = _ALLOWED
+    compiles = True
+
+    def candidates(self, shape: A4w4Shape, space: Space) -> list[Candidate]:
+        sizes = {"BLOCK_M": shape.m, "BLOCK_N": shape.n, "BLOCK_K": shape.k}
+        space = {**space, **{key: limits.useful_tiles(space[key], size) for key, size in sizes.items()}}
+        return [
+            Candidate.of(self.name, p)
+            for p in grid(space)
+            if limits.splits_exactly(shape.k, p["BLOCK_K"], p["SPLIT_K"])
+            and limits.partials_are_affordable(shape.m * shape.n, p["SPLIT_K"])
+            and limits.fits_registers(
+                self.machine.device, p["BLOCK_M"], p["BLOCK_N"], p["BLOCK_K"], p["num_warps"], p["DOT_SCALED"]
+            )
+        ]
+
+    def default(self, shape: A4w4Shape) -> Candidate:
+        device = self.machine.device
+        block_m = min(max(next_power_of_two(shape.m), 16), 64)
+        block_n = 64 if shape.m <= 64 else 128
+        tiles = -(-shape.m // block_m) * -(-shape.n // block_n)
+        wanted = max(min(2 * device.cu_num // tiles, shape.k // 1024, 16) * (2 * tiles <= device.cu_num), 1)
+        return Candidate.of(
+            self.name,
+            {
+                "BLOCK_M": block_m,
+                "BLOCK_N": block_n,
+                "BLOCK_K": 256,
+                "SPLIT_K": max(s for s in range(1, wanted + 1) if limits.splits_exactly(shape.k, 256, s)),
+                "FUSE_QUANT": int(shape.m <= 16),
+                "DOT_SCALED": int(limits.has_fp4_units(device)),
+                "num_warps": block_n // 16,
+                "num_stages": limits.default_stages(device),
+            },
+        )
+
+    def bind(self, shape: A4w4Shape, candidate: Candidate) -> Launcher:
+        from tuner.kernels.gemm import GemmConfig, gemm
+        from tuner.kernels.quantise import quantise_activations
+
+        config = GemmConfig(**candidate.integers())
+        quantise = None if config.FUSE_QUANT else partial(quantise_activations, scaled=bool(config.DOT_SCALED))
+        return Launcher(partial(gemm, config=config), (("triton",),), quantise)

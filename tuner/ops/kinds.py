@@ -1,0 +1,88 @@
+"""The marks by which aiter's tables are told apart, and those of the tables that we do not handle."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TableKind:
+    name: str
+    variable: str
+    stem: str
+    sizes: tuple[str, ...]
+    columns: tuple[str, ...] = ()  # the others that it can have and a table with the same sizes may not
+    kernel_pattern: str = ""
+    kernel_columns: tuple[str, ...] = ("kernelName",)
+
+
+_GEMM = ("M", "N", "K")
+_BATCHED = ("B", *_GEMM)
+_MOE = ("token", "model_dim", "inter_dim", "expert", "topk")
+_MOE_TYPES = ("act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type", "use_g1u1", "doweight_stage1")
+
+UNHANDLED = (
+    TableKind(
+        "bf16",
+        "AITER_CONFIG_GEMM_BF16",
+        "bf16_tuned_gemm",
+        _GEMM,
+        ("bias", "dtype", "outdtype", "scaleAB", "bpreshuffle"),
+        r"bf16gemm|^flydsl_gemm\d*_abf16|^opus_gemm_(?!.*a\dw\d)",
+    ),
+    TableKind("a8w8", "AITER_CONFIG_GEMM_A8W8", "a8w8_tuned_gemm", _GEMM, ("q_dtype_w",), "^a8w8_rowwise"),
+    TableKind(
+        "a8w8_bpreshuffle",
+        "AITER_CONFIG_GEMM_A8W8_BPRESHUFFLE",
+        "a8w8_bpreshuffle_tuned_gemm",
+        _GEMM,
+        ("q_dtype_w",),
+        "^a8w8_bpreshuffle|I8gemm|^flydsl_bpreshuf",
+    ),
+    TableKind(
+        "a8w8_blockscale",
+        "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE",
+        "a8w8_blockscale_tuned_gemm",
+        _GEMM,
+        (),
+        "^a8w8_blockscale_(?!bpreshuffle)",
+    ),
+    TableKind(
+        "a8w8_blockscale_bpreshuffle",
+        "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE_BPRESHUFFLE",
+        "a8w8_blockscale_bpreshuffle_tuned_gemm",
+        _GEMM,
+        ("q_dtype_w",),
+        "^a8w8_blockscale_(bpreshuffle|cktile)|fp8gemm|^opus_gemm_.*a8w8|^flydsl_mxfp8",
+    ),
+    TableKind(
+        "batched a8w8", "AITER_CONFIG_A8W8_BATCHED_GEMM", "a8w8_tuned_batched_gemm", _BATCHED, (), "^a8w8_batched"
+    ),
+    TableKind(
+        "batched bf16", "AITER_CONFIG_BF16_BATCHED_GEMM", "bf16_tuned_batched_gemm", _BATCHED, (), "^bf16_batched"
+    ),
+    TableKind(
+        "batched mxscale",
+        "AITER_CONFIG_BATCHED_GEMM_A8W8_BLOCKSCALE_MXSCALE",
+        "batched_gemm_a8w8_blockscale_mxscale",
+        _BATCHED,
+        (),
+        "^opus_bmm",
+    ),
+    TableKind("grouped MoE", "AITER_CONFIG_GROUPED_FMOE", "tuned_grouped_fmoe", _MOE, (*_MOE_TYPES, "max_m")),
+    TableKind("fhmoe", "AITER_CONFIG_FHMOE", "tuned_fhmoe", _MOE, (*_MOE_TYPES, "shared_expert_id")),
+)
+# Stands for every table that aiter has gained since this release.
+NEWER = TableKind(
+    "a kind newer than this aiter-tuner",
+    "",
+    "",
+    (),
+    (),
+    r"^(opus_|flydsl_)?a(?!4w4|8w8)\d+w\d+_|mxscale_bpreshuffle|f6gemm",
+)
+_NEWER_NAME = re.compile(r"(?=.*gemm).*(a(?!4w4)\d+w\d+|mxscale|mxfp8|batched|grouped)")
+
+
+def is_newer_name(file_name: str) -> bool:
+    """Whether a name without a known stem is made as aiter makes those of its other GEMM tables."""
+    return "tuned" in file_name and _NEWER_NAME.match(file_name) is not None

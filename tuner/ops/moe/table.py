@@ -1,0 +1,46 @@
+"""The columns of tuned_fmoe.csv."""
+
+import sys
+
+from tuner.candidate import Candidate
+from tuner.csv_files import Cells
+from tuner.ops.moe.shape import MOE_OP, TYPES, MoeShape
+from tuner.tables.format import TableFormat
+
+
+class _MoeTable(TableFormat):
+    def is_fallback(self, cells: Cells) -> bool:
+        return cells.get("_tag") == "flydsl_fallback"  # for machines without FlyDSL
+
+    def is_read(self, cells: Cells, column: str) -> bool:
+        return column != "flat" or cells.get("run_1stage") != "0"  # aiter ships two-stage rows with fractions there
+
+    def named_cells(self, candidate: Candidate) -> dict[str, str]:
+        values = candidate.values()
+        cells = {column: str(values.get(column, 0)) for column in self.launch_columns}
+        return {**cells, "kernelName1": str(candidate), "kernelName2": candidate.family}
+
+
+MOE_TABLE = _MoeTable(
+    MoeShape,
+    stem="tuned_fmoe",
+    variable="AITER_CONFIG_FMOE",
+    loader=MOE_OP,
+    columns=(
+        *("gfx", "cu_num", *MoeShape.COLUMNS),
+        *("block_m", "ksplit", "us1", "kernelName1", "err1", "us2", "kernelName2", "err2"),
+        *("us", "run_1stage", "tflops", "bw", "_tag"),
+    ),
+    kernel_columns=("kernelName1", "kernelName2"),
+    choice_columns=("block_m", "kernelName1", "kernelName2"),
+    integer_columns=("block_m", "ksplit", "run_1stage", "xbf16", "flat"),
+    launch_columns=("block_m", "ksplit"),
+    text_columns=TYPES,
+)
+
+
+def forget_rows() -> None:
+    """Makes an aiter that is already imported read this table again."""
+    if module := sys.modules.get("aiter.fused_moe"):
+        vars(module)["cfg_2stages"] = None
+        module.get_2stage_cfgs.cache_clear()

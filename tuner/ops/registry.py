@@ -1,0 +1,94 @@
+"""The operations that we handle, and what has to ask all of them."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from tuner.aiter.imported import forget_table_paths
+from tuner.csv_files import Cells
+from tuner.errors import InputError
+from tuner.machine import Machine
+from tuner.ops.family import Family
+from tuner.ops.gemm.a4w4.operation import A4w4
+from tuner.ops.moe.operation import FusedMoe
+from tuner.ops.operation import Operation
+from tuner.shape import OP_COLUMN, Shape
+from tuner.tables.shipped import CONFIGS
+from tuner.tables.table import Key, parse_key
+
+OPERATIONS: dict[str, Operation] = {op.name: op for op in (A4w4(), FusedMoe())}
+
+
+def operations() -> list[Operation]:
+    return list(OPERATIONS.values())
+
+
+def op_of(shape: Shape) -> Operation:
+    return OPERATIONS[shape.OP]
+
+
+def op_named(name: str) -> Operation:
+    """The operation that a user names, or InputError."""
+    if name.lower() not in OPERATIONS:
+        raise InputError(f"no operation is called {name[:40]}; there are {', '.join(OPERATIONS)}")
+    return OPERATIONS[name.lower()]
+
+
+def sole(ops: Collection[Operation]) -> Operation | None:
+    """The operation, where the user has named just one."""
+    return next(iter(ops)) if len(set(ops)) == 1 else None
+
+
+def bare_operations() -> list[Operation]:
+    """Those that sizes alone stand for."""
+    return [op for op in operations() if op.table.shape_type.IS_BARE]
+
+
+def family_types() -> tuple[type[Family], ...]:
+    return tuple(family for op in operations() for family in op.families)
+
+
+def families_on(machine: Machine, types: Sequence[type[Family]] | None = None) -> dict[str, Family]:
+    return {family.name: family(machine) for family in types or family_types()}
+
+
+def shape_columns(shapes: Iterable[Shape] | None = None) -> list[str]:
+    """The columns that our own files need for these shapes, or for any."""
+    known = dict.fromkeys([OP_COLUMN, *(column for op in operations() for column in op.table.shape_type.COLUMNS)])
+    if shapes is None:
+        return list(known)
+    used = {column for shape in shapes for column in shape.stored_cells()}
+    return [column for column in known if column in used]
+
+
+def stored_shape(cells: Cells) -> Shape:
+    """The shape of a row in a file that holds several operations side by side. Raises ValueError."""
+    if cells.get(OP_COLUMN):
+        shape_type = op_named(cells[OP_COLUMN]).table.shape_type
+    else:
+        bare = [op.table.shape_type for op in bare_operations()]
+        shape_type = max(
+            bare, key=lambda kind: (sum(bool(cells.get(size)) for size in kind.SIZES), kind.SIZES[0] in cells)
+        )
+    if missing := [column for column in shape_type.SIZES if column not in cells]:
+        raise ValueError(f"missing column {', '.join(missing)}")
+    return shape_type.from_cells(cells)
+
+
+def stored_key(cells: Cells) -> Key:
+    """The inverse of `Key.stored_cells`. Raises ValueError."""
+    return parse_key(cells, stored_shape(cells))
+
+
+def aiter_files() -> list[str]:
+    """Patterns of all that the operations read in aiter's tree."""
+    return [
+        pattern
+        for op in operations()
+        for pattern in (op.table.loader, f"{CONFIGS}/**/*{op.table.stem}*.csv", *op.aiter_files)
+    ]
+
+
+def forget_tables() -> None:
+    """Makes an aiter that is already imported read its variables and tables again."""
+    forget_table_paths()
+    for op in operations():
+        op.forget_table()

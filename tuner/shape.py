@@ -1,0 +1,119 @@
+"""What every operation's shapes have in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from typing import ClassVar, NamedTuple
+
+from typing_extensions import Self
+
+from tuner.aiter.tree import AiterTree
+from tuner.csv_files import Cells, whole_number
+
+# Names the operation in our own files, where the other cells alone would stand for another.
+OP_COLUMN = "tuner_op"
+
+
+class Product(NamedTuple):
+    """`groups` matrix products of [m, k] by [k, n]."""
+
+    m: float
+    n: int
+    k: int
+    groups: float = 1
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one call does, for the search's features, the costs and the roofline."""
+
+    products: tuple[Product, ...]  # one for each stage
+    flops: int
+    weights: int  # elements, whether this call reads them or not
+    activations: int  # elements, those between the stages too
+    weight_bytes: float  # that this call reads
+    activation_bytes: int  # of the input and the output
+    launches: int = 1
+
+
+@dataclass(frozen=True)
+class Shape(ABC):
+    """The key of a row in an operation's table, without the device.
+
+    A subclass is a frozen, ordered dataclass with a field for each of COLUMNS, in that order. The sizes come first,
+    and the first of them is the batch. Every other field has its commonest value as the default.
+    """
+
+    OP: ClassVar[str]
+    SIZES: ClassVar[tuple[str, ...]]
+    COLUMNS: ClassVar[tuple[str, ...]]
+    IS_BARE: ClassVar[bool] = False  # whether these sizes mean this operation where nothing names one
+
+    @classmethod
+    def from_cells(cls, cells: Cells) -> Self:
+        """The shape of a row that has all of SIZES. Raises ValueError."""
+        return cls(*(whole_number(cells, column) for column in cls.SIZES))
+
+    @abstractmethod
+    def work(self) -> Work: ...
+
+    def lookup_order(self, tree: AiterTree | None = None) -> list[Self]:
+        """The keys that this aiter, or else a current one, tries for a call, first to last."""
+        return [self]
+
+    def row_batches(self, tree: AiterTree | None = None) -> tuple[int, int]:
+        """The batch of the closest row worth tuning for this call, and of the one that serves most other calls."""
+        return self.batch, self.batch
+
+    def buckets(self, tree: AiterTree | None = None) -> list[int]:
+        """All the batch sizes that aiter pads to, where they are few enough to list."""
+        return []
+
+    def unsupported(self) -> str | None:
+        """Why we do not tune shapes of this one's types. aiter still runs them."""
+        return None
+
+    def fault(self) -> str | None:
+        """Why we cannot tune this shape: its types, or its sizes."""
+        return self.unsupported()
+
+    def values(self) -> tuple[int | str, ...]:
+        """A value for each of COLUMNS."""
+        return tuple(vars(self).values())[: len(self.COLUMNS)]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(vars(self).values())[: len(self.SIZES)]
+
+    @property
+    def batch(self) -> int:
+        return self.sizes[0]
+
+    def with_batch(self, batch: int) -> Self:
+        _, *rest = vars(self).values()
+        return type(self)(*(batch, *rest))
+
+    def cells(self) -> dict[str, str]:
+        """As aiter's table holds them."""
+        return dict(zip(self.COLUMNS, map(str, self.values()), strict=True))
+
+    def stored_cells(self) -> dict[str, str]:
+        """As our own files hold them, beside the shapes of other operations."""
+        return self.cells() if self.IS_BARE else {OP_COLUMN: self.OP, **self.cells()}
+
+    def unusual_cells(self) -> dict[str, str]:
+        """The cells beyond the sizes that differ from their defaults."""
+        described = list(zip(self.COLUMNS, self.values(), fields(self), strict=False))[len(self.SIZES) :]
+        return {column: str(value) for column, value, field in described if value != field.default}
+
+    def __str__(self) -> str:
+        """As a user types it: 16x64x256, bf16:16x64x256, or bf16:16x64x256:bias=True."""
+        return self._text(self.sizes)
+
+    @property
+    def layer(self) -> str:
+        """The printed form without the batch."""
+        return self._text(self.sizes[1:])
+
+    def _text(self, sizes: tuple[int, ...]) -> str:
+        parts = ["x".join(map(str, sizes)), *(f"{column}={cell}" for column, cell in self.unusual_cells().items())]
+        return ":".join(parts if self.IS_BARE else [self.OP, *parts])

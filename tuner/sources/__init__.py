@@ -1,0 +1,1 @@
+"""Where shapes come from: the command line, tables, logs, models and tasks."""

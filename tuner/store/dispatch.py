@@ -1,0 +1,50 @@
+"""dispatch.csv: each tuned shape's overall winner, beside what aiter's table gives it.
+
+Every shape has a row, so that one whose table row won is not served by a neighbour's Triton kernel.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.candidate import Candidate
+from tuner.csv_files import read_csv, render_csv
+from tuner.errors import InputError
+from tuner.ops.registry import shape_columns, stored_key
+from tuner.tables.table import Key
+
+FILE_NAME = "dispatch.csv"
+VARIABLE = "AITER_TUNER_DISPATCH"
+_CHOICES = ("kernel", "us", "table_kernel", "table_us")
+
+
+@dataclass(frozen=True)
+class Route:
+    kernel: str
+    us: str
+    table_kernel: str
+    table_us: str
+
+    @property
+    def detour(self) -> Candidate | None:
+        """The kernel to run instead of the table's."""
+        return Candidate.parse(self.kernel) if self.kernel != self.table_kernel else None
+
+
+def read_dispatch(path: Path) -> dict[Key, Route]:
+    file = read_csv(path, ("gfx", "cu_num", *shape_columns(), *_CHOICES))
+    file.require(("cu_num", "kernel"))
+    routes: dict[Key, Route] = {}
+    for record in file.records:
+        try:
+            if record.fault or not record.cells["kernel"]:
+                raise ValueError(record.fault or "kernel is blank")
+            routes.setdefault(stored_key(record.cells), Route(*(record.cells.get(column, "") for column in _CHOICES)))
+        except ValueError as error:
+            raise InputError(f"{path}:{record.line}: {error}") from None
+    return routes
+
+
+def render_dispatch(routes: Mapping[Key, Route]) -> str:
+    columns = ["gfx", "cu_num", *shape_columns(key.shape for key in routes), *_CHOICES]
+    return render_csv(columns, ({**key.stored_cells(), **vars(routes[key])} for key in sorted(routes, key=Key.order)))

@@ -1,0 +1,50 @@
+"""status.json: what a service is doing, and what it needs in order to go on after a restart."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, NonNegativeInt
+
+from tuner.files import write_text
+from tuner.ops.registry import stored_shape
+from tuner.schema import read_json
+
+FILE_NAME = "status.json"
+FORMAT_VERSION = 1
+
+
+def _of_a_shape(cells: dict[str, str]) -> dict[str, str]:
+    stored_shape(cells)
+    return cells
+
+
+_ShapeCells = Annotated[dict[str, str], AfterValidator(_of_a_shape)]
+
+
+@dataclass(frozen=True)
+class Failure:
+    shape: _ShapeCells
+    cause: str
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str
+    pid: int
+    updated: str
+    device: str
+    release: str | None
+    pending: list[_ShapeCells]
+    failed: list[Failure]
+    positions: dict[str, tuple[NonNegativeInt, str]]
+
+
+def read_status(directory: Path) -> Status | None:
+    path = directory / FILE_NAME
+    return read_json(path, Status, FORMAT_VERSION, "move it away to read the logs again") if path.exists() else None
+
+
+def write_status(directory: Path, status: Status) -> None:
+    write_text(directory / FILE_NAME, json.dumps({"format": FORMAT_VERSION, **asdict(status)}, indent=1) + "\n")
