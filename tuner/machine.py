@@ -17,6 +17,10 @@ class Device:
     cache: int = 0  # bytes in the last-level cache
     warp_size: int = 32
 
+    @property
+    def is_amd(self) -> bool:
+        return self.gfx.startswith("gfx")
+
     def __str__(self) -> str:
         return f"{self.name} ({self.gfx}, {self.cu_num} CU)".strip()
 

@@ -28,6 +28,13 @@ class Fault(str, Enum):
     OUT_OF_RESOURCES = "out_of_resources"
     CRASHED = "crashed"
     TIMED_OUT = "timed_out"
+    BUILD_FAILED = "build_failed"
+    INTERNAL_ERROR = "internal_error"  # an exception in our own code
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the machine or the tuner can be the cause, so that another run may fare better."""
+        return self not in (Fault.WRONG, Fault.UNSUPPORTED, Fault.CRASHED)
 
 
 @dataclass(frozen=True)

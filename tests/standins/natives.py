@@ -7,7 +7,6 @@ import zlib
 import torch
 
 from standins import clock
-from tuner.ops.moe.reference import moe_reference
 from tuner.quant import mxfp4
 
 CALLS = []
@@ -52,13 +51,3 @@ def triton_gemm(name, a, w, config):
     CALLS.append((name, config))
     clock.spend(2 * len(a) + config["BLOCK_SIZE_N"] / 8 + 5 * config["num_stages"] + len(name))
     return (a @ w.T).bfloat16()
-
-
-def moe(chosen, hidden, w1, w2, weights, ids, w1_scale, w2_scale, pads=(0, 0)):
-    """A pair takes a time of its own, not the sum of its stages' times."""
-    names = [stage.keywords.get("kernelName", "") for stage in (chosen.stage1, chosen.stage2)]
-    CALLS.append((*names, chosen.block_m, chosen.ksplit))
-    spend(f"cktile{chosen.ksplit}" if chosen.ksplit > 1 else " ".join(names).strip())
-    raw = [tensor.view(torch.uint8) for tensor in (w1, w2, w1_scale, w2_scale)]
-    arithmetic = (None, None) if chosen.ksplit > 1 else ("hip", "hip")
-    return moe_reference(hidden, *raw, weights, ids, arithmetic, *pads).value.bfloat16()

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -34,7 +35,7 @@ def install():
     after_import("triton.runtime.interpreter", _complete_the_interpreter)
     after_import("torch", _accept_old_schemas)
     after_import("aiter.jit.core", _replace_natives)
-    after_import("aiter.fused_moe", _compute_moe)
+    after_import("aiter.fused_moe", lambda module: import_module("standins.native_moe").install(module))
 
 
 def _give_triton_a_target(triton):
@@ -152,27 +153,3 @@ def _padded_m(m, n, k, level):
         return 8192 if m > 8192 and n > 4096 else 2 ** (m - 1).bit_length()
     step = next(step for limit, step in ((256, 16), (1024, 32), (4096, 64), (m, 128)) if m <= limit)
     return m + -m % step
-
-
-def _compute_moe(module):
-    """The public op runs as far as its two stages, which between them are all native code."""
-    from standins import natives
-
-    signature, choose, chosen = inspect.signature(module.fused_moe_2stages), module.get_2stage_cfgs, []
-
-    def remember(*args, **options):
-        chosen[:] = [choose(*args, **options)]
-        return chosen[0]
-
-    def stages(*args, **options):
-        given = signature.bind(*args, **options).arguments
-        tensors = (given[name] for name in ("hidden_states", "w1", "w2"))
-        return natives.moe(chosen[0], *tensors, *routing, given["w1_scale"], given["w2_scale"])
-
-    def sort(topk_ids, topk_weights, *args, **options):
-        routing[:] = [topk_weights, topk_ids]
-        return real_sort(topk_ids, topk_weights, *args, **options)
-
-    routing, real_sort = [], module.moe_sorting
-    remember.cache_clear, remember.__wrapped__ = choose.cache_clear, choose.__wrapped__
-    module.get_2stage_cfgs, module.moe_sorting, module.fused_moe_2stages = remember, sort, stages

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tuner import __version__
-from tuner.cli import deploy, jobs, sources, tables, tune
+from tuner.cli import deploy, doctor, jobs, sources, tables, tune
 from tuner.errors import InputError, SetupError
 
 app = typer.Typer(
@@ -67,7 +67,7 @@ def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
 
 
 for _command in (
-    *(tune.tune, deploy.verify, tune.doctor, sources.shapes, sources.coverage),
+    *(tune.tune, deploy.verify, doctor.doctor, sources.shapes, sources.coverage),
     *(tables.check, tables.diff, tables.merge, tables.export),
     *(deploy.deploy, deploy.install_triton, deploy.report),
     *(jobs.regen, jobs.serve, jobs.rollback),

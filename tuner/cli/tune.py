@@ -1,4 +1,4 @@
-"""`tune` and `doctor`."""
+"""`tune`."""
 
 import time
 from collections.abc import Sequence
@@ -144,7 +144,7 @@ def _import_ahead() -> None:
 
 
 def _seconds(plan: "Plan", runner: "Runner") -> float:
-    compiles = any(runner.families[candidate.family].compiles for candidate in plan.candidates)
+    compiles = any(runner.families[candidate.family].needs_compiling(candidate) for candidate in plan.candidates)
     compilers = runner.slots - runner.devices if compiles else 0
     return costs.tuning_seconds(plan.shape, runner.machine.device, plan.trials, runner.devices, compilers)
 
@@ -165,24 +165,3 @@ def _show_plans(plans: Sequence["Plan"], job: Job, runner: "Runner", as_json: bo
     closing = f"{len(plans)} shapes and at most {trials:,} trials on {runner.machine.device}: roughly {duration(total)}"
     text = f"{columns(('shape', 'candidates', 'trials', 'time'), rows)}\n{closing}"
     common.show(as_json, {"shapes": listed, "trials": trials, "seconds": round(total)}, text)
-
-
-def doctor(aiter: common.Aiter = None, as_json: common.Json = False) -> None:
-    """Show the device, the versions, and which families can run here."""
-    common.use_aiter(aiter)
-    with open_runner(Job(Path())) as runner:
-        machine, gpus = runner.machine, runner.devices
-        faults = {name: family.unavailable() for name, family in runner.families.items()}
-        asked = {name for name, family in runner.families.items() if family.is_opt_in}
-    states = {
-        name: f"no: {fault}" if fault else "with --aiter-triton" if name in asked else "yes"
-        for name, fault in faults.items()
-    }
-    facts = {"device": f"{gpus} x {machine.device}", "aiter": "not installed", **machine.versions}
-    data = {
-        "device": {**vars(machine.device), "count": gpus},
-        "versions": dict(machine.versions),
-        "families": {name: {"available": not fault, "reason": fault} for name, fault in faults.items()},
-    }
-    first, *rest = facts.items()
-    common.show(as_json, data, f"{columns(first, rest)}\n\n{columns(('family', 'runs here'), states.items())}")

@@ -27,7 +27,7 @@ def describe_machine() -> Machine:
     import_module("tuner.kernels")  # has to come before anything else imports Triton
     device, tree = detect_device(), AiterTree.installed()
     fault, has_flydsl = "", False
-    if tree and device.gfx == "gfx950":
+    if tree and device.is_amd:
         try:
             has_flydsl = imported.has_flydsl()
         except Exception as error:

@@ -1,5 +1,6 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from typing import ClassVar
 
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Value
@@ -10,10 +11,11 @@ class AiterFamily(Family[ShapeType]):
     """Kernels that come with aiter."""
 
     in_aiter = True
+    devices: ClassVar[tuple[str, ...]] = ("gfx950",)  # for which aiter has these kernels
 
     def unavailable(self) -> str | None:
-        if self.machine.device.gfx != "gfx950":
-            return f"needs a gfx950 GPU, and this is {self.machine.device.gfx}"
+        if self.machine.device.gfx not in self.devices:
+            return f"needs a {' or '.join(self.devices)} GPU, and this is {self.machine.device.gfx}"
         return self._aiter_fault()
 
     def _aiter_fault(self) -> str | None:

@@ -66,6 +66,14 @@ class Family(ABC, Generic[ShapeType]):
         """Whether it runs here only when asked for."""
         return False
 
+    def warnings(self) -> list[str]:
+        """What makes its space smaller here than it should be, such as a catalogue that could not be read."""
+        return []
+
+    def needs_compiling(self, candidate: Candidate) -> bool:
+        """Whether a process without a GPU should compile the candidate before its trial."""
+        return self.compiles
+
     def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
         """Find the listed kernels that this build lacks, leave them out from now on, and name them."""
         return []

@@ -47,7 +47,8 @@ class Launched:
 
     launcher: Launcher
     kernel: str
-    obeys_row: bool
+    obeys_row: bool  # as far as can be seen
+    doubt: str = ""  # where that is not far enough: why, and what would settle it
 
 
 class Operation(ABC, Generic[ShapeType]):
@@ -65,6 +66,7 @@ class Operation(ABC, Generic[ShapeType]):
     aiter_files: ClassVar[tuple[str, ...]] = ()  # patterns of all that it reads in aiter's tree, besides its tables
     log_mark: ClassVar[str]  # how its lines in a log begin
     unlogged_note: ClassVar[str] = ""  # for a log that has none of its lines
+    log_warnings: ClassVar[Mapping[str, str]] = {}  # words of aiter's in a log, and the note that each calls for
     module_name: ClassVar[str] = ""  # of the file that `render_module` makes
 
     @property

@@ -131,7 +131,7 @@ class LocalRunner:
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None = None) -> Outcome:
         compile_s: float | Failed = 0.0
-        if self._compilers.members and self.families[candidate.family].compiles:
+        if self._compilers.members and self.families[candidate.family].needs_compiling(candidate):
             with self._compilers.taken() as compiler:
                 compile_s = compiler.call(self._timeout, _CompilerCalls.compile, self.machine, shape, candidate)
         if isinstance(compile_s, Failed):

@@ -50,10 +50,8 @@ class Scope:
         return {f: list(f.candidates(shape, self.spaces[f.name])) for f in self.searched if f.does(shape)}
 
     def fits_table(self, candidate: Candidate) -> bool:
-        """Whether a row may name it. On gfx950 aiter has to launch it; elsewhere our runtime reads the tables."""
-        return bool(candidate.params) and (
-            self.families[candidate.family].in_aiter or self.machine.device.gfx != "gfx950"
-        )
+        """Whether a row may name it. On AMD, aiter has to launch it; elsewhere our runtime reads the tables."""
+        return bool(candidate.params) and (self.families[candidate.family].in_aiter or not self.machine.device.is_amd)
 
     def conditions(self, shape: Shape) -> dict[str, str]:
         spaces = {family.name: self.spaces[family.name] for family in self.searched if family.does(shape)}

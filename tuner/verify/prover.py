@@ -53,7 +53,7 @@ class _Deployed(DeviceWorker):
     def prove(self, claim: Claim) -> Proof:
         shape, choice = claim.key.shape, claim.choice
         expected = chosen_by(self._usable, choice) if isinstance(choice, Row) else choice
-        if isinstance(choice, Row) and self.machine.device.gfx == "gfx950":
+        if isinstance(choice, Row) and self.machine.device.is_amd:
             launched = op_of(shape).launched(choice, self.bench.case(shape), self._deployed, self._usable)
         else:
             launched = self._through_runtime(shape, expected, detours=not isinstance(choice, Row))

@@ -8,7 +8,7 @@ import pandas
 import torch
 
 from aiter.jit.core import AITER_CONFIGS
-from standins import natives
+from standins import native_moe
 
 FORM = os.environ.get("STANDIN_FORM", "pair gfx enum")
 _KEY = ["gfx", "cu_num", "token", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype"]
@@ -81,4 +81,4 @@ def fused_moe(
     assert w1.is_shuffled and w1.dtype == torch.float4_e2m1fn_x2
     sizes = (get_padded_M(len(hidden)), hidden.shape[1], w1.shape[1] // 2, len(w1), ids.shape[1])
     chosen = get_2stage_cfgs(*sizes, hidden.dtype, w1.dtype, w1.dtype, quant_type, True, activation, False)
-    return natives.moe(chosen, hidden, w1, w2, weights, ids, w1_scale, w2_scale, (hidden_pad, intermediate_pad))
+    return native_moe.moe(chosen, hidden, w1, w2, weights, ids, w1_scale, w2_scale, (hidden_pad, intermediate_pad))
