@@ -60,7 +60,9 @@ def check(
     if not tree:
         common.tell(["no aiter is installed, so kernel names are checked only by their form; see --aiter"])
     common.tell(refusals, "error")
-    data = {"rows": rows, "findings": [finding.described() for finding in findings]}
+    unjudged = len({finding.origin for finding in findings if not finding.is_judged})
+    findings = [finding for finding in findings if finding.is_judged]
+    data = {"rows": rows, "unjudged": unjudged, "findings": [finding.described() for finding in findings]}
     common.show(as_json, data, _findings_text(findings, rows))
     raise typer.Exit(2 if refusals else int(any(finding.is_error for finding in findings)))
 

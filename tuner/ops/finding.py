@@ -13,6 +13,7 @@ class Finding:
     remedy: str
     is_error: bool = True  # False where aiter still does what the row says, or only some releases do not
     is_fixable: bool = False
+    is_judged: bool = True  # False for what `unjudged` makes
 
     @property
     def level(self) -> str:
@@ -26,3 +27,8 @@ class Finding:
     def __str__(self) -> str:
         remedy = f"{self.remedy} (--fix does)" if self.is_fixable else self.remedy
         return f"{self.origin}: {self.level}: {self.cause}; {remedy}"
+
+
+def unjudged(origin: str, why: str) -> Finding:
+    """Says that a row may be right or wrong. `check` counts rows by `why`, so keep a row's own cells out of it."""
+    return Finding(origin, why, "", is_error=False, is_judged=False)
