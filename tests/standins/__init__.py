@@ -1,4 +1,4 @@
-"""Stand-ins for what the tests cannot have: a gfx950, aiter's native code, faulty kernels and failing GPUs.
+"""Stand-ins for what the tests cannot have: an AMD GPU, aiter's native code, faulty kernels and failing GPUs.
 
 Their times are made up, and come from a clock that only they advance, so no test depends on real speed.
 """
@@ -19,6 +19,12 @@ def environment(kind, aiter=None, **more):
     return {**clean, "PYTHONPATH": os.pathsep.join(str(p) for p in path if p), "STANDIN": kind, **more}
 
 
+def device():
+    """The gfx and CU count that are pretended. STANDIN_DEVICE=gfx942:304 or gfx942:80 chooses another than gfx950."""
+    gfx, cu_num = os.environ.get("STANDIN_DEVICE", "gfx950:256").split(":")
+    return gfx, int(cu_num)
+
+
 def after_import(name, action):
     class Finder:
         def find_spec(self, wanted, path, target=None):
@@ -37,7 +43,7 @@ def install(kind):
     if kind == "toy":
         after_import("tuner.ops.registry", _only_the_toy)
     elif kind:
-        after_import("tuner.measure.device", _pretend_gfx950)
+        after_import("tuner.measure.device", _pretend_the_device)
     if kind == "real_aiter":
         from standins import real_aiter
 
@@ -51,9 +57,9 @@ def _only_the_toy(registry):
         op.families = (Toy,) if op.table is Toy.table else ()
 
 
-def _pretend_gfx950(module):
+def _pretend_the_device(module):
     from standins import clock
     from tuner.machine import Device
 
-    module.detect_device = lambda: Device("gfx950", 256, "stand-in", "cpu", 2**34, warp_size=64)
+    module.detect_device = lambda: Device(*device(), "stand-in", "cpu", 2**34, warp_size=64)
     clock.install()

@@ -10,9 +10,12 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
-from standins import after_import
+from standins import after_import, device
 
-_TOOLS = {"rocminfo": "Agent 1\n  Name: gfx950\n  Device Type: GPU\n  Compute Unit: 256", "hipconfig": "7.1.0"}
+_TOOLS = {
+    "rocminfo": "Agent 1\n  Name: $STANDIN_GFX\n  Device Type: GPU\n  Compute Unit: $STANDIN_CU_NUM",
+    "hipconfig": "7.1.0",
+}
 
 
 def prepare(source, work):
@@ -30,7 +33,8 @@ def prepare(source, work):
 
 
 def install():
-    os.environ["TRITON_INTERPRET"] = "1"
+    gfx, cu_num = device()
+    os.environ.update(TRITON_INTERPRET="1", STANDIN_GFX=gfx, STANDIN_CU_NUM=str(cu_num))
     after_import("triton", _give_triton_a_target)
     after_import("triton.runtime.interpreter", _complete_the_interpreter)
     after_import("torch", _accept_old_schemas)
@@ -41,7 +45,7 @@ def install():
 def _give_triton_a_target(triton):
     from triton.backends.compiler import GPUTarget
 
-    target = GPUTarget("hip", "gfx950", 64)
+    target = GPUTarget("hip", device()[0], 64)
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target, get_benchmarker=lambda: None))
 
 

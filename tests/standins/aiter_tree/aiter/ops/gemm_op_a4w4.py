@@ -6,7 +6,7 @@ import pandas
 import torch
 from aiter.jit.core import AITER_CONFIGS
 
-from standins import natives
+from standins import device, natives
 from tuner.aiter.tree import AiterTree
 from tuner.ops.gemm.a4w4.catalogue import ck_kernels
 
@@ -18,7 +18,7 @@ def get_GEMM_config(m, n, k):
             AITER_CONFIGS.get_config_file("AITER_CONFIG_GEMM_A4W4", "a4w4_blockscale_tuned_gemm.csv")
         )
         get_GEMM_config.gemm_dict = table.set_index(["gfx", "cu_num", "M", "N", "K"]).to_dict("index")
-    keys = (("gfx950", 256, padded, n, k) for padded in (m, m + -m % 16, 2 ** (m - 1).bit_length()))
+    keys = ((*device(), padded, n, k) for padded in (m, m + -m % 16, 2 ** (m - 1).bit_length()))
     return next(filter(None, map(get_GEMM_config.gemm_dict.get, keys)), None)
 
 
