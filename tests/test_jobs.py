@@ -142,7 +142,7 @@ def test_serve_publishes_stops_restarts_and_rolls_back():
     assert "multiple of 64" in status()["failed"][0]["cause"]
 
     write("runtime.log", miss(30), miss(3))
-    run("serve", "job.toml", "--once", env={**TOY, "TOY_LOG": "binds"})
+    run("serve", "job.toml", "--once", env={**TOY, "TOY_LOG": "binds"}, code=1)  # K = 100 fails again
     assert {line.split()[1] for line in Path("binds").read_text().splitlines()} == {"16x64x256"}
     assert published() == ["16", "32"] and "releases/2" in Path("served/current/env.sh").read_text()
     cli("rollback", "served")
@@ -152,7 +152,7 @@ def test_serve_publishes_stops_restarts_and_rolls_back():
 def test_serve_does_not_publish_a_row_that_fails_verification():
     write("job.toml", 'sources = "16x64x256"', 'out = "served"', 'families = "aiter_asm"')
     env = standins.environment("gfx950", standins.AITER_TREE, STANDIN_IGNORES_ROWS="1")
-    assert "is not published: ignored" in run("serve", "job.toml", "--once", env=env).stderr
+    assert "is not published: ignored" in run("serve", "job.toml", "--once", env=env, code=1).stderr
     assert not Path("served/current").exists()
 
 

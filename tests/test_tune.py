@@ -51,7 +51,7 @@ def test_our_kernels_are_tuned_verified_and_then_served(tmp_path):
     assert served == [[gemm["kernelName"]], False, False, False]
 
 
-def test_fast_but_faulty_kernels_never_win_and_are_not_retried():
+def test_fast_but_faulty_kernels_never_win_and_only_a_time_out_is_tried_again():
     faults = {
         **dict.fromkeys(("split_k", "partial", "needs_zeros", "out_of_bounds", "only_its_own_m"), "wrong"),
         "segfault": "crashed",
@@ -65,7 +65,7 @@ def test_fast_but_faulty_kernels_never_win_and_are_not_retried():
     assert [row["kernelName"] for row in rows(f"out/{GEMM_TABLE}")] == [str(toy("good", 1))]
     before = contents("out")
     run(*args, env={**TOY, "TOY_LOG": "again.log"})
-    assert all("kind=good" in line for line in Path("again.log").read_text().splitlines())
+    assert {line.split("/")[1] for line in Path("again.log").read_text().splitlines()} == {"kind=good", "kind=hang"}
     assert contents("out") == before
 
 

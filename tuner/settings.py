@@ -18,3 +18,4 @@ class Settings:
     warmup: int = 1
     iters: int = 15
     timeout_s: float = 120.0
+    err_ratio_binds: bool = False  # the user gave the limit, so it holds even where a right kernel cannot meet it

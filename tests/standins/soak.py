@@ -13,6 +13,8 @@ from support import GEMM_TABLE, command, rows, write
 from tuner.candidate import Candidate
 from tuner.ops.identity import open_table
 
+_FINAL = ("wrong", "crashed")  # a time-out is tried again by every run
+
 
 @dataclass
 class Findings:
@@ -67,7 +69,7 @@ def soak(work, shapes, trials, kills, seed=0):
     results = rows(out / "trials.csv")
     found.statuses.update(trial["status"] for trial in results)
     # A candidate that cannot be a finalist is bound once, unless its trial was cut off.
-    slow = {f"{t['M']}x64x256 toy/kind=mixed/number={t['number']}" for t in results if t["status"] != "ok"}
+    slow = {f"{t['M']}x64x256 toy/kind=mixed/number={t['number']}" for t in results if t["status"] in _FINAL}
     binds = Counter(line.split(" ", 1)[1] for line in log.read_text().splitlines())
     found.repeated = sum(binds[name] - 1 for name in slow)
     for row in open_table(out / GEMM_TABLE).rows:

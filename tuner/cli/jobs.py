@@ -8,13 +8,14 @@ import typer
 from typer import Argument, Option
 
 from tuner.cli import common
-from tuner.deploy.releases import roll_back
+from tuner.deploy.releases import lift_hold, roll_back
 from tuner.machine import may_have_gpu
 from tuner.report.summary import reading_notes
 from tuner.tuning.jobfile import read_job_file
 from tuner.tuning.output import Output, held
 from tuner.tuning.staleness import Survey, survey, survey_offline
 from tuner.tuning.start import open_runner, read_job_sources
+from tuner.tuning.status import write_status
 
 JobPath = Annotated[Path, Argument(metavar="JOB.toml")]
 
@@ -62,16 +63,26 @@ def _conclude(found: Survey, as_json: bool) -> None:
 
 def serve(
     job: JobPath,
-    once: Annotated[bool, Option("--once", help="Stop when nothing is left to tune.")] = False,
+    once: Annotated[
+        bool, Option("--once", help="Stop when nothing is left to tune. A shape that failed exits 1.")
+    ] = False,
     aiter: common.Aiter = None,
 ) -> None:
     """Follow server logs, and tune, verify and publish the shapes that they miss. SIGTERM stops it."""
     from tuner.tuning import service
 
     common.use_aiter(aiter)
-    service.serve(read_job_file(job), once)
+    raise typer.Exit(0 if service.serve(read_job_file(job), once) else 1)
 
 
-def rollback(directory: Annotated[Path, Argument(metavar="DIR", help="The out of a served job.")]) -> None:
-    """Make the release before the current one current again."""
-    print(f"{directory / 'current'} is now {roll_back(directory)}")
+def rollback(
+    directory: Annotated[Path, Argument(metavar="DIR", help="The out of a served job.")],
+    lift: Annotated[bool, Option("--lift", help="End the rollback in force, so that serve publishes again.")] = False,
+) -> None:
+    """Make the release before the current one current again, and keep it so until --lift."""
+    if lift:
+        lift_hold(directory)
+        print(f"serve may publish to {directory} again")
+    else:
+        print(f"{directory / 'current'} is now {roll_back(directory)}, and stays so until rollback --lift")
+    write_status(directory)

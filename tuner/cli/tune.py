@@ -65,8 +65,8 @@ def tune(
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster to join, or local.")] = None,
     timeout: Annotated[float, Option(min=0.1, metavar="SECONDS", help="For one trial.")] = Settings.timeout_s,
     err_ratio: Annotated[
-        float, Option("--errRatio", min=0, max=1, metavar="X", help="aiter's GEMM limit, besides ours.")
-    ] = Settings.err_ratio,
+        float | None, Option("--errRatio", min=0, max=1, metavar="X", help="aiter's GEMM limit, besides ours.")
+    ] = None,
     warmup: Annotated[int, Option(min=0, max=10_000, metavar="N", help="Samples to discard.")] = Settings.warmup,
     iters: Annotated[int, Option(min=1, max=10_000, metavar="N", help="Samples in a trial.")] = Settings.iters,
     untuned: Annotated[list[str] | None, Option("-i", "--untune_file", metavar="FILE", help="A source.")] = None,
@@ -100,7 +100,16 @@ def tune(
         exhaustive=exhaustive,
         sampler=sampler,
         warm_starts=tuple(warm_start or ()),
-        settings=Settings(seed, routing, shared_experts, err_ratio, warmup, iters, timeout),
+        settings=Settings(
+            seed=seed,
+            routing=routing,
+            shared_experts=shared_experts,
+            err_ratio=Settings.err_ratio if err_ratio is None else err_ratio,
+            err_ratio_binds=err_ratio is not None,
+            warmup=warmup,
+            iters=iters,
+            timeout_s=timeout,
+        ),
         gpus=gpus,
         ray=ray,
         replay=replay,

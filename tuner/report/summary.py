@@ -15,12 +15,14 @@ if TYPE_CHECKING:
 
 
 def summary_text(summary: "Summary") -> str:
-    faults = {proof.key: proof.fault for proof in sorted(summary.proofs, key=lambda proof: bool(proof.fault))}
+    worst = {
+        proof.key: proof for proof in sorted(summary.proofs, key=lambda proof: (bool(proof.fault), bool(proof.doubt)))
+    }
     rows: list[tuple[object, ...]] = []
     for result in summary.results:
         if entry := result.entry:
             gain = f"{entry.speedup[0]:.2f}x" if entry.speedup else "-"
-            verified = "-" if result.key not in faults else "FAILED" if faults[result.key] else "yes"
+            verified = _result(worst[result.key], "yes") if result.key in worst else "-"
             times = (micros(entry.default_us), micros(entry.us))
             rows.append((result.key.shape, entry.trials, *times, gain, f"{entry.rel_err:.1e}", verified, entry.winner))
         else:
@@ -32,7 +34,7 @@ def summary_text(summary: "Summary") -> str:
             columns(("shape", "trials", "default µs", "best µs", "speed-up", "error", "verified", "winner"), rows)
         )
     lines += [f"{result.key.shape}: {note}" for result in summary.results for note in result.notes]
-    lines += [f"{proof.key.shape}: verify: {proof.fault}" for proof in summary.proofs if proof.fault]
+    lines += [f"{proof.key.shape}: verify: {proof.objection}" for proof in summary.proofs if proof.objection]
     if summary.interrupted:
         lines.append("Interrupted, and not verified. The same command resumes.")
     elif any(result.entry for result in summary.results):
@@ -61,6 +63,12 @@ def summary_json(summary: "Summary") -> dict[str, Any]:
     }
 
 
+def _result(proof: Proof, passed: str) -> str:
+    if proof.fault:
+        return "FAILED"
+    return "cannot tell" if proof.doubt else passed
+
+
 def proofs_text(proofs: Sequence[Proof]) -> str:
     rows = (
         (
@@ -69,18 +77,18 @@ def proofs_text(proofs: Sequence[Proof]) -> str:
             micros(p.default_us),
             micros(p.us),
             "-" if p.rel_err is None else f"{p.rel_err:.1e}",
-            "FAILED" if p.fault else "ok",
+            _result(p, "ok"),
             p.ran,
         )
         for p in proofs
     )
     table = columns(("shape", "by", "default µs", "µs", "error", "result", "ran"), rows)
-    return "\n".join([table, *(f"{proof.key.shape}: {proof.fault}" for proof in proofs if proof.fault)])
+    return "\n".join([table, *(f"{proof.key.shape}: {proof.objection}" for proof in proofs if proof.objection)])
 
 
 def proofs_json(proofs: Sequence[Proof]) -> list[dict[str, Any]]:
     return [
-        {**vars(proof), "key": proof.key.stored_cells(), "shape": str(proof.key.shape), "ok": not proof.fault}
+        {**vars(proof), "key": proof.key.stored_cells(), "shape": str(proof.key.shape), "ok": not proof.objection}
         for proof in proofs
     ]
 

@@ -1,5 +1,7 @@
 """The tuning state on disk: an Optuna journal that takes each trial in one write, as it ends."""
 
+import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -37,11 +39,10 @@ class Journal:
                 f"{version}: state format {found[:20]} is from a newer aiter-tuner; upgrade, or use another --out"
             )
         if log.exists():
-            # A killed run or a full disk can leave half a line, which the next write would run into.
-            os.truncate(log, log.read_bytes().rfind(b"\n") + 1)
+            _cut_damaged_end(log)
         try:
             self._storage = JournalStorage(JournalFileBackend(str(log), _NoLock()))  # type: ignore[arg-type]
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AssertionError) as error:
             raise InputError(f"{log}: damaged ({error}); move it away to tune afresh, the tables are kept") from None
         self._studies = {study.study_name: study for study in self._storage.get_all_studies()}
 
@@ -49,6 +50,29 @@ class Journal:
         if stored := self._studies.get(name):
             return StoredStudy(self._storage, stored._study_id)
         return StoredStudy(self._storage, self._storage.create_new_study([optuna.study.StudyDirection.MINIMIZE], name))
+
+
+def _cut_damaged_end(path: Path) -> None:
+    """Removes what follows the last record, which the next write would run into. Whole lines are kept beside it."""
+    *lines, _ = path.read_bytes().split(b"\n")  # a killed run or a full disk can leave half a line
+    garbage: list[bytes] = []
+    while lines and not _is_record(lines[-1]):
+        garbage.insert(0, lines.pop() + b"\n")
+    if garbage:
+        with (kept := path.with_suffix(".damaged")).open("ab") as file:
+            file.writelines(garbage)
+        logging.getLogger(__name__).warning(
+            "%s: its last %d lines are no records; moved to %s", path, len(garbage), kept
+        )
+    os.truncate(path, sum(map(len, lines)) + len(lines))
+
+
+def _is_record(line: bytes) -> bool:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return False
+    return isinstance(record, dict) and record.keys() >= {"op_code", "worker_id"}
 
 
 class StoredStudy:

@@ -8,7 +8,7 @@ from tuner.candidate import Candidate
 from tuner.measure.speedup import speedup
 from tuner.outcomes import Failed, Measured, Outcome
 from tuner.runners import Runner
-from tuner.search.study import ShapeStudy
+from tuner.search.study import ShapeStudy, is_final
 
 FINALISTS = 3
 _WITHIN_REACH = 1.15
@@ -22,6 +22,7 @@ class Incumbents:
     row: Candidate | None = None  # by aiter's table
     dispatch: Candidate | None = None  # by dispatch.csv
     configured: tuple[Candidate, ...] = ()  # by the files of families that have their own
+    needs_row: bool = False  # without a row of its own, the shape would get a neighbour's and not the default
 
     def all(self) -> list[Candidate]:
         return [candidate for candidate in (self.row, self.dispatch, self.default, *self.configured) if candidate]
@@ -46,14 +47,16 @@ def final_race(
     fits_table: Callable[[Candidate], bool],
     places: int = FINALISTS,
 ) -> Verdict:
-    """A race that these trials and incumbents have been through already is not run again."""
-    stored = study.stored and study.stored.get("race")
-    if stored and stored["trials"] == len(study.outcomes) and stored["places"] >= places:
-        earlier = {Candidate.parse(name): outcomes.from_json(outcome) for name, outcome in stored["results"]}
-        if earlier.keys() >= set(incumbents.all()):
-            return _decide(earlier, incumbents, fits_table)
-
-    results: dict[Candidate, Outcome] = {}
+    """The verdict on a shape. A race that these trials and incumbents have been through already is not run again."""
+    stored = (study.stored and study.stored.get("race")) or {"trials": None, "results": []}
+    earlier = {Candidate.parse(name): outcomes.from_json(outcome) for name, outcome in stored["results"]}
+    failures = {c: outcome for c, outcome in earlier.items() if isinstance(outcome, Failed)}
+    results: dict[Candidate, Outcome] = {
+        c: failure for c, failure in failures.items() if is_final(failure, c, incumbents.all())
+    }
+    is_same = stored["trials"] == study.stored_trials and stored["places"] >= places
+    if is_same and results == failures and earlier.keys() >= set(incumbents.all()):
+        return _decide(earlier, incumbents, fits_table)
 
     def is_sound(candidate: Candidate) -> bool:
         if candidate not in results:
@@ -91,7 +94,7 @@ def final_race(
     verdict = _decide(results, incumbents, fits_table)
     if study.stored and verdict.winner:
         encoded = [[str(candidate), outcomes.to_json(outcome)] for candidate, outcome in results.items()]
-        study.stored.set("race", {"trials": len(study.outcomes), "places": places, "results": encoded})
+        study.stored.set("race", {"trials": study.stored_trials, "places": places, "results": encoded})
     return verdict
 
 
@@ -122,8 +125,9 @@ def _decide(
             return best
         return best if best and speedup(times[best], times[incumbent]).is_worthwhile else incumbent
 
-    # Writing no row is a choice too.
-    served = challenge(challenge(incumbents.row, [c for c in times if fits_table(c)]), [incumbents.default])
+    served = challenge(incumbents.row, [c for c in times if fits_table(c)])
+    if not (served and incumbents.needs_row):  # writing no row is a choice too
+        served = challenge(served, [incumbents.default])
     rivals = [candidate for candidate in times if candidate.params and not fits_table(candidate)]
     rival = challenge(incumbents.dispatch if incumbents.dispatch in rivals else None, rivals)
     configured = [

@@ -55,7 +55,7 @@ class TpeSampler(CandidateSampler):
 
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
-        self._tpe = TPESampler(seed=seed)
+        self._tpe = TPESampler(seed=seed % 2**32)
 
     def choose(self, study: ShapeStudy, trial: FrozenTrial) -> Candidate:
         wanted = {

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import optuna
 from optuna.samplers import BaseSampler
@@ -10,10 +10,15 @@ from optuna.trial import TrialState, create_trial
 
 from tuner import outcomes
 from tuner.candidate import Candidate
-from tuner.outcomes import Measured, Outcome
+from tuner.outcomes import Failed, Measured, Outcome
 from tuner.search.encoding import Encoding
 from tuner.search.journal import StoredStudy
 from tuner.shape import Shape
+
+
+def is_final(failure: Failed, candidate: Candidate, incumbents: Collection[Candidate]) -> bool:
+    """Whether a later run goes by this failure. What serves a shape today always gets another trial."""
+    return not failure.fault.may_pass and candidate not in incumbents
 
 
 class StudySampler(BaseSampler):
@@ -35,19 +40,25 @@ class ShapeStudy:
         stored: StoredStudy | None = None,
         first: Iterable[Candidate] = (),
         hints: Iterable[Candidate] = (),
+        incumbents: Collection[Candidate] = (),
     ) -> None:
         """`first` are tried before all others, even past the budget, and need not be among the candidates.
 
-        `hints` are tried next, as far as the budget goes.
+        So are the stored failures that are not final. `hints` are tried next, as far as the budget goes.
         """
         self.shape, self.candidates, self.budget, self.stored = shape, candidates, budget, stored
-        self.outcomes: dict[Candidate, Outcome] = {
-            Candidate.parse(trial.user_attrs["candidate"]): outcomes.from_json(trial.user_attrs["outcome"])
-            for trial in (stored.trials() if stored else ())
+        trials = [trial.user_attrs for trial in (stored.trials() if stored else ()) if "candidate" in trial.user_attrs]
+        known = {Candidate.parse(trial["candidate"]): outcomes.from_json(trial["outcome"]) for trial in trials}
+        self.stored_trials = len(trials)
+        self._retried = {
+            candidate: outcome
+            for candidate, outcome in known.items()
+            if isinstance(outcome, Failed) and not is_final(outcome, candidate, incumbents)
         }
+        self.outcomes = {candidate: outcome for candidate, outcome in known.items() if candidate not in self._retried}
         self.pending: dict[Candidate, optuna.Trial] = {}
         self.best_us = min((o.us for o in self.outcomes.values() if isinstance(o, Measured)), default=None)
-        self._first = deque(filter(self.is_new, dict.fromkeys(first)))
+        self._first = deque(filter(self.is_new, dict.fromkeys([*first, *self._retried])))
         self._hints = deque(hints)
         listed = set(candidates)
         self.outsiders = [c for c in (*self._first, *self.outcomes) if c not in listed]
@@ -90,8 +101,10 @@ class ShapeStudy:
         return candidate
 
     def tell(self, candidate: Candidate, outcome: Outcome) -> None:
-        if self.stored:
+        before = self._retried.get(candidate)
+        if self.stored and not (before and outcomes.status(before) == outcomes.status(outcome)):
             self.stored.add(self._finished(candidate, outcome))
+            self.stored_trials += 1
         self.outcomes[candidate] = outcome
         trial = self.pending.pop(candidate)
         if isinstance(outcome, Measured):

@@ -15,6 +15,8 @@ from tuner.tables.table import Key
 
 FILE_NAME = "manifest.json"
 FORMAT_VERSION = 1
+# Added since the format began. They are left out where unset, so that an unchanged result is an unchanged file.
+_ONLY_WHERE_SET = ("unverified", "masks", "shields", "err_ratio_binds")
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Entry:
     """A shape's result."""
 
     conditions: dict[str, str]  # the row is stale once one of these changes
-    complete: bool  # False where the run was interrupted
+    complete: bool  # False where the run was interrupted, or the result is not verified
     trials: int
     winner: str
     us: NonNegativeFloat
@@ -33,6 +35,9 @@ class Entry:
     # Over the default: the ratio, and both ends of its 95% interval.
     speedup: Annotated[list[NonNegativeFloat], Field(min_length=3, max_length=3)] | None = None
     triton: dict[str, str] = field(default_factory=dict)  # the best of each family that has configuration files
+    unverified: str = ""  # why
+    masks: list[dict[str, str]] = field(default_factory=list)  # keys of aiter's rows that must not serve the shape
+    shields: bool = False  # its row may be slower than the default: without it, a neighbour's would serve
 
 
 @dataclass(frozen=True)
@@ -68,12 +73,20 @@ class Manifest:
     run: RunRecord | None = None
     entries: dict[Key, Entry] = field(default_factory=dict)
 
+    def masked_keys(self) -> set[Key]:
+        """The keys under which aiter's own rows are left out of what we deploy."""
+        return {stored_key(cells) for entry in self.entries.values() for cells in entry.masks}
+
     def render(self) -> str:
-        run = asdict(self.run) if self.run else {}
+        run = {**asdict(self.run), "settings": _stored(self.run.settings)} if self.run else {}
         shapes = [
-            {"key": key.stored_cells(), **asdict(self.entries[key])} for key in sorted(self.entries, key=Key.order)
+            {"key": key.stored_cells(), **_stored(self.entries[key])} for key in sorted(self.entries, key=Key.order)
         ]
         return json.dumps({"format": FORMAT_VERSION, **run, "shapes": shapes}, indent=1) + "\n"
+
+
+def _stored(record: Entry | RunSettings) -> dict[str, object]:
+    return {name: value for name, value in asdict(record).items() if value or name not in _ONLY_WHERE_SET}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +96,10 @@ class _StoredEntry(Entry):
     def __post_init__(self) -> None:
         if missing := {"cu_num", "device"} - {*self.key, *self.conditions}:
             raise ValueError(f"it needs {min(missing)}")
-        stored_key(self.key)
+        if not all("cu_num" in cells for cells in self.masks):
+            raise ValueError("a mask needs cu_num")
+        for cells in (self.key, *self.masks):
+            stored_key(cells)
 
     def entry(self) -> Entry:
         return Entry(*(getattr(self, member.name) for member in fields(Entry)))

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Iterable
 from glob import glob
 from pathlib import Path
@@ -18,10 +19,15 @@ Positions = dict[str, tuple[int, str]]  # by inode: the bytes read, and a digest
 log = logging.getLogger(__name__)
 
 
+def log_files(pattern: str) -> list[Path]:
+    """The plain files that match, and their rotated forms. Reading a FIFO would block, and take its reader's lines."""
+    return [Path(name) for tail in _ROTATED for name in glob(pattern + tail) if os.path.isfile(name)]
+
+
 def new_misses(patterns: Iterable[str], positions: Positions) -> tuple[list[Request], Positions]:
-    """A file that is not what it was is read from its start, which does no harm: shapes form a set."""
+    """The misses past `positions`. A file that is not what it was is read again, which adds no shape twice."""
     reader, reached = LogReader(), {}
-    for path in sorted({Path(name) for pattern in patterns for tail in _ROTATED for name in glob(pattern + tail)}):
+    for path in sorted({path for pattern in patterns for path in log_files(pattern)}):
         try:
             stat = path.stat()
             start, mark = positions.get(identity := f"{stat.st_dev}:{stat.st_ino}", (0, ""))

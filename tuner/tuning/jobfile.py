@@ -1,5 +1,7 @@
 """Job files: a run's options in TOML, for `regen` and `serve`."""
 
+import glob
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -81,27 +83,30 @@ class JobFile:
 
 
 def read_job_file(path: Path) -> JobFile:
-    """The job. Paths in it are relative to the file."""
+    """The job. Paths in it are relative to the file, and may begin with ~."""
     keys, base = read_toml(path, _Keys), path.parent
+
+    def placed(name: str) -> Path:
+        return base / os.path.expanduser(name)
 
     def is_path(source: str) -> bool:
         return (base / source).exists() or "/" in source or (bool(Path(source).suffix) and ":" not in source)
 
     job = Job(
-        out=base / keys.out,
-        sources=tuple(str(base / source) if is_path(source) else source for source in keys.sources),
+        out=placed(keys.out),
+        sources=tuple(str(placed(source)) if is_path(source) else source for source in keys.sources),
         serving=Serving(keys.tp, keys.ep, keys.max_tokens),
         ops=tuple(map(op_named, keys.op)),
         families=tuple(keys.families),
         aiter_triton=keys.aiter_triton,
-        spaces=tuple(base / space for space in keys.spaces),
+        spaces=tuple(placed(space) for space in keys.spaces),
         trials=keys.trials,
         time_budget_s=keys.time_budget,
         sampler=keys.sampler,
         settings=Settings(seed=keys.seed, routing=keys.routing, timeout_s=keys.timeout),
         gpus=keys.gpus,
         ray=keys.ray,
-        replay=base / keys.replay if keys.replay else None,
+        replay=placed(keys.replay) if keys.replay else None,
     )
-    follow = tuple(str(base / pattern) for pattern in keys.follow)
+    follow = tuple(os.path.join(glob.escape(str(base)), os.path.expanduser(pattern)) for pattern in keys.follow)
     return JobFile(job, keys.device.lower() if keys.device else None, follow, keys.poll)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tuner.candidate import Candidate
 from tuner.ops.family import chosen_by, default_for
@@ -11,7 +11,7 @@ from tuner.search.race import Incumbents
 from tuner.shape import Shape
 from tuner.sources.reading import Request
 from tuner.tables.shipped import merge_over_shipped
-from tuner.tables.table import Table
+from tuner.tables.table import Key, Table
 from tuner.tuning.hints import MOST_HINTS, Hints, read_earlier
 from tuner.tuning.job import Job
 from tuner.tuning.output import Output
@@ -29,6 +29,7 @@ class Plan:
     incumbents: Incumbents
     first: list[Candidate]
     hints: list[Candidate]
+    exposed: list[Key]  # of aiter's own rows, which would serve the shape if we gave it none
 
     @property
     def shape(self) -> Shape:
@@ -42,15 +43,18 @@ class Plan:
 def make_plans(job: Job, requests: Sequence[Request], scope: Scope, output: Output) -> list[Plan]:
     ops = dict.fromkeys(op_of(request.shape) for request in requests)
     serving = {op: merge_over_shipped([output.tuned.table(op)], scope.machine.aiter).table for op in ops}
+    shipped = {op: merge_over_shipped([Table(op.table)], scope.machine.aiter).table for op in ops}
     # A run that resumes has its own trials already, and must not take them for advice.
     keys = {scope.key(request.shape) for request in requests}
     is_resumed = (output.directory / "state" / "journal.log").exists()
     own = [trial for trial in output.trials if not (is_resumed and trial.key in keys)]
     hints = Hints(scope.searched, serving.values(), [*read_earlier(job.warm_starts, job.settings.err_ratio), *own])
-    return [
-        _plan(job, request, scope, _incumbents(request.shape, scope, output, serving[op_of(request.shape)]), hints)
-        for request in requests
-    ]
+    plans = []
+    for request in requests:
+        op, looked_up = op_of(request.shape), map(scope.key, request.shape.lookup_order(scope.machine.aiter))
+        exposed = [key for key in looked_up if key in shipped[op].by_key and not job.replay]
+        plans.append(_plan(job, request, scope, _incumbents(request.shape, scope, output, serving[op]), hints, exposed))
+    return plans
 
 
 def _incumbents(shape: Shape, scope: Scope, output: Output, serving: Table) -> Incumbents:
@@ -64,16 +68,17 @@ def _incumbents(shape: Shape, scope: Scope, output: Output, serving: Table) -> I
         in_table if in_table and scope.fits_table(in_table) else None,
         detour if detour and scope.families.get(detour.family) in scope.usable else None,
         tuple(filter(None, (family.configured(shape) for family in scope.searched if family.does(shape)))),
+        needs_row=any(scope.key(padded) in serving.by_key for padded in shape.lookup_order(scope.machine.aiter)[1:]),
     )
 
 
-def _plan(job: Job, request: Request, scope: Scope, incumbents: Incumbents, hints: Hints) -> Plan:
+def _plan(job: Job, request: Request, scope: Scope, incumbents: Incumbents, hints: Hints, exposed: list[Key]) -> Plan:
     by_family = scope.candidates(request.shape)
     candidates = [candidate for members in by_family.values() for candidate in members]
     if job.replay:  # only what was recorded can take part
         recorded = set(candidates)
         row, dispatch = (c if c in recorded else None for c in (incumbents.row, incumbents.dispatch))
-        incumbents = Incumbents(incumbents.default, row, dispatch)
+        incumbents = replace(incumbents, row=row, dispatch=dispatch, configured=())
     first = incumbents.all()
     if job.exhaustive or (job.time_budget_s and not job.trials):
         budget = sys.maxsize
@@ -88,4 +93,4 @@ def _plan(job: Job, request: Request, scope: Scope, incumbents: Incumbents, hint
     if job.exhaustive or (not job.time_budget_s and len({*first, *candidates}) <= budget):
         first += candidates
     advice = hints.for_shape(request.shape, set(candidates), min(MOST_HINTS, max(budget // 4, 1)))
-    return Plan(request, candidates, budget, incumbents, list(dict.fromkeys(first)), advice)
+    return Plan(request, candidates, budget, incumbents, list(dict.fromkeys(first)), advice, exposed)

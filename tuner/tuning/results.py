@@ -54,7 +54,13 @@ def judge(
     else:
         notes.append("no kernel that aiter can launch is right here, so there is no row; serve it with tuner.runtime")
 
+    masks = [] if row else plan.exposed
+    notes += [f"aiter's own row for {mask.shape} is left out of deploy/, so that it cannot serve" for mask in masks]
+
     default = verdict.time_of(incumbents.default)
+    shields = bool(row and served and default and incumbents.needs_row and default.us < served.us)
+    if shields:
+        notes.append("the default is no slower, but without this row a neighbour's would serve the shape")
     gain = None
     if default:
         gain = [1.0] * 3 if default is best else [round(x, 3) for x in astuple(speedup(best, default))]
@@ -70,11 +76,20 @@ def judge(
         default_us=round(default.us, 4) if default else None,
         speedup=gain,
         triton={candidate.family: str(candidate) for candidate in verdict.configured},
+        masks=[mask.stored_cells() for mask in masks],
+        shields=shields,
     )
     route = Route(entry.winner, str(entry.us), str(verdict.served or ""), str(round(served.us, 4)) if served else "")
     before = tuned.routes.get(key)
     is_same = before and (before.kernel, before.table_kernel) == (route.kernel, route.table_kernel)
     return Result(key, entry, row, before if is_same else route, notes)
+
+
+def unverified(result: Result, cause: str) -> Result:
+    """The result as one that the next run has to take up again, if there is a cause."""
+    if not (result.entry and cause):
+        return result
+    return replace(result, entry=replace(result.entry, complete=False, unverified=cause))
 
 
 def _why_nothing(outcomes: Mapping[Candidate, Outcome]) -> str:

@@ -25,12 +25,14 @@ from tuner.tuning import costs
 from tuner.tuning.job import Job, Sampler
 from tuner.tuning.output import Output
 from tuner.tuning.plan import Plan, make_plans
-from tuner.tuning.results import Result, judge, trials_of, with_results
+from tuner.tuning.results import Result, judge, trials_of, unverified, with_results
 from tuner.tuning.scope import Scope
 from tuner.tuning.study_names import study_name
 from tuner.verify.proof import Proof
 
 Progress = Callable[[str, int, int | None], None]  # the phase, its steps done, and how many it has
+
+_NOT_VERIFIED = "its run ended before it was verified"
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ class Summary:
 
     @property
     def is_clean(self) -> bool:
-        return not self.refusals and all(r.entry for r in self.results) and not any(p.fault for p in self.proofs)
+        return not self.refusals and all(r.entry and not r.entry.unverified for r in self.results)
 
 
 class Run:
@@ -69,7 +71,14 @@ class Run:
                 log.warning(
                     "this build of aiter lacks %d %s kernels: %s", len(missing), family.name, ", ".join(missing)
                 )
-        return make_plans(self._job, usable, self.scope, self.output), refusals
+        plans = []
+        for plan in make_plans(self._job, usable, self.scope, self.output):
+            has_space = any(family.parameters for family in self.scope.searched if family.does(plan.shape))
+            if plan.candidates or (plan.first and not has_space):
+                plans.append(plan)
+            else:
+                refusals.append(Refusal(plan.request.origin, f"{plan.shape}: no candidate of the search space fits it"))
+        return plans, refusals
 
     def tune(self, requests: Sequence[Request], salvage: bool = True) -> Summary:
         """With `salvage`, a KeyboardInterrupt ends the search, a second the races, and what is validated is written."""
@@ -99,14 +108,26 @@ class Run:
         if not summary.interrupted and (keys := {result.key for result in summary.results if result.entry}):
             self._progress("verifying", 0, None)
             summary.proofs = self._runner.verify(self.output.directory, keys)
+            summary.results = self._vouch(summary.results, summary.proofs)
         return summary
+
+    def _vouch(self, results: list[Result], proofs: list[Proof]) -> list[Result]:
+        """Marks as done the results that are proven."""
+        if self._job.replay:
+            return results
+        causes = {proof.key: proof.objection for proof in sorted(proofs, key=lambda proof: bool(proof.objection))}
+        results = [unverified(result, causes.get(result.key, _NOT_VERIFIED)) for result in results]
+        self.output.write(with_results(self.output.tuned, results, self._record()), [], self._runner.machine.aiter)
+        return results
 
     def _studies(self, plans: Sequence[Plan]) -> dict[ShapeStudy, Plan]:
         job, record, journal = self._job, self._record(), Journal(self.output.directory / "state")
         sampler, studies = make_sampler(job.sampler, job.settings.seed, self._runner.machine), {}
         for plan in plans:
             stored = journal.open(study_name(plan.shape, record, self.scope.conditions(plan.shape)))
-            study = ShapeStudy(plan.shape, plan.candidates, plan.budget, sampler, stored, plan.first, plan.hints)
+            study = ShapeStudy(
+                plan.shape, plan.candidates, plan.budget, sampler, stored, plan.first, plan.hints, plan.incumbents.all()
+            )
             studies[study] = plan
         return studies
 
@@ -167,7 +188,8 @@ class Run:
             if study in verdicts:
                 complete = is_complete or not study.remaining
                 results.append(judge(plan, study.outcomes, verdicts[study], self.scope, self.output.tuned, complete))
-        self.output.write(with_results(self.output.tuned, results, self._record()), trials, self._runner.machine.aiter)
+        written = results if self._job.replay else [unverified(result, _NOT_VERIFIED) for result in results]
+        self.output.write(with_results(self.output.tuned, written, self._record()), trials, self._runner.machine.aiter)
         if self._job.profile_file:
             write_text(self._job.profile_file, render_trials(trials))
         return results

@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from datetime import datetime, timezone
 
-from tuner.deploy.releases import CURRENT, current_release, publish
+from tuner.deploy.releases import CURRENT, current_release, is_held, publish
 from tuner.errors import InputError
 from tuner.ops.registry import op_of, stored_shape
 from tuner.runners import Runner
@@ -14,7 +14,7 @@ from tuner.shape import Shape
 from tuner.sources.reading import Reading, Request
 from tuner.store.directory import Tuned, portable_files
 from tuner.store.writing import write_tuned
-from tuner.tuning.follow import Positions, new_misses
+from tuner.tuning.follow import Positions, log_files, new_misses
 from tuner.tuning.jobfile import JobFile
 from tuner.tuning.output import held
 from tuner.tuning.run import Run
@@ -28,11 +28,13 @@ _BATCH = 16  # shapes between two releases
 log = logging.getLogger(__name__)
 
 
-def serve(file: JobFile, once: bool = False) -> None:
-    """Runs until KeyboardInterrupt; with `once`, until nothing is left to tune."""
+def serve(file: JobFile, once: bool = False) -> bool:
+    """Runs until KeyboardInterrupt; with `once`, until nothing more can be tuned. False if shapes were then left."""
     if not file.follow and not file.job.sources:
         raise InputError('the job has nothing to serve: it needs follow = ["server.log"], or sources')
     reading = read_job_sources(file.job)
+    for refusal in reading.refusals:
+        log.warning("skipped: %s", refusal)
     with open_runner(file.job) as runner:  # closed again, so that an idle service holds no GPU
         job = survey(file, reading, runner).job
         scope = Scope(job, runner.machine, runner.families)
@@ -41,30 +43,36 @@ def serve(file: JobFile, once: bool = False) -> None:
         try:
             while True:
                 service.look()
-                if service.pending:
+                if service.has_work:
                     with open_runner(job) as runner:
                         service.tune(runner)
                 elif once:
-                    return
+                    return not (service.pending or service.failed or reading.refusals)
                 else:
                     time.sleep(file.poll_s)
         except KeyboardInterrupt:
             log.info("stopping; the same command goes on from here")
         finally:
             service.save("stopped")
+    return True
 
 
 class _Service:
     def __init__(self, file: JobFile, scope: Scope, reading: Reading) -> None:
         self._file, self._root, self._scope = file, file.job.out, scope
         self._positions: Positions = {}
-        self._failed: dict[Shape, str] = {}
+        self.failed: dict[Shape, str] = {}
         self.pending: list[Shape] = []
+        self._warned: set[str] = set()
         self._load()
         published = self._published()
         own = [Request(key.shape, CURRENT) for key in published.manifest.entries if key == scope.key(key.shape)]
         stale = stale_rows([*reading.rows(scope.machine.aiter), *own], scope, published)
         self.pending = list(dict.fromkeys([*self.pending, *(request.shape for request in stale)]))
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.pending) and not is_held(self._root)
 
     def _published(self) -> Tuned:
         return Tuned.read((self._root / CURRENT).resolve())
@@ -75,17 +83,26 @@ class _Service:
             misses = [miss for miss in misses if op_of(miss.shape) in ops]
         if misses:
             tree, entries = self._scope.machine.aiter, self._published().manifest.entries
-            known = {
-                *self.pending,
-                *self._failed,
-                *(key.shape for key in entries if key == self._scope.key(key.shape)),
-            }
+            known = {*self.pending, *(key.shape for key in entries if key == self._scope.key(key.shape))}
             unknown = [miss for miss in misses if known.isdisjoint(miss.shape.lookup_order(tree))]
-            self.pending += [request.shape for request in Reading(unknown).rows(tree)]
-        self.save("tuning" if self.pending else "idle")
+            self.pending += [
+                request.shape for request in Reading(unknown).rows(tree) if request.shape not in self.failed
+            ]
+        self._warn()
+        self.save("tuning" if self.has_work else "idle")
+
+    def _warn(self) -> None:
+        """Says what keeps the service from its work, once for as long as it lasts."""
+        troubles = {f"follow matches no file: {pattern}" for pattern in self._file.follow if not log_files(pattern)}
+        if self.pending and is_held(self._root):
+            troubles.add(f"shapes are waiting, since a rollback holds until: aiter-tuner rollback {self._root} --lift")
+        for trouble in sorted(troubles - self._warned):
+            log.warning("%s", trouble)
+        self._warned = troubles
 
     def tune(self, runner: Runner) -> None:
         """Tunes a batch on top of what is published, so that rows which failed or were rolled back do not return."""
+        base = current_release(self._root)
         batch, work, published = self.pending[:_BATCH], self._root / "work", self._published()
         log.info("tuning %s", ", ".join(map(str, batch)))
         for name in portable_files():
@@ -96,14 +113,15 @@ class _Service:
         causes = {refusal.origin: refusal.cause for refusal in summary.refusals}
         failed = {shape: causes[str(shape)] for shape in batch if str(shape) in causes}
         failed |= {result.key.shape: result.notes[-1] for result in summary.results if not result.entry}
-        failed |= {proof.key.shape: proof.fault for proof in summary.proofs if proof.fault}
+        failed |= {proof.key.shape: proof.objection for proof in summary.proofs if proof.objection}
         for shape, cause in failed.items():
             log.warning("%s is not published: %s", shape, cause)
         proven = run.output.tuned.without([self._scope.key(shape) for shape in failed])
         if proven.manifest.entries != published.manifest.entries:
-            publish(self._root, proven, runner.machine.aiter)
+            if not publish(self._root, proven, runner.machine.aiter, base):
+                return  # rolled back meanwhile: the batch waits
             log.info("published %s", current_release(self._root))
-        self._failed |= failed
+        self.failed |= failed
         self.pending = self.pending[len(batch) :]
 
     def save(self, state: str) -> None:
@@ -112,9 +130,8 @@ class _Service:
             pid=os.getpid(),
             updated=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             device=str(self._scope.machine.device),
-            release=current_release(self._root),
             pending=[shape.stored_cells() for shape in self.pending],
-            failed=[Failure(shape.stored_cells(), cause) for shape, cause in self._failed.items()],
+            failed=[Failure(shape.stored_cells(), cause) for shape, cause in self.failed.items()],
             positions=self._positions,
         )
         write_status(self._root, status)

@@ -1,12 +1,13 @@
 """status.json: what a service is doing, and what it needs in order to go on after a restart."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, NonNegativeInt
 
+from tuner.deploy.releases import current_release, is_held, locked
 from tuner.files import write_text
 from tuner.ops.registry import stored_shape
 from tuner.schema import read_json
@@ -29,13 +30,14 @@ class Failure:
     cause: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Status:
     state: str
     pid: int
     updated: str
     device: str
-    release: str | None
+    release: str | None = None
+    held: bool = False  # by a rollback
     pending: list[_ShapeCells]
     failed: list[Failure]
     positions: dict[str, tuple[NonNegativeInt, str]]
@@ -46,5 +48,9 @@ def read_status(directory: Path) -> Status | None:
     return read_json(path, Status, FORMAT_VERSION, "move it away to read the logs again") if path.exists() else None
 
 
-def write_status(directory: Path, status: Status) -> None:
-    write_text(directory / FILE_NAME, json.dumps({"format": FORMAT_VERSION, **asdict(status)}, indent=1) + "\n")
+def write_status(directory: Path, status: Status | None = None) -> None:
+    """Writes this status, or the stored one again, with the release and the hold as they are now."""
+    with locked(directory):
+        if status := status or read_status(directory):
+            status = replace(status, release=current_release(directory), held=is_held(directory))
+            write_text(directory / FILE_NAME, json.dumps({"format": FORMAT_VERSION, **asdict(status)}, indent=1) + "\n")

@@ -22,6 +22,9 @@ def study_name(shape: Shape, run: RunRecord, conditions: Mapping[str, str]) -> s
     settings = {
         name: value for name, value in asdict(run.settings).items() if name in _ALWAYS or value != defaults[name]
     }
+    # Format 1 had no word for this. A limit other than the default implies it, and only AMD's kernels are affected.
+    if run.settings.err_ratio != RunSettings.err_ratio or run.mode != "live" or not run.device.gfx.startswith("gfx"):
+        settings.pop("err_ratio_binds", None)
     described = {
         "mode": run.mode,
         "versions": {name: _METHOD if name == "aiter-tuner" else version for name, version in run.versions.items()},

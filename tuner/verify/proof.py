@@ -19,13 +19,19 @@ class Place:
 
 @dataclass(frozen=True)
 class Claim:
-    """That the public op runs this table row, or that `tuner.runtime` runs this kernel of dispatch.csv."""
+    """That the public op runs this table row, or that `tuner.runtime` runs this kernel of dispatch.csv.
+
+    Without a choice: that whatever the public op runs for a shape to which we gave no row is right.
+    """
 
     key: Key
-    choice: Row | Candidate
+    choice: Row | Candidate | None
+    may_be_slower: bool = False  # than the default
 
     @property
     def source(self) -> str:
+        if self.choice is None:
+            return "no row"
         return "table" if isinstance(self.choice, Row) else "dispatch"
 
 
@@ -36,10 +42,16 @@ class Proof:
     key: Key
     source: str
     ran: str = ""
-    fault: str = ""  # empty for a pass
+    fault: str = ""
     us: float | None = None
     default_us: float | None = None
     rel_err: float | None = None
+    doubt: str = ""  # why it cannot be told whether this is the row's kernel
+
+    @property
+    def objection(self) -> str:
+        """Why the claim does not count as proven. Empty where it does."""
+        return self.fault or (f"cannot tell: {self.doubt}" if self.doubt else "")
 
 
 class ProverCalls(Protocol):

@@ -12,7 +12,7 @@ from tuner.measure.interface import Description
 from tuner.measure.speedup import speedup
 from tuner.ops.family import Family, Launcher, available, chosen_by, default_for
 from tuner.ops.operation import Launched
-from tuner.ops.registry import op_of
+from tuner.ops.registry import forget_tables, op_of
 from tuner.outcomes import Failed, Measured
 from tuner.runtime.router import Router
 from tuner.runtime.served import Served
@@ -53,17 +53,29 @@ class _Deployed(DeviceWorker):
     def prove(self, claim: Claim) -> Proof:
         shape, choice = claim.key.shape, claim.choice
         expected = chosen_by(self._usable, choice) if isinstance(choice, Row) else choice
-        if isinstance(choice, Row) and self.machine.device.is_amd:
+        if choice is None:
+            launched = self._without_a_row(shape)
+        elif isinstance(choice, Row) and self.machine.device.is_amd:
             launched = op_of(shape).launched(choice, self.bench.case(shape), self._deployed, self._usable)
         else:
             launched = self._through_runtime(shape, expected, detours=not isinstance(choice, Row))
-        proof = Proof(claim.key, claim.source, launched.kernel)
+        proof = Proof(claim.key, claim.source, launched.kernel, doubt=launched.doubt)
         if not launched.obeys_row:
             return replace(proof, fault=f"ignored: {launched.kernel} ran instead")
         try:
-            return self._timed(proof, launched.launcher, expected)
+            return self._timed(proof, launched.launcher, expected, claim.may_be_slower)
         except Wrong as error:
             return replace(proof, fault=f"wrong: {error}", rel_err=error.rel_err)
+
+    def _without_a_row(self, shape: Shape) -> Launched:
+        os.environ.update(self._deployed)
+        forget_tables()
+        router = Router(self.machine, self.families, self._deployed, detours=False)
+        candidate, is_covered = router.tuned(shape)
+        launcher = op_of(shape).public(shape) if router.has_aiter else router.bind(shape, candidate)
+        return Launched(
+            launcher, "another shape's row, or aiter's own" if is_covered else "the default", obeys_row=True
+        )
 
     def _through_runtime(self, shape: Shape, expected: Candidate | None, detours: bool) -> Launched:
         served = Served(Router(self.machine, self.families, self._deployed, detours), shape)
@@ -71,13 +83,13 @@ class _Deployed(DeviceWorker):
         ran = str(served.candidate or "aiter's own choice")
         return Launched(served.launcher, ran, served.is_tuned and served.candidate == expected)
 
-    def _timed(self, proof: Proof, launcher: Launcher, expected: Candidate | None) -> Proof:
+    def _timed(self, proof: Proof, launcher: Launcher, expected: Candidate | None, may_be_slower: bool) -> Proof:
         shape = proof.key.shape
         default = default_for(self._usable, shape)
         rival = self._sound(shape, default) if default != expected else None
         ours, theirs, is_slower = self._race(shape, launcher, rival)
         proof = replace(proof, us=ours.us, rel_err=ours.rel_err, default_us=ours.us if default == expected else theirs)
-        if is_slower:
+        if is_slower and not may_be_slower:
             return replace(proof, fault="slower than the default")
         if (
             expected

@@ -54,10 +54,13 @@ class Verifier:
 
 def _claims(tuned: Tuned) -> list[Claim]:
     """What there is to prove. Rows of types that we do not tune are passed over, for want of a reference."""
-    claims = [
-        *(Claim(key, row) for table in tuned.tables.values() for key, row in table.by_key.items()),
-        *(Claim(key, route.detour) for key, route in tuned.routes.items() if route.detour),
-    ]
+    entries = tuned.manifest.entries
+    rows = {key: row for table in tuned.tables.values() for key, row in table.by_key.items()}
+    claims = [Claim(key, row, key in entries and entries[key].shields) for key, row in rows.items()]
+    claims += [Claim(key, route.detour) for key, route in tuned.routes.items() if route.detour]
+    # Where aiter has no sound kernel at all, the run has said so, and only the detour is claimed.
+    hopeless = {key for key, route in tuned.routes.items() if not route.table_kernel}
+    claims += [Claim(key, None, may_be_slower=True) for key in entries.keys() - rows.keys() - hopeless]
     return [
         claim
         for claim in sorted(claims, key=lambda claim: claim.key.order())
