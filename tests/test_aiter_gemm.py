@@ -44,6 +44,7 @@ def test_aiter_dispatches_to_each_winner(any_aiter):
     # More splits are faster still, and wrong.
     assert ("256x256" in asm["kernelName"], asm["splitK"], asm["gfx"]) == (True, "1", "gfx950")
     assert ck["kernelName"].startswith("a4w4_blockscale_256x64x128x128")
+    assert float(asm["errRatio"]) > 0.01  # as the atomic adds leave it
     trials = rows("out/trials.csv")
     assert {trial["status"] for trial in trials if trial["splitK"] == "2"} == {"wrong"}
     assert not any("_96x128" in trial["kernelName"] for trial in trials)
@@ -59,7 +60,7 @@ def test_a_k_that_asm_gets_wrong_has_no_asm_row_and_a_ck_winner_names_the_rebuil
     done = run("tune", "16x64x320", *NATIVE, env=STANDIN)
     assert [row["kernelName"] for row in rows(f"out/{GEMM_TABLE}")] == ["a4w4_blockscale_256x128x128x128"]
     assert "the default kernel is not sound here: wrong" in done.stdout
-    assert "AITER_REBUILD=1" in done.stdout
+    assert "aiter/jit/module_gemm_a4w4_blockscale.so, then start once" in done.stdout
 
 
 def test_verify_names_what_ran_instead_of_an_ignored_row():

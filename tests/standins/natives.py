@@ -26,11 +26,16 @@ def spend(name, splits=1):
     clock.spend(us / splits**0.25 if name else HEURISTIC_US)
 
 
+def added_atomically(a, b, slices):
+    """a @ b.T as a split-K kernel makes it: each slice of K is rounded, and so is each sum."""
+    return sum((x @ w.T).bfloat16() for x, w in zip(a.chunk(slices, 1), b.chunk(slices, 1), strict=True))
+
+
 def _product(a, b, a_scale, b_scale, out, name, log2_splits):
     CALLS.append((name, log2_splits))
     spend(name, 2**log2_splits)
-    result = dequantised(a, a_scale, shuffled=False) @ dequantised(b, b_scale).T
-    out[: len(a)] = result * (1.05 if log2_splits > 1 else 1)  # as when many partial sums round to bf16
+    result = added_atomically(dequantised(a, a_scale, shuffled=False), dequantised(b, b_scale), 2**log2_splits)
+    out[: len(a)] = result * (1.05 if log2_splits > 1 else 1)  # a planted fault, in the fastest candidates
     return out
 
 

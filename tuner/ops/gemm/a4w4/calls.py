@@ -1,5 +1,6 @@
 """Calls into aiter's a4w4 GEMM kernels, made as its public `gemm_a4w4` makes them."""
 
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from tuner.kernels.quantise import quantise_activations
 from tuner.ops.aiter_tensors import as_scales, as_weights
 from tuner.ops.family import Launcher
+from tuner.ops.gemm.split_k import with_atomic_adds
 from tuner.patching import watched
 
 Quantised = tuple[Tensor, Tensor]
@@ -48,7 +50,11 @@ def public_gemm(a: Quantised, b: Tensor, b_scale: Tensor) -> Tensor:
     return out
 
 
-PUBLIC = Launcher(public_gemm, (("triton",),), quantise)
+def launcher(run: Callable[..., Tensor], log2_splits: int) -> Launcher:
+    return Launcher(run, (with_atomic_adds(("triton",), 2**log2_splits),), quantise)
+
+
+PUBLIC = launcher(public_gemm, 0)
 
 
 def launched(a: Quantised, b: Tensor, b_scale: Tensor) -> dict[str, str]:

@@ -11,6 +11,7 @@ from tuner.tables.shipped import shipped_table
 from tuner.tables.table import Key, Row
 
 _CK = "csrc/ck_gemm_a4w4_blockscale/gemm_a4w4_blockscale_common.py"
+CK_MODULE = "module_gemm_a4w4_blockscale"
 _ASM = "hsa/gfx950/f4gemm/f4gemm_bf16_per1x32Fp4.csv"
 
 
@@ -26,6 +27,14 @@ class GemmKernel:
 
 def is_asm(kernel_name: str) -> bool:
     return "_ZN" in kernel_name
+
+
+def is_opus(kernel_name: str) -> bool:
+    return kernel_name.startswith("opus_a4w4_")
+
+
+def has_opus(tree: AiterTree) -> bool:
+    return tree.mentions(A4W4_TABLE.loader, "opus_a4w4_")
 
 
 @cache

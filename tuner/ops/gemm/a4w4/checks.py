@@ -3,9 +3,20 @@
 from collections.abc import Iterator
 
 from tuner.aiter.tree import AiterTree
-from tuner.ops.finding import RETUNE, Finding
-from tuner.ops.gemm.a4w4.catalogue import GemmKernel, asm_kernels, ck_goes_by_name, ck_kernels, is_asm, unbuilt_effect
+from tuner.ops.finding import RETUNE, Finding, unjudged
+from tuner.ops.gemm.a4w4.catalogue import (
+    CK_MODULE,
+    GemmKernel,
+    asm_kernels,
+    ck_goes_by_name,
+    ck_kernels,
+    has_opus,
+    is_asm,
+    is_opus,
+    unbuilt_effect,
+)
 from tuner.ops.gemm.a4w4.table import A4w4Shape
+from tuner.ops.gemm.rebuilding import rebuild_advice
 from tuner.tables.table import Row
 
 _SPLITTING_TILES = ("_256x256", "_128x512")  # for where no aiter is at hand to say
@@ -25,6 +36,12 @@ def row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     if not name:
         yield Finding(row.origin, "kernelName is blank, on which aiter raises AttributeError", RETUNE)
     if not name or row.key.gfx != "gfx950":
+        return
+    if is_opus(name):
+        if tree and not has_opus(tree):
+            yield Finding(row.origin, f"this aiter has no Opus a4w4 kernels, and takes {name} for a CK one", RETUNE)
+        else:
+            yield unjudged(row.origin, "Opus a4w4 kernels have no catalogue that we can read")
         return
     kernel = _kernel(name, tree)
     split_step = kernel.tile_k if kernel and split and not is_asm(name) else 1
@@ -49,9 +66,7 @@ def row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
                 row.origin, "this aiter builds CK rows from kernelId, which names another kernel", f"write {kernel.id}"
             )
         if otherwise := unbuilt_effect(row, tree):
-            yield Finding(
-                row.origin, f"until it is rebuilt, aiter {otherwise}", "start once with AITER_REBUILD=1", False
-            )
+            yield Finding(row.origin, f"until it is rebuilt, aiter {otherwise}", rebuild_advice(tree, CK_MODULE), False)
 
 
 def _kernel(name: str, tree: AiterTree | None) -> GemmKernel | None:

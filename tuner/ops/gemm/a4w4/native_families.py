@@ -10,8 +10,18 @@ from tuner.candidate import Candidate
 from tuner.csv_files import Cells
 from tuner.ops.aiter_family import AiterFamily, matches
 from tuner.ops.family import Launcher, Space, Unsupported
-from tuner.ops.gemm.a4w4.catalogue import GemmKernel, asm_kernels, ck_goes_by_name, ck_kernels, is_asm, unbuilt_effect
+from tuner.ops.gemm.a4w4.catalogue import (
+    CK_MODULE,
+    GemmKernel,
+    asm_kernels,
+    ck_goes_by_name,
+    ck_kernels,
+    is_asm,
+    is_opus,
+    unbuilt_effect,
+)
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
+from tuner.ops.gemm.rebuilding import rebuild_advice
 from tuner.outcomes import Failed, Outcome
 from tuner.shape import Shape
 from tuner.tables.table import Row
@@ -60,7 +70,7 @@ class _AiterGemm(AiterFamily[A4w4Shape]):
 
     def from_cells(self, cells: Cells) -> Candidate | None:
         name = cells["kernelName"]
-        if not name or "/" in name or is_asm(name) != isinstance(self, AiterAsm):
+        if not name or "/" in name or is_opus(name) or is_asm(name) != isinstance(self, AiterAsm):
             return None
         ignored = name in self.kernels and not self.kernels[name].splits
         return self._candidate(name, 0 if ignored else int(cells.get("splitK", 0)))
@@ -92,11 +102,11 @@ class AiterAsm(_AiterGemm):
         return Candidate(self.name)
 
     def bind(self, shape: A4w4Shape, candidate: Candidate) -> Launcher:
-        from tuner.ops.gemm.a4w4.calls import asm_gemm, quantise
+        from tuner.ops.gemm.a4w4.calls import asm_gemm, launcher
 
         name = self._kernel(candidate).name if candidate.params else ""
-        run = partial(asm_gemm, name=name, log2_splits=candidate.integers().get("splitK", 0))
-        return Launcher(run, (("triton",),), quantise)
+        log2_splits = candidate.integers().get("splitK", 0)
+        return launcher(partial(asm_gemm, name=name, log2_splits=log2_splits), log2_splits)
 
 
 class AiterCk(_AiterGemm):
@@ -110,14 +120,14 @@ class AiterCk(_AiterGemm):
         return shape.k % (splits * kernel.tile_k) == 0
 
     def bind(self, shape: A4w4Shape, candidate: Candidate) -> Launcher:
-        from tuner.ops.gemm.a4w4.calls import ck_gemm, quantise
+        from tuner.ops.gemm.a4w4.calls import ck_gemm, launcher
 
-        run = partial(ck_gemm, kernel_id=self._kernel(candidate).id, log2_splits=candidate.integers()["splitK"])
-        return Launcher(run, (("triton",),), quantise)
+        log2_splits = candidate.integers()["splitK"]
+        return launcher(partial(ck_gemm, kernel_id=self._kernel(candidate).id, log2_splits=log2_splits), log2_splits)
 
     def deployment_note(self, row: Row) -> str | None:
         effect = unbuilt_effect(row, self.tree)
-        return effect and f"the CK winner needs one start with env.sh and AITER_REBUILD=1; until then aiter {effect}"
+        return effect and f"for the CK winner, {rebuild_advice(self.tree, CK_MODULE)}; until then aiter {effect}"
 
     @property
     def may_be_unbuilt(self) -> bool:

@@ -119,4 +119,5 @@ class A4w4(Operation[A4w4Shape]):
         if not (ran := chosen_by(families, replace(row, cells=cells))):
             return Launched(calls.PUBLIC, "aiter's heuristic kernel", obeys_row=False)
         kernel = f"{cells['kernelName']} with splitK={cells['splitK']}"
-        return Launched(calls.PUBLIC, kernel, obeys_row=ran == chosen_by(families, row))
+        public = calls.launcher(calls.public_gemm, ran.integers()["splitK"])
+        return Launched(public, kernel, obeys_row=ran == chosen_by(families, row))
