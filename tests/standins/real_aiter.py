@@ -20,9 +20,12 @@ _TOOLS = {
 
 def prepare(source, work):
     """A copy of the tree, since aiter can rewrite its own tables; and the variables to run it with."""
-    shutil.copytree(source / "aiter", work / "tree/aiter", ignore=shutil.ignore_patterns("__pycache__"))
+    from tuner.aiter.tree import AiterTree
+
+    built = shutil.ignore_patterns("__pycache__", "*.so", "build", "flydsl_cache")
+    shutil.copytree(source / "aiter", work / "tree/aiter", ignore=built)
     for name in ("csrc", "hsa"):
-        (work / "tree" / name).symlink_to(source.resolve() / name)
+        (work / "tree" / name).symlink_to(AiterTree(source.resolve()).path(name))
     (work / "bin").mkdir()
     for name, answer in _TOOLS.items():
         (work / "bin" / name).write_text(f"#!/bin/sh\ncat <<END\n{answer}\nEND\n")

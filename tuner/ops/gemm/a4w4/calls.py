@@ -54,7 +54,7 @@ def launcher(run: Callable[..., Tensor], log2_splits: int) -> Launcher:
     return Launcher(run, (with_atomic_adds(("triton",), 2**log2_splits),), quantise)
 
 
-PUBLIC = launcher(public_gemm, 0)
+PUBLIC = launcher(public_gemm, 4)  # its table may choose any split
 
 
 def launched(a: Quantised, b: Tensor, b_scale: Tensor) -> dict[str, str]:
