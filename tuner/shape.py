@@ -33,6 +33,7 @@ class Work:
     weight_bytes: float  # that this call reads
     activation_bytes: int  # of the input and the output
     launches: int = 1
+    operand_bits: int = 4  # of the wider operand of its products, which decides the peak rate that applies
 
 
 @dataclass(frozen=True)

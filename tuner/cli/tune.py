@@ -153,9 +153,11 @@ def _import_ahead() -> None:
 
 
 def _seconds(plan: "Plan", runner: "Runner") -> float:
-    compiles = any(runner.families[candidate.family].needs_compiling(candidate) for candidate in plan.candidates)
-    compilers = runner.slots - runner.devices if compiles else 0
-    return costs.tuning_seconds(plan.shape, runner.machine.device, plan.trials, runner.devices, compilers)
+    compiling = {c.family for c in plan.candidates if runner.families[c.family].needs_compiling(c)}
+    compilers = runner.slots - runner.devices
+    each_s = max((runner.families[name].compile_s for name in compiling), default=0.0)
+    compile_s = each_s / compilers if compilers else 0.0
+    return costs.tuning_seconds(plan.shape, runner.machine.device, plan.trials, runner.devices, compile_s)
 
 
 def _show_plans(plans: Sequence["Plan"], job: Job, runner: "Runner", as_json: bool) -> None:

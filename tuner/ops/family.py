@@ -47,6 +47,7 @@ class Family(ABC, Generic[ShapeType]):
     parameters: ClassVar[tuple[str, ...]]  # what its search space lists
     allowed: ClassVar[Space] = {}  # for each parameter that has limits, the values that can work
     compiles: ClassVar[bool] = False  # whether launching in a process without a GPU fills Triton's cache
+    compile_s: ClassVar[float] = 1.5  # roughly what compiling a candidate takes, for --dry-run
     in_aiter: ClassVar[bool] = False  # whether a row in aiter's table makes aiter launch it
     config_pattern: ClassVar[str] = ""  # matches the names of the files that `config_files` makes
 
@@ -70,9 +71,21 @@ class Family(ABC, Generic[ShapeType]):
         """What makes its space smaller here than it should be, such as a catalogue that could not be read."""
         return []
 
+    def refusal(self, shape: ShapeType) -> str | None:
+        """Why shapes of these types cannot be tuned here, in words that are the same for all sizes."""
+        return None
+
+    def conditions(self) -> dict[str, str]:
+        """What its results depend on, beyond the machine's versions and its search space."""
+        return {}
+
     def needs_compiling(self, candidate: Candidate) -> bool:
         """Whether a process without a GPU should compile the candidate before its trial."""
         return self.compiles
+
+    def compile_ahead(self, shape: ShapeType, candidate: Candidate, blank_args: Sequence[Any]) -> None:
+        """Compiles the candidate into a cache on disk, in a process where a Triton launch only compiles."""
+        self.bind(shape, candidate)(*blank_args)
 
     def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
         """Find the listed kernels that this build lacks, leave them out from now on, and name them."""
@@ -81,6 +94,14 @@ class Family(ABC, Generic[ShapeType]):
     @abstractmethod
     def candidates(self, shape: ShapeType, space: Space) -> Sequence[Candidate]:
         """The legal ones, with no two that launch the same thing."""
+
+    def offers(self, shape: ShapeType, space: Space, candidate: Candidate) -> bool:
+        """Whether it is among the `candidates`. A family with very many can tell without listing them."""
+        return candidate in self.candidates(shape, space)
+
+    def always_tried(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """The few of a large space that often win, and that a sampler would seldom draw."""
+        return []
 
     @abstractmethod
     def bind(self, shape: ShapeType, candidate: Candidate) -> Launcher:

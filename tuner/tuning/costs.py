@@ -5,7 +5,6 @@ import math
 from tuner.machine import Device
 from tuner.shape import Shape
 
-_COMPILE_S = 1.5
 _FINALISTS = 2  # that are usually within reach
 START_S = 8.0  # of a process that imports torch and opens the device
 _INTERPRETER_LIMIT = 2**23  # elements
@@ -31,13 +30,11 @@ def call_seconds(shape: Shape, device: Device) -> float:
     return work.flops / _GPU_FLOPS + work.weights / 2 / _GPU_BYTES_PER_S
 
 
-def tuning_seconds(shape: Shape, device: Device, trials: int, devices: int, compilers: int) -> float:
-    """A shape's search and finish. `compilers` is 0 where its candidates need no compiling."""
+def tuning_seconds(shape: Shape, device: Device, trials: int, devices: int, compile_s: float) -> float:
+    """A shape's search and finish. `compile_s` is the time between compiled candidates, with all compilers at work."""
     call_s = call_seconds(shape, device)
     trial_s = (5 * call_s if device.kind == "cpu" else 0.06 + 20 * call_s) / devices
-    if compilers:
-        trial_s = max(trial_s, _COMPILE_S / compilers)
-    return trials * trial_s + finish_seconds(shape, device, _FINALISTS) / devices
+    return trials * max(trial_s, compile_s) + finish_seconds(shape, device, _FINALISTS) / devices
 
 
 def finish_seconds(shape: Shape, device: Device, places: int, call_s: float | None = None) -> float:

@@ -88,8 +88,12 @@ def _plan(job: Job, request: Request, scope: Scope, incumbents: Incumbents, hint
         small = [
             members for family, members in by_family.items() if not family.compiles and len(members) <= _ENUMERABLE
         ]
-        first += [candidate for members in small for candidate in members]
-        budget = _BASE_TRIALS + _TRIALS_PER_FAMILY * (len(by_family) - len(small)) + sum(map(len, small))
+        listed = [candidate for members in small for candidate in members]
+        listed += [
+            c for family, members in by_family.items() if members not in small for c in family.always_tried(members)
+        ]
+        first += listed
+        budget = _BASE_TRIALS + _TRIALS_PER_FAMILY * (len(by_family) - len(small)) + len(listed)
     if job.exhaustive or (not job.time_budget_s and len({*first, *candidates}) <= budget):
         first += candidates
     advice = hints.for_shape(request.shape, set(candidates), min(MOST_HINTS, max(budget // 4, 1)))

@@ -34,9 +34,14 @@ class Scope:
 
     def screen(self, requests: Iterable[Request]) -> tuple[list[Request], list[Refusal]]:
         """Those that can be tuned here, and the others."""
-        usable, refusals = [], []
+        usable, refusals, refused_types = [], [], set()
         for request in requests:
             shape = request.shape
+            if lack := next(filter(None, (f.refusal(shape) for f in self.searched if f.does(shape))), None):
+                if lack not in refused_types:
+                    refusals.append(Refusal(request.origin, lack))
+                refused_types.add(lack)
+                continue
             cause = None if self._is_replay else shape.fault() or too_large(shape, self.machine.device)
             if not cause and not any(family.does(shape) for family in self.searched):
                 cause = f"none of the chosen families does {op_of(shape).label}"
@@ -56,7 +61,8 @@ class Scope:
     def conditions(self, shape: Shape) -> dict[str, str]:
         spaces = {family.name: self.spaces[family.name] for family in self.searched if family.does(shape)}
         versions = {name: self.machine.versions[name] for name in _STALE_WITH if name in self.machine.versions}
-        return {"device": self.machine.device.name, **versions, "search space": digest(spaces)}
+        own = {name: value for family in spaces for name, value in self.families[family].conditions().items()}
+        return {"device": self.machine.device.name, **versions, **own, "search space": digest(spaces)}
 
 
 def _chosen(job: Job, families: Mapping[str, Family]) -> list[Family]:
