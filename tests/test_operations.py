@@ -6,6 +6,7 @@ import pytest
 
 from conformance import Conformance
 from support import FP4, MOE_KEY, ROOT, cli, write
+from tuner import kernels  # noqa: F401  it turns on the interpreter, which a test would turn off again as it ends
 from tuner.ops.registry import operations
 
 

@@ -46,9 +46,9 @@ TABLE = TableFormat(
     stem="gain_tuned",
     variable="AITER_CONFIG_GAIN",
     loader="aiter/ops/gain.py",
-    columns=("gfx", "cu_num", "rows", "width", "lanes", "kernel_name", "us"),
-    kernel_columns=("kernel_name",),
-    choice_columns=("kernel_name",),
+    columns=("gfx", "cu_num", "rows", "width", "lanes", "routine", "us"),
+    kernel_columns=("routine",),
+    choice_columns=("routine",),
     integer_columns=("lanes",),
     launch_columns=("lanes",),
 )
@@ -144,10 +144,10 @@ def test_it_goes_through_every_command(monkeypatch):
     assert {trial["status"] for trial in rows("out/trials.csv") if trial["chunk"] == "8"} == {"wrong"}
     assert "2 padded" in cli("coverage", "out", log, "--op", "gain", "--gfx", "cpu").stdout
     cli("tune", "--replay", "out/trials.csv", "--out", "replayed")
-    assert [row["kernel_name"] for row in rows("replayed/gain_tuned.csv")] == ["chunked/chunk=4"] * 2
+    assert [row["routine"] for row in rows("replayed/gain_tuned.csv")] == ["chunked/chunk=4"] * 2
 
-    assert cli_json("check", "out") == {"rows": 3, "findings": []}
-    theirs = write("theirs.csv", "gfx,cu_num,rows,width,lanes,kernel_name", "cpu,1,8,64,0,x", "cpu,1,9,64,0,x")
+    assert cli_json("check", "out") == {"rows": 3, "unjudged": 0, "findings": []}
+    theirs = write("theirs.csv", "gfx,cu_num,rows,width,lanes,routine", "cpu,1,8,64,0,x", "cpu,1,9,64,0,x")
     assert "theirs.csv:3: error: no lookup reaches it" in cli("check", theirs, code=1).stdout
     assert "wins over theirs.csv:2" in cli("merge", "out/gain_tuned.csv", theirs, "--out", "merged.csv").stdout
     assert [row["rows"] for row in rows("merged.csv")] == ["8", "16", "9"]

@@ -14,7 +14,7 @@ from tuner.csv_files import render_csv
 from tuner.errors import InputError
 from tuner.files import write_text
 from tuner.models.config import Serving
-from tuner.ops.registry import op_of, operations, sole
+from tuner.ops.registry import bare_operations, op_of, operations, sole
 from tuner.report.summary import reading_notes
 from tuner.report.text import columns
 from tuner.sources.files import read_sources
@@ -52,6 +52,8 @@ def shapes(
     data = {}
     for each in ops or operations():
         ours = sorted((shape for shape in rows if op_of(shape) is each), key=lambda s: (s.with_batch(0), s.batch))
+        if not ours and each not in (ops or bare_operations()):
+            continue
         data[each.json_key] = [dict(zip(shape.COLUMNS, shape.values(), strict=True)) for shape in ours]
         if out:
             common.refuse_overwriting(path := out / each.table.untuned_name, map(Path, sources))

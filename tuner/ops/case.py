@@ -23,9 +23,11 @@ class Accuracy:
 class Case(ABC, Generic[Reference]):
     """The tensors that `Operation.operands` lists, by name and in that order, with their references."""
 
-    def __init__(self, operands: dict[str, Tensor], out_shape: tuple[int, int]) -> None:
+    def __init__(
+        self, operands: dict[str, Tensor], out_shape: tuple[int, int], out_dtype: torch.dtype = torch.bfloat16
+    ) -> None:
         self.operands = operands
-        self._out_shape = out_shape
+        self._out_shape, self._out_dtype = out_shape, out_dtype
         self._references: dict[Arithmetic, Reference] = {}
 
     @property
@@ -41,8 +43,9 @@ class Case(ABC, Generic[Reference]):
 
     def judge(self, out: object, arithmetics: Sequence[Arithmetic]) -> Accuracy:
         """Passes an output that is right in any of the arithmetics."""
-        if not isinstance(out, Tensor) or out.shape != self._out_shape or out.dtype != torch.bfloat16:
-            return Accuracy(None, fault=f"the output is not bf16 {list(self._out_shape)}")
+        if not isinstance(out, Tensor) or out.shape != self._out_shape or out.dtype != self._out_dtype:
+            kind = "bf16" if self._out_dtype == torch.bfloat16 else self._out_dtype
+            return Accuracy(None, fault=f"the output is not {kind} {list(self._out_shape)}")
         if bad := int((~out.isfinite()).sum()):
             return Accuracy(None, fault=f"{bad} of {out.numel()} outputs are NaN, infinite or unwritten")
         misses = []

@@ -22,39 +22,6 @@ _MOE_TYPES = ("act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type", "use_g1u1
 
 UNHANDLED = (
     TableKind(
-        "bf16",
-        "AITER_CONFIG_GEMM_BF16",
-        "bf16_tuned_gemm",
-        _GEMM,
-        ("bias", "dtype", "outdtype", "scaleAB", "bpreshuffle"),
-        r"bf16gemm|^flydsl_gemm\d*_abf16|^opus_gemm_(?!.*a\dw\d)",
-    ),
-    TableKind("a8w8", "AITER_CONFIG_GEMM_A8W8", "a8w8_tuned_gemm", _GEMM, ("q_dtype_w",), "^a8w8_rowwise"),
-    TableKind(
-        "a8w8_bpreshuffle",
-        "AITER_CONFIG_GEMM_A8W8_BPRESHUFFLE",
-        "a8w8_bpreshuffle_tuned_gemm",
-        _GEMM,
-        ("q_dtype_w",),
-        "^a8w8_bpreshuffle|I8gemm|^flydsl_bpreshuf",
-    ),
-    TableKind(
-        "a8w8_blockscale",
-        "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE",
-        "a8w8_blockscale_tuned_gemm",
-        _GEMM,
-        (),
-        "^a8w8_blockscale_(?!bpreshuffle)",
-    ),
-    TableKind(
-        "a8w8_blockscale_bpreshuffle",
-        "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE_BPRESHUFFLE",
-        "a8w8_blockscale_bpreshuffle_tuned_gemm",
-        _GEMM,
-        ("q_dtype_w",),
-        "^a8w8_blockscale_(bpreshuffle|cktile)|fp8gemm|^opus_gemm_.*a8w8|^flydsl_mxfp8",
-    ),
-    TableKind(
         "batched a8w8", "AITER_CONFIG_A8W8_BATCHED_GEMM", "a8w8_tuned_batched_gemm", _BATCHED, (), "^a8w8_batched"
     ),
     TableKind(

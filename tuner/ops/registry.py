@@ -8,13 +8,14 @@ from tuner.errors import InputError
 from tuner.machine import Machine
 from tuner.ops.family import Family
 from tuner.ops.gemm.a4w4.operation import A4w4
+from tuner.ops.gemm.complete import GEMMS
 from tuner.ops.moe.operation import FusedMoe
 from tuner.ops.operation import Operation
 from tuner.shape import OP_COLUMN, Shape
 from tuner.tables.shipped import CONFIGS
 from tuner.tables.table import Key, parse_key
 
-OPERATIONS: dict[str, Operation] = {op.name: op for op in (A4w4(), FusedMoe())}
+OPERATIONS: dict[str, Operation] = {op.name: op for op in (A4w4(), FusedMoe(), *GEMMS)}
 
 
 def operations() -> list[Operation]:

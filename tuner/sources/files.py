@@ -11,7 +11,7 @@ from tuner.files import bundled, read_text
 from tuner.models.config import Serving, read_model
 from tuner.ops.identity import identify, known_columns
 from tuner.ops.operation import Operation
-from tuner.ops.registry import bare_operations, op_of, operations, sole, stored_shape
+from tuner.ops.registry import bare_operations, op_of, sole, stored_shape
 from tuner.padding import next_power_of_two
 from tuner.shape import OP_COLUMN, Shape
 from tuner.sources.logs import read_log
@@ -35,9 +35,9 @@ def read_sources(sources: Iterable[str], serving: Serving | None = None, ops: Co
         elif suffix in (".csv", ".tsv"):
             _read_csv(path, named, reading)
         elif suffix == ".json":
-            _read_model(path, serving or Serving(), reading)
+            _read_model(path, serving or Serving(), ops or bare_operations(), reading)
         elif suffix in (".yml", ".yaml"):
-            _read_task(path, reading)
+            _read_task(path, named, reading)
         else:
             read_log(path, reading)
     if ops:
@@ -85,23 +85,23 @@ def _read_csv(path: Path, named: Operation | None, reading: Reading) -> None:
             reading.refusals.append(Refusal(origin, str(error)))
 
 
-def _read_model(path: Path, serving: Serving, reading: Reading) -> None:
+def _read_model(path: Path, serving: Serving, ops: Collection[Operation], reading: Reading) -> None:
     model = read_model(path, serving)
     reading.notes += [f"{path}: {note}" for note in model.notes]
     ladder = [2**power for power in range(next_power_of_two(serving.max_tokens).bit_length())]
     for layer in model.layers:
-        for call in filter(None, (op.from_layer(layer) for op in operations())):
+        for call in filter(None, (op.from_layer(layer) for op in ops)):
             if not layer.IS_ESSENTIAL and (fault := call.fault()):
                 reading.notes.append(f"{path}: the layer {call.layer} is left out: {fault}")
             else:
                 reading.requests += [Request(call.with_batch(batch), str(path), is_call=True) for batch in ladder]
 
 
-def _read_task(path: Path, reading: Reading) -> None:
+def _read_task(path: Path, named: Operation | None, reading: Reading) -> None:
     """The benchmark cases of a GPU MODE task, which are what it is ranked on; else its tests."""
     try:
         task = yaml.safe_load(read_text(path))
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:  # a date such as 2026-02-30 gives the last
         raise InputError(f"{path}: not YAML: {' '.join(str(error).split())}") from None
     cases = (task.get("benchmarks") or task.get("tests")) if isinstance(task, dict) else None
     if not isinstance(cases, list):
@@ -109,15 +109,15 @@ def _read_task(path: Path, reading: Reading) -> None:
     for number, case in enumerate(cases, start=1):
         origin = f"{path}: case {number}"
         try:
-            reading.requests.append(Request(_task_shape(case), origin))
+            reading.requests.append(Request(_task_shape(case, named), origin))
         except ValueError as error:
             reading.refusals.append(Refusal(origin, str(error)))
 
 
-def _task_shape(case: object) -> Shape:
+def _task_shape(case: object, named: Operation | None) -> Shape:
     given = case.items() if isinstance(case, dict) else ()
     sizes = {str(name).lower().replace("_", ""): value for name, value in given if isinstance(value, int)}
-    for op in operations():
+    for op in (*filter(None, [named]), *bare_operations()):
         shape: Shape | None = op.from_task(sizes)
         if shape:
             return shape

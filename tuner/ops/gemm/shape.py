@@ -1,13 +1,21 @@
 """What the shapes of every GEMM table share."""
 
+import re
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
 from typing_extensions import Self
 
 from tuner.aiter.tree import AiterTree
+from tuner.csv_files import Cells
 from tuner.padding import next_power_of_two, round_up
 from tuner.shape import Product, Shape, Work
+
+BF16, FP16, FP32, INT8 = "torch.bfloat16", "torch.float16", "torch.float32", "torch.int8"
+FP8, FP8_FNUZ = "torch.float8_e4m3fn", "torch.float8_e4m3fnuz"
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "i8": "int8"}
+_DTYPE = re.compile(r"(b?float|u?int)\d{1,2}(_[a-z\d_]{1,16})?")
 
 
 @dataclass(frozen=True, order=True)
@@ -16,21 +24,26 @@ class GemmShape(Shape):
 
     SIZES: ClassVar[tuple[str, ...]] = ("M", "N", "K")
     COLUMNS: ClassVar[tuple[str, ...]] = SIZES
-    WEIGHT_BYTES: ClassVar[float]  # for each element, scales included
 
     m: int
     n: int
     k: int
 
+    @property
+    @abstractmethod
+    def element_bytes(self) -> tuple[float, float, float]:
+        """Of the activations as a launcher takes them, of the weights with their scales, and of the output."""
+
     def work(self) -> Work:
         m, n, k = self.m, self.n, self.k
+        x_bytes, w_bytes, out_bytes = self.element_bytes
         return Work(
             products=(Product(m, n, k),),
             flops=2 * m * n * k,
             weights=n * k,
             activations=m * (n + k),
-            weight_bytes=n * k * self.WEIGHT_BYTES,
-            activation_bytes=2 * m * (n + k),
+            weight_bytes=n * k * w_bytes,
+            activation_bytes=int(m * (k * x_bytes + n * out_bytes)),
         )
 
     def lookup_order(self, tree: AiterTree | None = None) -> list[Self]:
@@ -40,8 +53,30 @@ class GemmShape(Shape):
         fine, coarse = self._padded()
         return fine, fine if self.m <= 16 else coarse
 
+    def unusual_cells(self) -> dict[str, str]:
+        return {column: cell.removeprefix("torch.") for column, cell in super().unusual_cells().items()}
+
     def _padded(self) -> tuple[int, int]:
         """aiter's fine rounding of M, and its coarse one."""
         m = self.m
         step = next((step for most, step in ((256, 16), (1024, 32), (4096, 64)) if m <= most), 128)
         return round_up(m, step), 8192 if m > 8192 and self.n > 4096 else next_power_of_two(m)
+
+
+def dtype_cell(cells: Cells, column: str, default: str) -> str:
+    """A type as aiter's keys spell it, or ValueError. "bf16" and "bfloat16" are torch.bfloat16."""
+    if column not in cells:
+        return default
+    name = cells[column].strip("'\"").lower().removeprefix("torch.")
+    name = _SHORT_NAMES.get(name, name)
+    if not _DTYPE.fullmatch(name):
+        raise ValueError(f"{column} must be a type of torch's, such as {default}, not {cells[column][:40]!r}")
+    return f"torch.{name}"
+
+
+def flag_cell(cells: Cells, column: str) -> bool:
+    """A boolean, False where the column is absent, or ValueError."""
+    word = cells.get(column, "false").lower()
+    if word not in ("true", "false", "1", "0", "1.0", "0.0"):
+        raise ValueError(f"{column} must be True or False, not {cells[column][:40]!r}")
+    return word in ("true", "1", "1.0")

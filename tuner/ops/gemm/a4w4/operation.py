@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.csv_files import Cells, CsvFile
-from tuner.models.layers import Layer, Linear
 from tuner.ops.family import Family, Launcher, chosen_by
 from tuner.ops.finding import MERGE, Finding
-from tuner.ops.gemm import logs
 from tuner.ops.gemm.a4w4.aiter_triton_families import A16wfp4Preshuffle, Afp4wfp4, Afp4wfp4Preshuffle
 from tuner.ops.gemm.a4w4.catalogue import is_asm
 from tuner.ops.gemm.a4w4.checks import ignores_split, row_findings
 from tuner.ops.gemm.a4w4.native_families import AiterAsm, AiterCk
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
 from tuner.ops.gemm.a4w4.triton_family import TritonGemm
-from tuner.ops.operation import Launched, Lookup, Operand, Operation, rate_cells
+from tuner.ops.gemm.operation import GemmOperation
+from tuner.ops.operation import Launched, Operand, rate_cells
 from tuner.ops.profiles import outcome_of, profile_rows
 from tuner.quant.sizes import shuffled_scale_shape
 from tuner.settings import Settings
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
     from tuner.quant.draw import Draw
 
 
-class A4w4(Operation[A4w4Shape]):
+class A4w4(GemmOperation[A4w4Shape]):
     table = A4W4_TABLE
     families = (AiterAsm, AiterCk, TritonGemm, A16wfp4Preshuffle, Afp4wfp4, Afp4wfp4Preshuffle)
     label = "a4w4 GEMM"
@@ -41,25 +40,7 @@ class A4w4(Operation[A4w4Shape]):
         "aiter/ops/triton/configs/gemm/gfx950-GEMM-A*WFP4*.json",
         "aiter/ops/triton/configs/gfx950/triton/gemm/gemm_a*wfp4*/*.json",
     )
-    log_mark = logs.MARK
     unlogged_note = "no a4w4 GEMM lines; AITER_LOG_LEVEL=WARNING hides them, and Triton ops log none"
-
-    def from_log(self, text: str) -> Lookup | None:
-        if not (line := logs.read_line(text)):
-            return None
-        other = f"{line.op} GEMM" if line.op else "GEMM of a table that is not named a4w4"
-        return Lookup(A4w4Shape.from_cells(line.cells), line.is_hit, "" if line.op == self.name else other)
-
-    def miss_line(self, shape: A4w4Shape) -> str:
-        return f"shape is M:{shape.m}, N:{shape.n}, K:{shape.k}, not found tuned config in {self.table.file_name},"
-
-    def from_layer(self, layer: Layer) -> A4w4Shape | None:
-        return A4w4Shape(1, layer.n, layer.k) if isinstance(layer, Linear) else None
-
-    def from_task(self, sizes: Mapping[str, int]) -> A4w4Shape | None:
-        if not sizes.keys() >= {"m", "n", "k"}:
-            return None
-        return A4w4Shape.from_cells({column: str(sizes[column.lower()]) for column in A4w4Shape.SIZES})
 
     def from_profile(self, file: CsvFile, err_ratio: float) -> Iterator[Trial]:
         file.require(("cu_num", *A4w4Shape.COLUMNS, "kernelId", "splitK", "us", "kernelName"))

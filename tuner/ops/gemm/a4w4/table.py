@@ -14,7 +14,10 @@ class A4w4Shape(GemmShape):
 
     OP: ClassVar[str] = "a4w4"
     IS_BARE: ClassVar[bool] = True
-    WEIGHT_BYTES: ClassVar[float] = MXFP4_BYTES
+
+    @property
+    def element_bytes(self) -> tuple[float, float, float]:
+        return 2, MXFP4_BYTES, 2
 
     def fault(self) -> str | None:
         if self.k % 64:

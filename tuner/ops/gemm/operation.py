@@ -1,0 +1,52 @@
+"""What the operations of every GEMM table share."""
+
+from collections.abc import Mapping
+from typing import TypeVar, cast
+
+from tuner.models.layers import Layer, Linear
+from tuner.ops.gemm import logs
+from tuner.ops.gemm.shape import GemmShape
+from tuner.ops.operation import Lookup, Operation, rate_cells
+
+Gemm = TypeVar("Gemm", bound=GemmShape)
+
+
+class GemmOperation(Operation[Gemm]):
+    """A table whose key begins with M, N and K."""
+
+    log_mark = logs.MARK
+
+    def from_log(self, text: str) -> Lookup | None:
+        if not (line := logs.read_line(text)):
+            return None
+        if line.tables == (self.name,):
+            return Lookup(self._shape(line.cells), line.is_hit)
+        if not self.table.shape_type.IS_BARE:  # one GEMM is enough to speak for the lines that are nobody's
+            return None
+        other = f"{line.tables[0]} GEMM" if len(line.tables) == 1 else "GEMM of a table that is not named a4w4"
+        return Lookup(self._shape(line.cells), line.is_hit, other)
+
+    def miss_line(self, shape: Gemm) -> str:
+        sizes = f"shape is M:{shape.m}, N:{shape.n}, K:{shape.k}"
+        return f"{sizes}{self.logged_types(shape)}, not found tuned config in {self.table.file_name},"
+
+    def logged_types(self, shape: Gemm) -> str:
+        """The rest of the key, as aiter logs it after the sizes."""
+        return ""
+
+    def from_layer(self, layer: Layer) -> Gemm | None:
+        return self._shape({"M": "1", "N": str(layer.n), "K": str(layer.k)}) if isinstance(layer, Linear) else None
+
+    def from_task(self, sizes: Mapping[str, int]) -> Gemm | None:
+        if not sizes.keys() >= {"m", "n", "k"}:
+            return None
+        return self._shape({column: str(sizes[column.lower()]) for column in GemmShape.SIZES})
+
+    def measured_cells(self, shape: Gemm, us: float, err_ratio: float) -> dict[str, str]:
+        work = shape.work()
+        column = "errRatio" if "errRatio" in self.table.columns else "err_ratio"
+        rates = rate_cells(us, work.flops, work.weight_bytes + work.activation_bytes)
+        return {**rates, column: str(round(err_ratio, 4))}
+
+    def _shape(self, cells: Mapping[str, str]) -> Gemm:
+        return cast(Gemm, self.table.shape_type.from_cells(cells))
