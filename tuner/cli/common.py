@@ -2,14 +2,11 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tuner.aiter.tree import AiterTree
 from tuner.errors import InputError
@@ -17,6 +14,7 @@ from tuner.ops.identity import open_table
 from tuner.ops.operation import Operation
 from tuner.ops.registry import OPERATIONS, op_named
 from tuner.report.summary import summary_json, summary_text
+from tuner.report.text import folded
 from tuner.store.directory import Tuned
 from tuner.tables.table import Table
 
@@ -72,7 +70,8 @@ def show(as_json: bool, data: object, text: str) -> None:
 
 
 def tell(lines: Iterable[object], label: str = "note") -> None:
-    for line in lines:
+    """Prints lines of the form "subject: words" on stderr, those with the same words folded into one."""
+    for line in folded(map(str, lines)):
         print(f"{label}: {line}", file=sys.stderr)
 
 
@@ -81,24 +80,3 @@ def finish(summary: "Summary", as_json: bool, **more: object) -> None:
     tell(summary.refusals, "skipped")
     show(as_json, {**summary_json(summary), **more}, summary_text(summary))
     raise typer.Exit(INTERRUPTED if summary.interrupted else int(not summary.is_clean))
-
-
-@contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
-    """A progress bar; or where stderr is not a terminal, a line for each phase and for each tenth of it."""
-    console, printed = Console(stderr=True), set()
-    parts = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*parts, console=console, transient=True, disable=not console.is_terminal) as bar:
-        tasks = {"starting": bar.add_task("starting", total=None)}
-
-        def update(phase: str, done: int, total: int | None) -> None:
-            if phase not in tasks:
-                bar.remove_task(bar.task_ids[-1])
-                tasks[phase] = bar.add_task(phase, total=total)
-            bar.update(tasks[phase], completed=done)
-            step = (phase, 10 * done // total if total else done // 100)
-            if not console.is_terminal and step not in printed:
-                printed.add(step)
-                print(f"{phase} {done}/{total}" if total else f"{phase} {done or ''}".rstrip(), file=sys.stderr)
-
-        yield update

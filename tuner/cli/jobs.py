@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from tuner.cli import common
+from tuner.cli.progress import progress_bar
 from tuner.deploy.releases import lift_hold, roll_back
 from tuner.machine import may_have_gpu
 from tuner.report.summary import reading_notes
@@ -40,7 +41,7 @@ def regen(
         if not found.stale:
             _conclude(found, as_json)
         common.tell((f"{request.shape}: {reason}" for request, reason in found.stale.items()), "stale")
-        with held(Output.directory_of(found.job.out)), common.progress_bar() as progress:
+        with held(Output.directory_of(found.job.out)), progress_bar() as progress:
             from tuner.tuning.run import Run
 
             summary = Run(found.job, runner, progress).tune(list(found.stale))

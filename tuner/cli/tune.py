@@ -13,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 from tuner.cli import common
+from tuner.cli.progress import progress_bar
 from tuner.errors import InputError
 from tuner.models.config import Serving
 from tuner.report.summary import reading_notes
@@ -123,7 +124,7 @@ def tune(
         Thread(target=_import_ahead).start()
     with (
         nullcontext() if dry_run else held(Output.directory_of(out)),
-        common.progress_bar() as progress,
+        progress_bar() as progress,
         open_runner(job) as runner,
     ):
         from tuner.tuning.run import Run

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from tuner.candidate import Candidate
 from tuner.deploy.files import ENV_FILE
-from tuner.report.text import caveat, columns, micros
+from tuner.ops.short_names import short_name
+from tuner.report.gains import gain_lines
+from tuner.report.text import caveat, columns, folded, micros
 from tuner.sources.reading import Reading
 from tuner.verify.proof import Proof
 
 if TYPE_CHECKING:
+    from tuner.tuning.results import Result
     from tuner.tuning.run import Summary
 
 
@@ -18,28 +22,37 @@ def summary_text(summary: "Summary") -> str:
     worst = {
         proof.key: proof for proof in sorted(summary.proofs, key=lambda proof: (bool(proof.fault), bool(proof.doubt)))
     }
-    rows: list[tuple[object, ...]] = []
-    for result in summary.results:
-        if entry := result.entry:
-            gain = f"{entry.speedup[0]:.2f}x" if entry.speedup else "-"
-            verified = _result(worst[result.key], "yes") if result.key in worst else "-"
-            times = (micros(entry.default_us), micros(entry.us))
-            rows.append((result.key.shape, entry.trials, *times, gain, f"{entry.rel_err:.1e}", verified, entry.winner))
-        else:
-            rows.append((result.key.shape, *"------", "not tuned"))
+    rows = [_row(result, worst.get(result.key)) for result in summary.results]
     device = summary.machine.device
     lines = [f"{device}. {caveat(summary.mode, device.gfx)}".rstrip()]
     if rows:
         lines.append(
-            columns(("shape", "trials", "default µs", "best µs", "speed-up", "error", "verified", "winner"), rows)
+            columns(("shape", "trials", "before µs", "after µs", "speed-up", "error", "verified", "kernel"), rows)
         )
-    lines += [f"{result.key.shape}: {note}" for result in summary.results for note in result.notes]
-    lines += [f"{proof.key.shape}: verify: {proof.objection}" for proof in summary.proofs if proof.objection]
+    lines += folded(f"{result.key.shape}: {note}" for result in summary.results for note in result.notes)
+    lines += folded(f"{proof.key.shape}: verify: {proof.objection}" for proof in summary.proofs if proof.objection)
+    lines += gain_lines([result.entry for result in summary.results if result.entry], device.is_amd)
     if summary.interrupted:
         lines.append("Interrupted, and not verified. The same command resumes.")
     elif any(result.entry for result in summary.results):
         lines.append(f"To use the tables: source {shlex.quote(str(summary.directory / ENV_FILE))}")
     return "\n".join(lines)
+
+
+def _row(result: "Result", proof: Proof | None) -> tuple[object, ...]:
+    """What env.sh gives the shape; or where aiter has no sound kernel for it, the winner."""
+    entry, route = result.entry, result.route
+    if not (entry and route):
+        return (result.key.shape, *"------", "not tuned")
+    kernel = short_name(Candidate.parse(route.table_kernel or entry.winner))
+    if gain := entry.gain:
+        times = (micros(gain.before_us), micros(gain.after_us), f"{gain.speedup[0]:.2f}x")
+    else:
+        times = ("-", micros(float(route.table_us or entry.us)), "-")
+    verified = _result(proof, "yes") if proof else "-"
+    if not route.table_kernel:
+        kernel += ", only with tuner.runtime"
+    return (result.key.shape, entry.trials, *times, f"{entry.rel_err:.1e}", verified, kernel)
 
 
 def summary_json(summary: "Summary") -> dict[str, Any]:

@@ -1,6 +1,8 @@
-"""Plain text. Nothing is cut to the terminal's width, since a kernel's name matters to its end."""
+"""Plain text. Nothing is cut to the terminal's width."""
 
 from collections.abc import Iterable, Sequence
+
+_MOST_ALIKE = 3
 
 
 def columns(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -24,3 +26,14 @@ def caveat(mode: str, gfx: str) -> str:
     if mode != "live":
         return "Replayed from a recording: nothing was run or verified."
     return "CPU results: they show that the pipeline works, and say nothing about any GPU." if gfx == "cpu" else ""
+
+
+def folded(lines: Iterable[str]) -> list[str]:
+    """Lines of the form "subject: words", with one line for all that end in the same words, if they are many."""
+    groups: dict[str, list[str]] = {}
+    for line in dict.fromkeys(lines):
+        groups.setdefault(line.rpartition(": ")[2], []).append(line)
+    shown = []
+    for group in groups.values():
+        shown += group if len(group) <= _MOST_ALIKE else [f"{group[0]} (and {len(group) - 1} more like it)"]
+    return shown

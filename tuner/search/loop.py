@@ -17,7 +17,7 @@ _TICK_S = 0.2
 def search(
     studies: Sequence[ShapeStudy],
     runner: Runner,
-    on_trial: Callable[[], None] = lambda: None,
+    on_trial: Callable[[ShapeStudy], None] = lambda study: None,
     has_time: Callable[[], bool] | None = None,
     stop_early: bool = True,
 ) -> None:
@@ -40,7 +40,7 @@ def search(
                     outcome = future.result()
                     study, candidate = flying.pop(future)
                     study.tell(candidate, outcome)
-                    on_trial()
+                    on_trial(study)
         finally:
             if flying:
                 runner.cancel()

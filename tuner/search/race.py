@@ -22,10 +22,15 @@ class Incumbents:
     row: Candidate | None = None  # by aiter's table
     dispatch: Candidate | None = None  # by dispatch.csv
     configured: tuple[Candidate, ...] = ()  # by the files of families that have their own
+    baseline: Candidate | None = None  # by the tables that a server reads without ours
     needs_row: bool = False  # without a row of its own, the shape would get a neighbour's and not the default
 
     def all(self) -> list[Candidate]:
-        return [candidate for candidate in (self.row, self.dispatch, self.default, *self.configured) if candidate]
+        return [
+            candidate
+            for candidate in (self.row, self.dispatch, self.default, self.baseline, *self.configured)
+            if candidate
+        ]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,26 @@ from tuner.tables.table import Key
 FILE_NAME = "manifest.json"
 FORMAT_VERSION = 1
 # Added since the format began. They are left out where unset, so that an unchanged result is an unchanged file.
-_ONLY_WHERE_SET = ("unverified", "masks", "shields", "err_ratio_binds")
+_ONLY_WHERE_SET = ("unverified", "masks", "shields", "gain", "triton_gains", "err_ratio_binds")
+
+
+_Interval = Annotated[list[NonNegativeFloat], Field(min_length=3, max_length=3)]  # a ratio, and its 95% interval
+
+
+@dataclass(frozen=True)
+class Gain:
+    """One kernel against the one that ran before, from the final race."""
+
+    source: str  # what chose the earlier one
+    before: str
+    before_us: PositiveFloat
+    after: str
+    after_us: PositiveFloat
+    speedup: _Interval
+
+    @property
+    def is_clear(self) -> bool:
+        return self.speedup[1] > 1
 
 
 @dataclass(frozen=True)
@@ -32,12 +51,13 @@ class Entry:
     timer: str
     default: str | None = None
     default_us: NonNegativeFloat | None = None
-    # Over the default: the ratio, and both ends of its 95% interval.
-    speedup: Annotated[list[NonNegativeFloat], Field(min_length=3, max_length=3)] | None = None
+    speedup: _Interval | None = None  # of the winner, over the default
     triton: dict[str, str] = field(default_factory=dict)  # the best of each family that has configuration files
     unverified: str = ""  # why
     masks: list[dict[str, str]] = field(default_factory=list)  # keys of aiter's rows that must not serve the shape
     shields: bool = False  # its row may be slower than the default: without it, a neighbour's would serve
+    gain: Gain | None = None  # what env.sh delivers
+    triton_gains: dict[str, Gain] = field(default_factory=dict)  # what install-triton delivers, by family
 
 
 @dataclass(frozen=True)

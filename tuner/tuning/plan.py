@@ -12,6 +12,7 @@ from tuner.shape import Shape
 from tuner.sources.reading import Request
 from tuner.tables.shipped import merge_over_shipped
 from tuner.tables.table import Key, Table
+from tuner.tuning.baseline import DEFAULT, Baseline, read_baseline
 from tuner.tuning.hints import MOST_HINTS, Hints, read_earlier
 from tuner.tuning.job import Job
 from tuner.tuning.output import Output
@@ -30,6 +31,7 @@ class Plan:
     first: list[Candidate]
     hints: list[Candidate]
     exposed: list[Key]  # of aiter's own rows, which would serve the shape if we gave it none
+    baseline_source: str  # what chose `incumbents.baseline`
 
     @property
     def shape(self) -> Shape:
@@ -44,6 +46,7 @@ def make_plans(job: Job, requests: Sequence[Request], scope: Scope, output: Outp
     ops = dict.fromkeys(op_of(request.shape) for request in requests)
     serving = {op: merge_over_shipped([output.tuned.table(op)], scope.machine.aiter).table for op in ops}
     shipped = {op: merge_over_shipped([Table(op.table)], scope.machine.aiter).table for op in ops}
+    baselines = {op: read_baseline(op, output.directory, scope.machine.aiter) for op in ops}
     # A run that resumes has its own trials already, and must not take them for advice.
     keys = {scope.key(request.shape) for request in requests}
     is_resumed = (output.directory / "state" / "journal.log").exists()
@@ -53,8 +56,18 @@ def make_plans(job: Job, requests: Sequence[Request], scope: Scope, output: Outp
     for request in requests:
         op, looked_up = op_of(request.shape), map(scope.key, request.shape.lookup_order(scope.machine.aiter))
         exposed = [key for key in looked_up if key in shipped[op].by_key and not job.replay]
-        plans.append(_plan(job, request, scope, _incumbents(request.shape, scope, output, serving[op]), hints, exposed))
+        baseline, source = _baseline(request.shape, scope, baselines[op])
+        incumbents = replace(_incumbents(request.shape, scope, output, serving[op]), baseline=baseline)
+        plans.append(_plan(job, request, scope, incumbents, hints, exposed, source))
     return plans
+
+
+def _baseline(shape: Shape, scope: Scope, baseline: Baseline) -> tuple[Candidate | None, str]:
+    """What runs today and why. None where a row names a kernel that we cannot launch, and so cannot time."""
+    key = scope.key(shape)
+    if row := baseline.table.lookup(key.gfx, key.cu_num, shape, scope.machine.aiter):
+        return chosen_by(scope.usable, row), baseline.source
+    return default_for(scope.usable, shape), DEFAULT
 
 
 def _incumbents(shape: Shape, scope: Scope, output: Output, serving: Table) -> Incumbents:
@@ -72,13 +85,16 @@ def _incumbents(shape: Shape, scope: Scope, output: Output, serving: Table) -> I
     )
 
 
-def _plan(job: Job, request: Request, scope: Scope, incumbents: Incumbents, hints: Hints, exposed: list[Key]) -> Plan:
+def _plan(
+    job: Job, request: Request, scope: Scope, incumbents: Incumbents, hints: Hints, exposed: list[Key], source: str
+) -> Plan:
     by_family = scope.candidates(request.shape)
     candidates = [candidate for members in by_family.values() for candidate in members]
     if job.replay:  # only what was recorded can take part
         recorded = set(candidates)
         row, dispatch = (c if c in recorded else None for c in (incumbents.row, incumbents.dispatch))
-        incumbents = replace(incumbents, row=row, dispatch=dispatch, configured=())
+        baseline = incumbents.baseline if incumbents.baseline in (*recorded, incumbents.default) else None
+        incumbents = replace(incumbents, row=row, dispatch=dispatch, baseline=baseline, configured=())
     first = incumbents.all()
     if job.exhaustive or (job.time_budget_s and not job.trials):
         budget = sys.maxsize
@@ -97,4 +113,4 @@ def _plan(job: Job, request: Request, scope: Scope, incumbents: Incumbents, hint
     if job.exhaustive or (not job.time_budget_s and len({*first, *candidates}) <= budget):
         first += candidates
     advice = hints.for_shape(request.shape, set(candidates), min(MOST_HINTS, max(budget // 4, 1)))
-    return Plan(request, candidates, budget, incumbents, list(dict.fromkeys(first)), advice, exposed)
+    return Plan(request, candidates, budget, incumbents, list(dict.fromkeys(first)), advice, exposed, source)

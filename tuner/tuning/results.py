@@ -12,7 +12,7 @@ from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.search.race import Verdict
 from tuner.store.directory import Tuned
 from tuner.store.dispatch import Route
-from tuner.store.manifest import Entry, Manifest, RunRecord
+from tuner.store.manifest import Entry, Gain, Manifest, RunRecord
 from tuner.tables.table import Key, Row
 from tuner.tables.trial import Trial
 from tuner.tuning.plan import Plan
@@ -61,9 +61,8 @@ def judge(
     shields = bool(row and served and default and incumbents.needs_row and default.us < served.us)
     if shields:
         notes.append("the default is no slower, but without this row a neighbour's would serve the shape")
-    gain = None
-    if default:
-        gain = [1.0] * 3 if default is best else [round(x, 3) for x in astuple(speedup(best, default))]
+    stock = {candidate.family: candidate for candidate in incumbents.configured}
+    triton_gains = {c.family: _gain("aiter's own file", stock[c.family], c, verdict) for c in verdict.configured}
     entry = Entry(
         conditions=scope.conditions(plan.shape),
         complete=complete,
@@ -74,15 +73,29 @@ def judge(
         timer=best.timer,
         default=str(incumbents.default) if incumbents.default else None,
         default_us=round(default.us, 4) if default else None,
-        speedup=gain,
+        speedup=_interval(best, default) if default else None,
         triton={candidate.family: str(candidate) for candidate in verdict.configured},
         masks=[mask.stored_cells() for mask in masks],
         shields=shields,
+        gain=_gain(plan.baseline_source, incumbents.baseline, verdict.served, verdict),
+        triton_gains={family: gain for family, gain in triton_gains.items() if gain},
     )
     route = Route(entry.winner, str(entry.us), str(verdict.served or ""), str(round(served.us, 4)) if served else "")
     before = tuned.routes.get(key)
     is_same = before and (before.kernel, before.table_kernel) == (route.kernel, route.table_kernel)
     return Result(key, entry, row, before if is_same else route, notes)
+
+
+def _gain(source: str, before: Candidate | None, after: Candidate | None, verdict: Verdict) -> Gain | None:
+    """None unless both are sound here."""
+    old, new = verdict.time_of(before), verdict.time_of(after)
+    if not (old and new):
+        return None
+    return Gain(source, str(before), float(f"{old.us:.6g}"), str(after), float(f"{new.us:.6g}"), _interval(new, old))
+
+
+def _interval(new: Measured, old: Measured) -> list[float]:
+    return [1.0, 1.0, 1.0] if new is old else [round(value, 3) for value in astuple(speedup(new, old))]
 
 
 def unverified(result: Result, cause: str) -> Result:

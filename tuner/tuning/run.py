@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 from tuner.errors import SetupError
 from tuner.files import write_text
 from tuner.machine import Machine
-from tuner.ops.registry import sole
+from tuner.ops.registry import op_of, sole
 from tuner.runners import Runner
 from tuner.search.journal import Journal
 from tuner.search.loop import search
@@ -22,15 +22,15 @@ from tuner.sources.reading import Refusal, Request
 from tuner.store.manifest import RunDevice, RunRecord, RunSettings
 from tuner.store.trials import render_trials
 from tuner.tuning import costs
+from tuner.tuning.baseline import variables_before
 from tuner.tuning.job import Job, Sampler
 from tuner.tuning.output import Output
 from tuner.tuning.plan import Plan, make_plans
+from tuner.tuning.progress import Step, Watcher
 from tuner.tuning.results import Result, judge, trials_of, unverified, with_results
 from tuner.tuning.scope import Scope
 from tuner.tuning.study_names import study_name
 from tuner.verify.proof import Proof
-
-Progress = Callable[[str, int, int | None], None]  # the phase, its steps done, and how many it has
 
 _NOT_VERIFIED = "its run ended before it was verified"
 
@@ -56,7 +56,7 @@ class Run:
     """One job on one runner. The caller holds the output directory."""
 
     def __init__(
-        self, job: Job, runner: Runner, progress: Progress = lambda *_: None, started: float | None = None
+        self, job: Job, runner: Runner, progress: Watcher = lambda step: None, started: float | None = None
     ) -> None:
         self._job, self._runner, self._progress = job, runner, progress
         self._deadline = (started or time.monotonic()) + job.time_budget_s if job.time_budget_s else None
@@ -70,6 +70,11 @@ class Run:
             if is_needed and (missing := family.probe(self._runner.run)):
                 log.warning(
                     "this build of aiter lacks %d %s kernels: %s", len(missing), family.name, ", ".join(missing)
+                )
+        for variable, value in variables_before(self.output.directory).items():
+            if variable in {op_of(request.shape).table.variable for request in usable}:
+                log.warning(
+                    "%s is the baseline, and env.sh replaces it; to keep its other rows, merge %s", variable, value
                 )
         plans = []
         for plan in make_plans(self._job, usable, self.scope, self.output):
@@ -106,7 +111,7 @@ class Run:
             raise
         summary.results = self._write(studies, verdicts, is_complete=not summary.interrupted)
         if not summary.interrupted and (keys := {result.key for result in summary.results if result.entry}):
-            self._progress("verifying", 0, None)
+            self._progress(Step("verifying"))
             summary.proofs = self._runner.verify(self.output.directory, keys)
             summary.results = self._vouch(summary.results, summary.proofs)
         return summary
@@ -135,8 +140,10 @@ class Run:
         is_open_ended = self._deadline and not self._job.trials
         total = None if is_open_ended else sum(study.asked + study.remaining for study in studies)
 
-        def on_trial() -> None:
-            self._progress("searching", sum(len(study.outcomes) for study in studies), total)
+        def on_trial(last: ShapeStudy | None = None) -> None:
+            left = self._deadline - time.monotonic() if self._deadline and is_open_ended else None
+            done = sum(len(study.outcomes) for study in studies)
+            self._progress(Step("searching", done, total, str(last.shape) if last else "", left))
 
         on_trial()
         has_time = (lambda: self._spare_seconds(studies, self._places(studies)) > 0) if self._deadline else None
@@ -161,7 +168,7 @@ class Run:
     def _race(self, studies: dict[ShapeStudy, Plan], verdicts: dict[ShapeStudy, Verdict], in_haste: bool) -> None:
         entered = [study for study in studies if study.best_us or not in_haste]
         places = 1 if in_haste else self._places(entered)
-        self._progress("racing", 0, len(entered))
+        self._progress(Step("racing", 0, len(entered)))
         with ThreadPoolExecutor(self._runner.slots) as threads:
             races = {
                 threads.submit(
@@ -172,7 +179,7 @@ class Run:
             try:
                 for race in as_completed(races):
                     verdicts[races[race]] = race.result()
-                    self._progress("racing", len(verdicts), len(entered))
+                    self._progress(Step("racing", len(verdicts), len(entered), str(races[race].shape)))
             except BaseException:
                 self._runner.cancel()
                 threads.shutdown(cancel_futures=True)

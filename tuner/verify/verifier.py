@@ -40,7 +40,7 @@ class Verifier:
         with tempfile.TemporaryDirectory() as scratch, closing(self.worker) as worker:
             if not (directory / ENV_FILE).exists():  # as in a directory that was committed
                 write_deployment(directory := Path(scratch), tuned, AiterTree.installed())
-            place = Place(tuple(_sourced(directory / ENV_FILE, self._clean).items()), gpu)
+            place = Place(tuple(sourced(directory / ENV_FILE, self._clean).items()), gpu)
             description = worker.call(max(self._timeout, Settings.timeout_s), ProverCalls.describe, place)
             if isinstance(description, Failed):
                 raise SetupError(f"the device could not be opened: {description.detail}")
@@ -68,7 +68,8 @@ def _claims(tuned: Tuned) -> list[Claim]:
     ]
 
 
-def _sourced(script: Path, clean: dict[str, str]) -> dict[str, str]:
+def sourced(script: Path, clean: dict[str, str]) -> dict[str, str]:
+    """The variables that bash has after it starts with `clean` and sources the script."""
     command = ["bash", "-c", 'source "$0" >&2 && env -0', str(script.resolve())]
     done = subprocess.run(command, env=clean, capture_output=True, check=False)
     if done.returncode:

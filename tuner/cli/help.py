@@ -1,0 +1,52 @@
+"""The form of each command's --help, and its examples."""
+
+import re
+from typing import Any
+
+from typer.core import TyperCommand
+
+_EXAMPLES = {
+    "tune": (
+        "DeepSeek-R1/config.json --tp 8 --engine vllm --out tuned",
+        "server.log --time-budget 10m",
+        "bf16:16x2112x7168",
+    ),
+    "compare": ("tuned DeepSeek-R1/config.json", "tuned --figure 'tok/s:' --better higher -- ./my_benchmark.sh"),
+    "verify": ("tuned",),
+    "doctor": ("--json",),
+    "selftest": ("",),
+    "shapes": ("server.log", "DeepSeek-R1/config.json --tp 8 --out shapes"),
+    "coverage": ("server.log", "tuned server.log"),
+    "check": ("tuned", "my_tuned_fmoe.csv --fix"),
+    "diff": ("old new --markdown",),
+    "merge": ("mine.csv theirs.csv --out merged.csv",),
+    "export": ("tuned --out cfg_2stages.py", "tuned --upstream ../aiter --name my_model"),
+    "deploy": ("tuned",),
+    "install-triton": ("tuned", "--undo"),
+    "report": ("tuned",),
+    "regen": ("job.toml --check",),
+    "serve": ("serve.toml",),
+    "rollback": ("/var/lib/aiter-tuner", "/var/lib/aiter-tuner --lift"),
+}
+_PYTHON_TYPE = re.compile(r" <(list\[\w+\]|\w+)>")
+_RANGE = re.compile(r"(; )?[-\d.e]*[<>=]*\bx[<>]=?[-\d.e]+(?=[];])")
+
+
+class Command(TyperCommand):
+    """Lists arguments and options without Python's types and ranges, and ends with examples."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        for kind in ("argument", "option"):
+            records = (param.get_help_record(ctx) for param in self.get_params(ctx) if param.param_type_name == kind)
+            plain = [
+                (_PYTHON_TYPE.sub("", name), _RANGE.sub("", text).removesuffix("[]"))
+                for name, text in filter(None, records)
+            ]
+            if plain:
+                with formatter.section(f"{kind.capitalize()}s"):
+                    formatter.write_dl(plain)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Examples"):
+            for example in _EXAMPLES[str(self.name)]:
+                formatter.write(f"  aiter-tuner {self.name} {example}".rstrip() + "\n")
