@@ -11,7 +11,8 @@ from tuner.measure import timing
 from tuner.measure.bench import Bench, Wrong
 from tuner.measure.guards import Trespass
 from tuner.ops.gemm.a4w4.table import A4w4Shape
-from tuner.ops.moe.case import MoeCase, routing
+from tuner.ops.moe.case import MoeCase
+from tuner.ops.moe.inputs import routing
 from tuner.ops.moe.reference import moe_reference
 from tuner.ops.moe.shape import MoeShape
 from tuner.quant import mxfp4

@@ -1,7 +1,8 @@
 """The layers of a Hugging Face config.json, as vLLM and SGLang fuse and shard them."""
 
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,23 @@ _TOPK = ("num_experts_per_tok", "experts_per_token", "num_experts_per_token")
 
 @dataclass(frozen=True)
 class Serving:
+    """How the user says that the model is served."""
+
     tp: int = 1
     ep: int = 1
     max_tokens: int = 32768
+    call: tuple[tuple[str, str], ...] = ()  # options that no key holds, by their names in `Shape.call_cells`
+
+
+def call_options(pairs: Iterable[str] | None = None, **named: object) -> tuple[tuple[str, str], ...]:
+    """`Serving.call` from texts NAME=VALUE, and from the named options that are not None."""
+    options = {name: str(value) for name, value in named.items() if value is not None}
+    for pair in pairs or ():
+        name, _, value = (part.strip() for part in pair.partition("="))
+        if not name or not value:
+            raise InputError(f"{pair[:40]!r} is no option of a call, such as beta=4")
+        options[name.lower().replace("-", "_")] = value
+    return tuple(sorted(options.items()))
 
 
 class _Config:
@@ -38,6 +53,13 @@ class _Config:
         if not (value := self.get(*names)):
             raise ValueError(f"it has no {names[0]}, so it is not the config.json of a transformer that we know")
         return value
+
+    def limit(self) -> float:
+        """The clamp in the experts' activation, or 0."""
+        limit = self.values.get("swiglu_limit") or 0
+        if type(limit) not in (int, float) or not 0 <= limit < math.inf:
+            raise ValueError(f"swiglu_limit must be a positive number, not {limit!r}")
+        return float(limit)
 
 
 def read_model(path: Path, serving: Serving) -> Model:
@@ -126,9 +148,11 @@ def _experts(config: _Config, serving: Serving, is_gpt_oss: bool) -> Iterator[Ex
     ranks = _share(serving.tp, serving.ep, "--tp", "--ep") if serving.tp > serving.ep else 1
     hidden, width = config.need("hidden_size"), _share(_expert_width(config), ranks, "the experts' width")
     if is_gpt_oss:
-        yield Experts(round_up(hidden, 256), round_up(width, 256), local, topk, "Swiglu")
+        model_dim, inter_dim = round_up(hidden, 256), round_up(width, 256)
+        pads = {"model_pad": model_dim - hidden, "inter_pad": inter_dim - width}
+        yield Experts(model_dim, inter_dim, local, topk, "Swiglu", bias=True, limit=config.limit(), **pads)
         return
-    yield Experts(hidden, round_up(width, 64), local, topk)
+    yield Experts(hidden, round_up(width, 64), local, topk, limit=config.limit())
     shared, rest = divmod(_shared_width(config), _expert_width(config))
     if shared and not rest:  # servers can run them as further experts that every token gets
-        yield Experts(hidden, round_up(width, 64), local + shared, topk + shared)
+        yield Experts(hidden, round_up(width, 64), local + shared, topk + shared, shared=shared, limit=config.limit())

@@ -16,6 +16,8 @@ class Linear:
 
 @dataclass(frozen=True)
 class Experts:
+    """One rank's experts. The sizes include their padding, and the counts the shared experts."""
+
     IS_ESSENTIAL: ClassVar[bool] = True
 
     model_dim: int
@@ -23,6 +25,11 @@ class Experts:
     count: int
     topk: int
     activation: str = "Silu"
+    shared: int = 0
+    bias: bool = False
+    limit: float = 0.0  # on gate and up
+    model_pad: int = 0
+    inter_pad: int = 0
 
 
 Layer = Linear | Experts

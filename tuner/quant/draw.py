@@ -4,6 +4,7 @@ Besides Gaussian data there is wide data, whose block scales span many powers of
 weights are shifted in opposite directions there, so that every block still counts in the result.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -13,8 +14,7 @@ from torch import Tensor
 from tuner.quant import mxfp4
 
 CHUNK = 2**25  # elements held as floats at once
-_SPAN = 12
-_NAN_SCALE = 255  # aiter leaves the padding of scales uninitialised, so kernels must survive the worst
+NAN_SCALE = 255  # aiter leaves the padding of scales uninitialised, so kernels must survive the worst
 
 _weights: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
@@ -26,19 +26,20 @@ class Draw:
     seed: int
     wide: bool
     device: str
+    span: int = 12  # how far wide data shifts a block, either way
 
     def generator(self, stream: int) -> torch.Generator:
         return torch.Generator(self.device).manual_seed((self.seed * 64 + stream) % 2**63)
 
     def shifts(self, k: int) -> Tensor:
         """The power of two by which each block of a dimension `k` long is raised in the activations."""
-        span = _SPAN * self.wide
+        span = self.span * self.wide
         return torch.randint(-span, span + 1, (k // mxfp4.BLOCK,), generator=self.generator(0), device=self.device)
 
     def activations(self, rows: int, k: int) -> Tensor:
         generator = self.generator(1)
         x = torch.randn((rows, k // mxfp4.BLOCK, mxfp4.BLOCK), generator=generator, device=self.device)
-        exponents = self.shifts(k) + self._jitter(x.shape[:2], generator)
+        exponents = self.shifts(k) + self.jitter(x.shape[:2], generator)
         return (x * torch.exp2(exponents)[..., None]).flatten(1).bfloat16()
 
     def weights(
@@ -46,13 +47,14 @@ class Draw:
     ) -> tuple[Tensor, Tensor]:
         """Shuffled values [rows, k/2] and scales. Shapes that differ only in batch size share them."""
         key = (self.seed, self.device, stream, rows, k, std)
-        values, scales = _weights.get((*key, "values")), _weights.get((*key, "scales", self.wide))
+        scales_key = (*key, "scales", self.wide, self.span, row_shifts is None)
+        values, scales = _weights.get((*key, "values")), _weights.get(scales_key)
         if values is None or scales is None:
             fresh, plain = self._gaussian_weights(stream, rows, k, std)
-            shifted = plain - self.shifts(k).short() + self._jitter(plain.shape, self.generator(stream + 1))
+            shifted = plain - self.shifts(k).short() + self.jitter(plain.shape, self.generator(stream + 1))
             if row_shifts is not None:
                 shifted += row_shifts.short()[:, None]
-            scales = _weights[(*key, "scales", self.wide)] = mxfp4.shuffle_scales(shifted.byte(), _NAN_SCALE)
+            scales = _weights[scales_key] = mxfp4.shuffle_scales(shifted.byte(), NAN_SCALE)
             values = _weights.setdefault((*key, "values"), fresh)
         return values, scales
 
@@ -68,7 +70,15 @@ class Draw:
             part[:] = mxfp4.shuffle_weights(packed)
         return values, scales
 
-    def _jitter(self, size: torch.Size, generator: torch.Generator) -> Tensor:
+    def shared(self, key: tuple[object, ...], make: Callable[[], Tensor]) -> Tensor:
+        """What `make` gives, made once for this seed and key while any case holds it."""
+        key = (self.seed, self.device, *key)
+        if (tensor := _weights.get(key)) is None:
+            tensor = _weights[key] = make()
+        return tensor
+
+    def jitter(self, size: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        """Exponents of -1, 0 or 1 for wide data, and else zeros."""
         return torch.randint(
             -int(self.wide), int(self.wide) + 1, size, generator=generator, device=self.device, dtype=torch.int16
         )

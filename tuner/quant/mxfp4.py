@@ -4,6 +4,8 @@ Each byte holds two E2M1 values, the even element in the low nibble. Every 32 el
 dimension share a scale of 2 ** (byte - 127).
 """
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,7 @@ def quantise(x: Tensor, rule: str = "triton") -> tuple[Tensor, Tensor]:
     blocks = x.float().unflatten(-1, (-1, BLOCK))
     exponents = (blocks.abs().amax(-1).view(torch.int32) + RULES[rule]) >> 23
     scales = torch.where(exponents >= 255, 254, (exponents - 2).clamp(min=0)).to(torch.uint8)
-    magnitudes = blocks.abs() / _scale_values(scales)[..., None]
+    magnitudes = blocks.abs() / scale_values(scales)[..., None]
     codes = torch.signbit(blocks).to(torch.uint8) << 3
     for code in range(1, len(_MAGNITUDES)):
         midpoint = (_MAGNITUDES[code - 1] + _MAGNITUDES[code]) / 2
@@ -36,10 +38,14 @@ def quantise(x: Tensor, rule: str = "triton") -> tuple[Tensor, Tensor]:
 
 
 def dequantise(values: Tensor, scales: Tensor) -> Tensor:
+    blocks: Tensor = _pairs(values.device)[values.int()].flatten(-2).unflatten(-1, (-1, BLOCK))
+    return (blocks * scale_values(scales)[..., None]).flatten(-2)
+
+
+@cache  # a graph cannot capture the copy to the device
+def _pairs(device: torch.device) -> Tensor:
     signed = (*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES))
-    pairs = torch.tensor([(low, high) for high in signed for low in signed], device=values.device)
-    blocks: Tensor = pairs[values.int()].flatten(-2).unflatten(-1, (-1, BLOCK))
-    return (blocks * _scale_values(scales)[..., None]).flatten(-2)
+    return torch.tensor([(low, high) for high in signed for low in signed], device=device)
 
 
 def round_trip(x: Tensor, rule: str | None) -> Tensor:
@@ -47,7 +53,8 @@ def round_trip(x: Tensor, rule: str | None) -> Tensor:
     return dequantise(*quantise(x, rule)) if rule else x.float()
 
 
-def _scale_values(scales: Tensor) -> Tensor:
+def scale_values(scales: Tensor) -> Tensor:
+    """E8M0 bytes as float32."""
     bits = scales.int() << 23
     return torch.where(scales == 255, torch.nan, bits.clamp(min=1 << 22).view(torch.float32))
 

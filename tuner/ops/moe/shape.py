@@ -1,7 +1,7 @@
 """The key of aiter's MoE table, and how aiter pads its token count."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import ClassVar
 
@@ -10,23 +10,26 @@ from typing_extensions import Self
 from tuner.aiter.definitions import load_definitions
 from tuner.aiter.tree import AiterTree
 from tuner.csv_files import Cells, whole_number
+from tuner.ops.moe.call import PLAIN, MoeCall
+from tuner.ops.moe.formats import A16W4, ACTIVATIONS, BF16, FORMATS, FP4, FP8, FP8_FNUZ, INTERLEAVE, PER_32, MoeFormat
 from tuner.padding import next_power_of_two
-from tuner.quant.sizes import MXFP4_BYTES
 from tuner.shape import Product, Shape, Work
 
 MOE_OP = "aiter/fused_moe.py"
-FP4 = "torch.float4_e2m1fn_x2"
 _SIZES = ("token", "model_dim", "inter_dim", "expert", "topk")
 TYPES = ("act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type")
 _FLAGS = ("use_g1u1", "doweight_stage1")
 _PREFIXES = dict(zip(TYPES, ("ActivationType.", "torch.", "torch.", "torch.", "QuantType."), strict=True))
 _TOKEN_TIERS = (32768, 131072)
-_SPELLING = {name.lower(): name for name in ("ActivationType.Silu", "torch.bfloat16", FP4, "QuantType.per_1x32")}
+_SWIGLU_LIMIT = 7.0  # where a call gives none
+_NAMES = (*(f"ActivationType.{name}" for name in ACTIVATIONS), *(cell for cells in FORMATS for cell in cells))
+_SHORT = {"torch.fp4": FP4, "torch.fp8": FP8, "torch.fp8_fnuz": FP8_FNUZ, "torch.bf16": BF16}
+_SPELLING = {name.lower(): name for name in _NAMES} | _SHORT
 
 
 @dataclass(frozen=True, order=True)
 class MoeShape(Shape):
-    """The key of aiter's MoE table. The defaults are the one kind that we tune."""
+    """The key of aiter's MoE table, with the call that is made under it. Shapes that differ only in that are equal."""
 
     OP: ClassVar[str] = "fmoe"
     IS_BARE: ClassVar[bool] = True
@@ -39,12 +42,13 @@ class MoeShape(Shape):
     expert: int
     topk: int
     act_type: str = "ActivationType.Silu"
-    dtype: str = "torch.bfloat16"
+    dtype: str = BF16
     q_dtype_a: str = FP4
     q_dtype_w: str = FP4
-    q_type: str = "QuantType.per_1x32"
+    q_type: str = PER_32
     use_g1u1: int = 1
     doweight_stage1: int = 0
+    call: MoeCall = field(default=PLAIN, compare=False)
 
     @classmethod
     def from_cells(cls, cells: Cells) -> Self:
@@ -65,17 +69,67 @@ class MoeShape(Shape):
             column: cell.removeprefix(_PREFIXES.get(column, "")) for column, cell in super().unusual_cells().items()
         }
 
+    def call_cells(self) -> dict[str, str]:
+        return self.call.cells()
+
+    def with_call(self, cells: Cells) -> Self:
+        return replace(self, call=PLAIN.updated(cells))
+
+    @property
+    def format(self) -> MoeFormat:
+        """The record of its number formats. A shape that is `unsupported` may have none."""
+        return FORMATS[self.q_dtype_a, self.q_dtype_w, self.q_type]
+
+    @property
+    def activation(self) -> str:
+        return self.act_type.removeprefix("ActivationType.")
+
+    @property
+    def gate_mode(self) -> str:
+        """The layout of w1: the call's, unless aiter reaches this key with only one."""
+        if self.format is A16W4 and self.activation in ("Silu", "Gelu"):
+            return INTERLEAVE
+        return self.call.gate_mode if self.call.gate_mode in self.format.gate_modes else self.format.gate_modes[0]
+
+    @property
+    def clamp(self) -> float:
+        """The limit on gate and up, or 0 for none."""
+        if self.activation == "Situv2":
+            return 0.0
+        return self.call.swiglu_limit or (_SWIGLU_LIMIT if self.activation == "Swiglu" else 0.0)
+
+    @property
+    def is_masked(self) -> bool:
+        return bool(self.call.global_experts)
+
+    @property
+    def choices(self) -> int:
+        """The columns of topk_ids."""
+        return self.call.choices or self.topk
+
+    @property
+    def local_choices(self) -> float:
+        """How many of a token's experts this rank runs, on average."""
+        call = self.call
+        if not self.is_masked:
+            return self.topk
+        share = (self.expert - call.shared_experts) / (call.global_experts - call.shared_experts)
+        routed = self.choices - call.shared_experts - int(call.spare_slot)
+        return routed * share + call.shared_experts * (share if call.spare_slot else 1)
+
     def work(self) -> Work:
         token, model_dim, inter_dim, active = self.token, self.model_dim, self.inter_dim, self.active_experts
-        rows, each = token * self.topk / active, 3 * model_dim * inter_dim
+        rows, each = token * self.local_choices / active, 3 * model_dim * inter_dim
+        known = FORMATS.get((self.q_dtype_a, self.q_dtype_w, self.q_type))
         return Work(
             products=(Product(rows, 2 * inter_dim, model_dim, active), Product(rows, model_dim, inter_dim, active)),
-            flops=2 * token * self.topk * each,
+            flops=2 * token * round(self.local_choices * each),
             weights=self.expert * each,
-            activations=token * (model_dim + self.topk * (2 * inter_dim + model_dim) // 4),
-            weight_bytes=active * each * MXFP4_BYTES,
+            activations=token * (model_dim + self.choices * (2 * inter_dim + model_dim) // 4),
+            weight_bytes=active * each * (known.storage.bytes_each if known else 1),
             activation_bytes=4 * token * model_dim,
             launches=5,
+            operand_bits=known.activation_bits if known else 8,
         )
 
     def lookup_order(self, tree: AiterTree | None = None) -> list[Self]:
@@ -91,22 +145,37 @@ class MoeShape(Shape):
     @property
     def active_experts(self) -> float:
         """How many get a token when routing is even."""
-        return self.expert * (1 - max(1 - self.topk / self.expert, 0) ** self.token)
+        return self.expert * (1 - max(1 - self.local_choices / self.expert, 0) ** self.token)
 
     def unsupported(self) -> str | None:
-        if not (unusual := self.unusual_cells()):
-            return None
-        cells = ", ".join(f"{column} = {self.cells()[column]}" for column in unusual)
-        return f"unsupported: only SiLU, FP4 x FP4, per_1x32 is tuned, and this has {cells}"
+        if (self.q_dtype_a, self.q_dtype_w, self.q_type) not in FORMATS:
+            labels = ", ".join(dict.fromkeys(each.label for each in FORMATS.values()))
+            return f"unsupported: {self.q_dtype_a} x {self.q_dtype_w} with {self.q_type} is none of {labels}"
+        if self.activation not in ACTIVATIONS:
+            return f"unsupported: the activation {self.activation} is none of {', '.join(ACTIVATIONS)}"
+        if self.dtype != BF16:
+            return f"unsupported: only a bf16 output is tuned, and this has dtype = {self.dtype}"
+        if self.use_g1u1 != 1:
+            return f"unsupported: only experts with a gate are tuned, and this has use_g1u1 = {self.use_g1u1}"
+        return None
 
     def fault(self) -> str | None:
         if cause := self.unsupported():
             return cause
+        call, storage = self.call, self.format.storage
         for name, size in (("model_dim", self.model_dim), ("inter_dim", self.inter_dim)):
-            if size % 64:
-                return f"{name} = {size} is not a multiple of 64, which shuffled MXFP4 weights need"
-        if self.topk > self.expert:
-            return f"topk = {self.topk} exceeds expert = {self.expert}"
+            if size % storage.multiple:
+                need = f"shuffled {storage.label} weights need"
+                return f"{name} = {size} is not a multiple of {storage.multiple}, which {need}"
+        if call.hidden_pad >= self.model_dim or call.intermediate_pad >= self.inter_dim:
+            return "hidden_pad and intermediate_pad must be smaller than the sizes that they pad"
+        if not self.is_masked:
+            return f"topk = {self.topk} exceeds expert = {self.expert}" if self.topk > self.expert else None
+        if not call.shared_experts < self.expert <= call.global_experts:
+            counts = f"{call.shared_experts} shared and {call.global_experts} global experts"
+            return f"expert = {self.expert} does not lie between the {counts}"
+        if not call.shared_experts < self.choices - int(call.spare_slot) <= call.global_experts or not self.topk:
+            return f"topk = {self.topk} leaves no routed expert, or exceeds the {call.global_experts} global ones"
         return None
 
 

@@ -1,0 +1,128 @@
+"""From a shape that was asked for, and how the model is served, to the keys that aiter looks up and their calls."""
+
+import re
+from dataclasses import replace
+from functools import cache
+
+from tuner.aiter.tree import AiterTree
+from tuner.errors import InputError
+from tuner.models.config import Serving
+from tuner.models.layers import Experts
+from tuner.ops.moe.call import OPTIONS, PLAIN, MoeCall
+from tuner.ops.moe.formats import BF16, FP4, FP8, INTERLEAVE, MXFP4
+from tuner.ops.moe.shape import MOE_OP, MoeShape, pad_tokens
+
+_BF16_BOUND = 256  # tokens below which a current aiter leaves activations in bf16, where it chooses by the count
+
+
+def layer_shape(layer: Experts) -> MoeShape:
+    """The call for one token, with the model's own topk."""
+    call = MoeCall(
+        bias=layer.bias,
+        swiglu_limit=layer.limit,
+        hidden_pad=layer.model_pad,
+        intermediate_pad=layer.inter_pad,
+        shared_experts=layer.shared,
+    )
+    sizes = (layer.model_dim, layer.inter_dim, layer.count, layer.topk)
+    return MoeShape(1, *sizes, f"ActivationType.{layer.activation}", call=call)
+
+
+def settled(shape: MoeShape, serving: Serving, is_model: bool, tree: AiterTree | None) -> list[MoeShape]:
+    """The keys, each with its call. A log or a list gives the key itself, and a model gives the call."""
+    if shape.q_type == "QuantType.per_128x128":
+        shape = replace(shape, q_type="QuantType.per_1x128")  # as aiter looks it up
+    if shape.unsupported():
+        return [shape]
+    shape = _with_mask(replace(shape, call=_given(shape.call, serving)), serving, is_model, tree)
+    if shape.format.storage is not MXFP4:
+        return [replace(shape, call=replace(shape.call, gate_mode=PLAIN.gate_mode))]
+    if shape.activation == "Swiglu" and tree and not tree.mentions(MOE_OP, "gate_mode"):
+        shape = replace(shape, call=replace(shape.call, gate_mode=INTERLEAVE))  # the only layout that it knows
+    if not is_model:
+        return [shape]
+    # The real token count chooses the format, so the calls that pad to one count can have two keys.
+    fewest = shape.token // 2 + 1 if pad_tokens(shape.token, tree) == shape.token else shape.token
+    formats = (activation_format(shape.with_batch(tokens), tree) for tokens in (fewest, shape.token))
+    return [replace(shape, q_dtype_a=each) for each in dict.fromkeys(formats)]
+
+
+def _given(call: MoeCall, serving: Serving) -> MoeCall:
+    options = dict(serving.call)
+    if unknown := options.keys() - OPTIONS:
+        raise InputError(f"a MoE call has no option {min(unknown)[:40]}; it has {', '.join(OPTIONS)}")
+    try:
+        return call.updated(options)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def _with_mask(shape: MoeShape, serving: Serving, is_model: bool, tree: AiterTree | None) -> MoeShape:
+    call = shape.call
+    if serving.ep == 1 and not call.global_experts:
+        return replace(shape, call=replace(call, shared_experts=0, choices=0, spare_slot=False))
+    is_known = is_model or call.choices or "shared_experts" in dict(serving.call)
+    shared = call.shared_experts if is_known else int(shape.expert % 2 == 1 and min(shape.expert, shape.topk) > 1)
+    if is_model:
+        choices = shape.topk + int(call.spare_slot)
+        shape = replace(shape, topk=masked_topk(choices, tree))
+    else:
+        choices = shape.topk + int(_lowers_topk(tree))
+    everywhere = call.global_experts or (shape.expert - shared) * serving.ep + shared
+    return replace(shape, call=replace(call, global_experts=everywhere, shared_experts=shared, choices=choices))
+
+
+def masked_topk(choices: int, tree: AiterTree | None) -> int:
+    """The key's topk for a masked call with this many columns of ids."""
+    return choices - int(_lowers_topk(tree))
+
+
+def _lowers_topk(tree: AiterTree | None) -> bool:
+    """Whether it takes one column of a masked call for a spare slot, be there one or not."""
+    return bool(tree and tree.mentions(MOE_OP, r"\btopk\s*-=.*\bis_ep\b"))
+
+
+def activation_format(shape: MoeShape, tree: AiterTree | None) -> str:
+    """The `q_dtype_a` that aiter on a gfx950 chooses for MXFP4 weights, with none of its variables set."""
+    if shape.activation == "Situv2":
+        return BF16
+    is_interleaved = shape.call.gate_mode == INTERLEAVE
+    if shape.activation != "Swiglu" and not is_interleaved:
+        return FP4
+    if shape.token < (_bf16_bound(tree) if tree else _BF16_BOUND):
+        return BF16
+    return FP8 if is_interleaved else FP4
+
+
+@cache
+def _bf16_bound(tree: AiterTree) -> int:
+    fixed = re.search(r"bf16_fp8_bound = (\d+)", tree.path(MOE_OP).read_text(encoding="utf-8"))
+    return int(fixed[1]) if fixed else _BF16_BOUND
+
+
+def call_remarks(shape: MoeShape, serving: Serving, is_model: bool) -> list[str]:
+    """Where the call may not be the server's. Raises InputError for an option that no call has."""
+    call, given, remarks = _given(shape.call, serving), dict(serving.call), []
+    is_masked = serving.ep > 1 or bool(call.global_experts)
+    if is_model and is_masked:
+        remarks.append(
+            "under an expert mask, the key's topk depends on the aiter release (see --aiter) and is one more where "
+            "the server adds a spare slot (--call spare_slot=1); the server's log has the key that counts"
+        )
+    if not is_model and not is_masked and _looks_parallel(shape):
+        remarks.append(
+            f"{shape.expert} experts with topk = {shape.topk} look like one rank's share under expert parallelism; "
+            "if so, tune with --ep, or the load is overstated and the winner may raise under the mask"
+        )
+    if not is_model and shape.activation == "Swiglu" and "bias" not in given:
+        remarks.append(
+            "no key says whether a Swiglu call has biases, and some kernels drop them; gpt-oss needs --bias, and "
+            "under vLLM --gate-mode interleave, or name its config.json too"
+        )
+    return remarks
+
+
+def _looks_parallel(shape: MoeShape) -> bool:
+    """Models have even counts, or both odd with a shared expert, and many experts for each one that is chosen."""
+    is_lowered = shape.topk >= 3 and shape.expert % 2 != shape.topk % 2
+    return is_lowered or (shape.topk >= 6 and shape.expert <= 5 * shape.topk)
