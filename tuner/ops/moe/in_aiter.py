@@ -1,12 +1,13 @@
 """The half of the operation `fmoe` that deals with aiter's kernels and its table."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.aiter.tree import AiterTree
 from tuner.csv_files import CsvFile
 from tuner.ops.family import Family, Launcher
 from tuner.ops.finding import Finding
+from tuner.ops.moe.aiter_family import AiterMoe
 from tuner.ops.moe.catalogue import FLYDSL_OFF, forces_flydsl, needs_flydsl_off
 from tuner.ops.moe.checks import row_findings, shadowed_findings, unreachable_findings
 from tuner.ops.moe.overrides import render_overrides
@@ -21,8 +22,16 @@ if TYPE_CHECKING:
     from tuner.ops.case import Case
 
 
+class SiluFp4AiterMoe(AiterMoe):
+    def refusal(self, shape: MoeShape) -> str | None:
+        if shape.unusual_cells() or shape.call_cells():
+            return "unsupported: aiter's kernels are searched only for a plain call with SiLU on FP4 x FP4"
+        return None
+
+
 class MoeInAiter(Operation[MoeShape]):
     table = MOE_TABLE
+    aiter_families: ClassVar[tuple[type[Family], ...]] = (SiluFp4AiterMoe,)
     module_name = "cfg_2stages.py"
 
     def from_profile(self, file: CsvFile, err_ratio: float) -> Iterator[Trial]:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from tuner.aiter.tree import AiterTree
 from tuner.models.config import Serving
 from tuner.models.layers import Experts, Layer
-from tuner.ops.moe.aiter_family import AiterMoe
 from tuner.ops.moe.examples import EXAMPLES
 from tuner.ops.moe.formats import FP4, PER_32
 from tuner.ops.moe.in_aiter import MoeInAiter
@@ -35,7 +34,7 @@ _NOT_SHUFFLED = (
 
 
 class FusedMoe(MoeInAiter):
-    families = (AiterMoe, PlainTritonMoe, TorchMoe)
+    families = (*MoeInAiter.aiter_families, PlainTritonMoe, TorchMoe)
     label = "MoE"
     json_key = "moe"
     examples = EXAMPLES[:3]
