@@ -49,6 +49,7 @@ class Family(ABC, Generic[ShapeType]):
     compiles: ClassVar[bool] = False  # whether launching in a process without a GPU fills Triton's cache
     compile_s: ClassVar[float] = 1.5  # roughly what compiling a candidate takes, for --dry-run
     in_aiter: ClassVar[bool] = False  # whether a row in aiter's table makes aiter launch it
+    fixed_cells: ClassVar[Cells] = {}  # what every row of this family holds, such as the name of its library
     config_pattern: ClassVar[str] = ""  # matches the names of the files that `config_files` makes
 
     def __init__(self, machine: Machine) -> None:
@@ -132,11 +133,6 @@ class Family(ABC, Generic[ShapeType]):
     def deployment_note(self, row: Row) -> str | None:
         """What the user has to do before aiter launches this row."""
         return None
-
-    @property
-    def may_be_unbuilt(self) -> bool:
-        """Whether aiter can report a row of this family and silently run another kernel, until it is rebuilt."""
-        return False
 
 
 def available(families: Iterable[Family]) -> list[Family]:

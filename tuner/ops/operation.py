@@ -49,6 +49,7 @@ class Launched:
     kernel: str
     obeys_row: bool  # as far as can be seen
     doubt: str = ""  # where that is not far enough: why, and what would settle it
+    remedy: str = ""  # where it does not obey the row: what would make it
 
 
 class Operation(ABC, Generic[ShapeType]):

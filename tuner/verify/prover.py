@@ -61,7 +61,8 @@ class _Deployed(DeviceWorker):
             launched = self._through_runtime(shape, expected, detours=not isinstance(choice, Row))
         proof = Proof(claim.key, claim.source, launched.kernel, doubt=launched.doubt)
         if not launched.obeys_row:
-            return replace(proof, fault=f"ignored: {launched.kernel} ran instead")
+            remedy = f"; {launched.remedy}" if launched.remedy else ""
+            return replace(proof, fault=f"ignored: {launched.kernel} ran instead{remedy}")
         try:
             return self._timed(proof, launched.launcher, expected, claim.may_be_slower)
         except Wrong as error:
@@ -91,12 +92,6 @@ class _Deployed(DeviceWorker):
         proof = replace(proof, us=ours.us, rel_err=ours.rel_err, default_us=ours.us if default == expected else theirs)
         if is_slower and not may_be_slower:
             return replace(proof, fault="slower than the default")
-        if (
-            expected
-            and self.families[expected.family].may_be_unbuilt  # then only the time can tell
-            and self._race(shape, launcher, self._sound(shape, expected))[2]
-        ):
-            return replace(proof, fault="ignored: aiter runs a slower kernel; verify again with AITER_REBUILD=1")
         return proof
 
     def _sound(self, shape: Shape, candidate: Candidate | None) -> Launcher | None:
