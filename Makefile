@@ -34,7 +34,8 @@ bench-gpu: tune
 	$(BIN)/python benchmarks/kernels.py "$(OUT)"
 	$(BIN)/python benchmarks/autotune.py
 
-setup: .venv/base.stamp
+setup: .venv/base.stamp  # make setup EXTRAS=ray
+	$(if $(EXTRAS),$(PYTHON) scripts/make_venv.py $(EXTRAS))
 
 .venv/base.stamp: pyproject.toml
 	$(PYTHON) scripts/make_venv.py

@@ -8,14 +8,17 @@ from hypothesis import settings
 
 import standins
 from standins import real_aiter
+from tuner.aiter.tree import AiterTree
 
 pytest.register_assert_rewrite("conformance")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
 SOURCES = [Path(path).resolve() for path in os.environ.get("AITER_SRC", "").split(os.pathsep) if path]
+if not SOURCES and (installed := AiterTree.installed()):
+    SOURCES = [installed.root]
 REAL = [pytest.param(path, id=path.name) for path in SOURCES] or [
-    pytest.param(None, id="real", marks=pytest.mark.skip(reason="AITER_SRC names no aiter source tree"))
+    pytest.param(None, id="real", marks=pytest.mark.skip(reason="no aiter is installed, and AITER_SRC names none"))
 ]
 
 
@@ -43,7 +46,7 @@ def _prepared(tmp_path_factory):
 
 @pytest.fixture(params=REAL)
 def real(request, _prepared):
-    """A tree of AITER_SRC, and an environment in which it runs on a pretended gfx950."""
+    """A tree of AITER_SRC or else the installed one, and an environment in which it runs on a pretended gfx950."""
     return _prepared(request.param)
 
 

@@ -1,10 +1,10 @@
 """One suite for every runner, and then what the local and Ray runners do when GPUs and nodes fail."""
 
-import os
+import logging
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import psutil
@@ -17,6 +17,7 @@ from support import GEMM_HEADER, GEMM_TABLE, gemm_row, rows, run, wait_for, writ
 from tuner.errors import SetupError
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.outcomes import Measured, status
+from tuner.runners.gpus import objection_to
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.replay import ReplayRunner
 from tuner.settings import Settings
@@ -25,7 +26,15 @@ from tuner.tables.table import Key
 SHAPE = A4w4Shape(32, 64, 256)
 CONFIG = RunnerConfig(Settings(timeout_s=5), family_types=(Toy,))
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "PYTHONPATH": standins.environment("")["PYTHONPATH"]}
-STATUSES = {"good": "ok", "partial": "wrong", "raises": "unsupported", "segfault": "crashed", "hang": "timed_out"}
+STATUSES = {
+    "good": "ok",
+    "partial": "wrong",
+    "raises": "unsupported",
+    "trips_our_code": "internal_error",
+    "segfault": "crashed",
+    "hang": "timed_out",
+}
+LOGGED = {"raises": "RuntimeError: This GEMM is not", "trips_our_code": "in round_trip", "segfault": "in string_at"}
 
 pytestmark = pytest.mark.xdist_group("runners")
 
@@ -66,8 +75,12 @@ class TestConformance:
         assert (runner.machine.device.gfx, runner.devices, list(runner.families)) == ("cpu", 1, ["toy"])
 
     @pytest.mark.parametrize("kind", STATUSES)
-    def test_a_failure_is_typed_and_costs_one_trial(self, runner, kind):
+    def test_a_failure_is_typed_and_costs_one_trial(self, runner, kind, caplog):
+        caplog.set_level(logging.DEBUG, "tuner")
         assert status(runner.run(SHAPE, toy(kind, 1))) == STATUSES[kind]
+        if runner.mode == "live":
+            assert LOGGED.get(kind, "") in caplog.text
+            assert ("an error in aiter-tuner itself" in caplog.text) == (kind == "trips_our_code")
         assert runner.run(SHAPE, toy("good", 1)).us == pytest.approx(100, rel=0.01)
 
     def test_an_audit_passes_only_a_sound_kernel(self, runner):
@@ -109,6 +122,21 @@ def test_a_sick_gpu_is_retired_and_no_kernel_is_blamed(tmp_path, caplog):
     assert "GPU 1 is retired" in caplog.text and "GPU 0" not in caplog.text
 
 
+def test_a_worker_that_outlives_sigkill_costs_its_gpu_and_does_not_hang_the_run(tmp_path, monkeypatch, caplog):
+    seconds = {(SHAPE, toy("hang")): 3600.0, (SHAPE, toy()): 0.0}
+    config = replace(paper_config(tmp_path, count=2, seconds=seconds), settings=Settings(timeout_s=1))
+    with closing(LocalRunner(config)) as runner:
+        spared = []
+        with monkeypatch.context() as patch:
+            patch.setattr("tuner.worker._DYING_LIMIT_S", 0.1)
+            patch.setattr("os.killpg", lambda pid, signal: spared.append(psutil.Process(pid)))
+            outcome = runner.run(SHAPE, toy("hang"))
+        (survivor,) = spared
+        survivor.kill()
+        assert status(outcome) == "timed_out" and runner.run(SHAPE, toy()).us == 2
+    assert f"process {survivor.pid} outlives SIGKILL" in caplog.text and "GPU 0 is retired" in caplog.text
+
+
 def test_with_no_gpu_left_the_run_stops(tmp_path):
     with (
         closing(LocalRunner(paper_config(tmp_path, sick=(0,)))) as runner,
@@ -130,18 +158,22 @@ def test_a_lost_nodes_trials_are_requeued_and_another_kind_of_node_is_left_out(t
     import ray
     from ray.cluster_utils import Cluster
 
-    from tuner.runners.ray import RayRunner, kept_private
+    from tuner.runners.ray import RayRunner
+    from tuner.runners.ray_cluster import kept_private
 
     monkeypatch.setenv("PYTHONPATH", NO_GPU["PYTHONPATH"])
     with kept_private():
         cluster = Cluster()
         try:
             nodes = []
-            for name in ("paper", "paper", "other"):
+            for name in ("paper", "paper", "other", "forbidden"):
                 monkeypatch.setenv("PAPER_NAME", name)
+                if name == "forbidden":  # Ray heeds one vendor's variable, and assigns GPU 0 in spite of the other's
+                    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "5")
                 nodes.append(
                     cluster.add_node(num_cpus=1, num_gpus=1, node_ip_address="127.0.0.1", include_dashboard=False)
                 )
+            monkeypatch.delenv("HIP_VISIBLE_DEVICES")
             config = paper_config(tmp_path, seconds=0.2)
             with closing(RayRunner(cluster.address, config)) as runner, ThreadPoolExecutor() as threads:
                 assert runner.devices == 2
@@ -153,19 +185,66 @@ def test_a_lost_nodes_trials_are_requeued_and_another_kind_of_node_is_left_out(t
             ray.shutdown()
             cluster.shutdown()
     assert "a GPU was lost" in caplog.text and "differs from the rest: other" in caplog.text
+    assert "GPU 0, which HIP_VISIBLE_DEVICES=5 does not allow" in caplog.text
 
 
-def test_a_private_ray_listens_on_loopback_and_starts_no_dashboard():
-    from tuner.runners.ray import RayRunner
+@pytest.mark.parametrize(
+    ("node", "user", "words"),
+    [
+        ({"HIP_VISIBLE_DEVICES": "1"}, {}, None),
+        ({"HIP_VISIBLE_DEVICES": "1"}, {"CUDA_VISIBLE_DEVICES": ""}, None),
+        ({"HIP_VISIBLE_DEVICES": "1", "ROCR_VISIBLE_DEVICES": "6,7"}, {"ROCR_VISIBLE_DEVICES": "6,7"}, None),
+        ({"HIP_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "4,11"}, {}, "CUDA_VISIBLE_DEVICES=4,11"),
+        ({"HIP_VISIBLE_DEVICES": "1"}, {"HIP_VISIBLE_DEVICES": "0"}, "HIP_VISIBLE_DEVICES=0"),
+        ({"HIP_VISIBLE_DEVICES": "1"}, {"ROCR_VISIBLE_DEVICES": "1"}, "without ROCR_VISIBLE_DEVICES=1"),
+    ],
+)
+def test_a_gpu_that_ray_assigns_has_to_be_allowed_by_every_variable(node, user, words):
+    objection = objection_to("1", node, user)
+    assert words in objection if words else objection is None
 
-    os.environ.update(NO_GPU)
-    with closing(RayRunner("local", paper_config(os.path.curdir))):
-        children = psutil.Process().children(recursive=True)
-        listening = {
-            c.laddr.ip for child in children for c in child.net_connections() if c.status == psutil.CONN_LISTEN
-        }
-        assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-        assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_a_private_ray_keeps_to_loopback_and_the_users_gpus_and_dies_with_its_owner(tmp_path):
+    script = """
+import logging, time
+from pathlib import Path
+from standins.paper import PaperGpus
+from standins.toy import Toy
+from tuner.runners import gpus, local
+from tuner.tuning import start
+from tuner.tuning.job import Job
+from tuner import machine
+machine.may_have_gpu, gpus.count_gpus = lambda: True, lambda: 2
+start.RunnerConfig = lambda *_: local.RunnerConfig(family_types=[Toy], device_worker=PaperGpus(Path.cwd(), 2))
+logging.getLogger("tuner").addHandler(logging.FileHandler("log"))
+logging.getLogger("tuner").setLevel("DEBUG")
+with start.open_runner(Job(Path(), ray="local")):
+    Path("ready").touch()
+    time.sleep(3600)
+"""
+    env = {name: value for name, value in standins.environment("").items() if "VISIBLE_DEVICES" not in name}
+    with subprocess.Popen([sys.executable, "-c", script], env={**env, "ROCR_VISIBLE_DEVICES": "4,6"}) as owner:
+        try:
+            wait_for(lambda: (tmp_path / "ready").exists() or owner.poll() is not None)
+            children = psutil.Process(owner.pid).children(recursive=True)
+            commands, listening = [], set()
+            for child in children:
+                with suppress(psutil.NoSuchProcess):
+                    commands += child.cmdline()
+                    listening |= {c.laddr.ip for c in child.net_connections() if c.status == psutil.CONN_LISTEN}
+        finally:
+            owner.kill()
+    wait_for(lambda: all(map(is_gone, children)), seconds=30)
+    assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert not any("dashboard.py" in word for word in commands)
+    opened = sorted(line for line in (tmp_path / "log").read_text().splitlines() if line.startswith("paper GPU"))
+    assert opened == [f"paper GPU {gpu} is open, with {{'ROCR_VISIBLE_DEVICES': '4,6'}}" for gpu in (0, 1)]
 
 
 def test_tune_on_ray_writes_verified_tables():
@@ -187,4 +266,4 @@ LocalRunner(RunnerConfig(family_types=[Toy], device_worker=gpus)).run(None, toy(
         workers = psutil.Process(parent.pid).children()
         parent.kill()
     assert len(workers) == 3
-    wait_for(lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers))
+    wait_for(lambda: all(map(is_gone, workers)))

@@ -1,3 +1,14 @@
-from tuner.cli import main
+"""The program. It takes over Ctrl-C before it imports anything that is slow."""
 
-main()
+from tuner import interrupts
+
+
+def main() -> None:
+    interrupts.exit_at_once()
+    from tuner import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

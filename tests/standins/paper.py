@@ -35,6 +35,8 @@ class PaperGpus:
 class _DeviceWorker:
     def __init__(self, gpus, gpu):
         self.gpus, self.gpu = gpus, gpu
+        variables = {name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")}
+        print(f"paper GPU {gpu} is open, with {variables}")
 
     def describe(self):
         name = self.gpus.names.get(self.gpu, os.environ.get("PAPER_NAME", "paper"))

@@ -81,6 +81,8 @@ def _run(kind, number, tuned_m, a, b, b_scale):
         a[0, 0] += 1
     elif kind == "raises":
         raise RuntimeError("This GEMM is not supported!")
+    elif kind == "trips_our_code":
+        mxfp4.round_trip(a, "no such rule")
     elif kind == "segfault":
         ctypes.string_at(0)
     elif kind == "hang":

@@ -1,7 +1,7 @@
 """The commands: each parses, calls and prints. They import what they need when they run, so all start at once."""
 
+import io
 import logging
-import signal
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -9,9 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from tuner import __version__
+from tuner import __version__, interrupts
 from tuner.cli import deploy, doctor, jobs, sources, tables, tune
 from tuner.errors import InputError, SetupError
+from tuner.run_log import Backlog
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -43,27 +44,35 @@ def _options(
     Exit 0 is done, 1 is a finding, 2 is bad input.
     """
     log = logging.getLogger("tuner")
-    log.setLevel(logging.INFO)
-    log.handlers = [_Stderr()]
+    log.setLevel(logging.DEBUG)
+    log.handlers = [_Stderr(logging.INFO)]
 
 
 def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**options: Any) -> None:
+        logging.getLogger("tuner").addHandler(backlog := Backlog())
         try:
-            command(**options)
-        except BrokenPipeError:
+            _run(command, options)
+        except typer.Exit as end:
+            if end.exit_code == 1 and backlog.written_to:
+                print(f"The workers' output and the tracebacks are in {backlog.written_to}", file=sys.stderr)
             raise
-        except (InputError, SetupError, OSError) as error:
-            cause = (
-                f"{error.filename or 'writing'}: {error.strerror}"
-                if isinstance(error, OSError) and error.strerror
-                else error
-            )
-            print(f"error: {cause}", file=sys.stderr)
-            raise typer.Exit(1 if isinstance(error, SetupError) else 2) from None
 
     return run
+
+
+def _run(command: Callable[..., None], options: dict[str, Any]) -> None:
+    try:
+        command(**options)
+    except BrokenPipeError:
+        raise
+    except (InputError, SetupError, OSError) as error:
+        cause = str(error)
+        if isinstance(error, OSError) and error.strerror:
+            cause = f"{error.filename or 'writing'}: {error.strerror}"
+        print(f"error: {cause}", file=sys.stderr)
+        raise typer.Exit(1 if isinstance(error, SetupError) else 2) from None
 
 
 for _command in (
@@ -76,6 +85,7 @@ for _command in (
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    app(prog_name="aiter-tuner")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # a path that is not UTF-8 is printed as it is
+    with interrupts.raised():
+        app(prog_name="aiter-tuner")

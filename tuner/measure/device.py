@@ -1,5 +1,6 @@
 """Describes the device that this process uses."""
 
+import traceback
 from importlib import import_module
 
 import psutil
@@ -29,7 +30,9 @@ def describe_machine() -> Machine:
     fault, has_flydsl = "", False
     if tree and device.is_amd:
         try:
+            import_module("aiter")
             has_flydsl = imported.has_flydsl()
-        except Exception as error:
-            fault = f"aiter does not import: {type(error).__name__}: {error}"
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            fault = f"aiter is installed in {tree.root}, and does not import: {type(error).__name__}: {error}"
     return Machine(device, installed_versions(tree), tree, fault, has_flydsl)

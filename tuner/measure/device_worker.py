@@ -1,21 +1,24 @@
 """What runs in a device's worker process: the bench, with every failure turned into an outcome."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
 
 from tuner.candidate import Candidate
+from tuner.measure import timing
 from tuner.measure.bench import Bench, Wrong
+from tuner.measure.blame import failure_of, headline
 from tuner.measure.device import describe_machine
 from tuner.measure.guards import Trespass
-from tuner.measure.interface import Description, DeviceCalls
-from tuner.ops.family import Family, Launcher
+from tuner.measure.interface import Description, DeviceCalls, TimerCheck
+from tuner.ops.family import Family, Launcher, Unsupported
 from tuner.ops.registry import families_on
 from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.settings import Settings
 from tuner.shape import Shape
-from tuner.worker import Tainted
+from tuner.worker.child import Tainted
 
 Result = TypeVar("Result")
 
@@ -44,6 +47,9 @@ class DeviceWorker(DeviceCalls):
 
         return self.contained(compute)
 
+    def check_timers(self) -> list[TimerCheck] | Failed:
+        return self.contained(lambda: timing.check_clocks(self.machine.device))
+
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None) -> Outcome:
         return self.contained(lambda: self.bench.trial(shape, self.bind(shape, candidate), best_us))
 
@@ -66,18 +72,16 @@ class DeviceWorker(DeviceCalls):
         except Trespass as error:
             raise Tainted(Failed(Fault.WRONG, str(error))) from None
         except Exception as error:
-            exhausted = type(error).__name__ in ("OutOfMemoryError", "OutOfResources", "MemoryError")
-            result = Failed(Fault.OUT_OF_RESOURCES if exhausted else Fault.UNSUPPORTED, _headline(error))
+            result = failure_of(error)
+            if not isinstance(error, Unsupported):
+                traceback.print_exc()
         if self.machine.device.kind != "cpu":
             try:
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()  # each graph's memory pool lingers until this
             except RuntimeError as error:  # a sticky error: every later call would fail too
-                raise Tainted(Failed(Fault.CRASHED, _headline(error))) from None
+                traceback.print_exc()
+                raise Tainted(Failed(Fault.CRASHED, headline(error))) from None
+        if timing.spoilt_streams:
+            raise Tainted(result)
         return result
-
-
-def _headline(error: Exception) -> str:
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    # Triton's compile errors quote the source first and give the cause last.
-    return (lines[-1] if lines[0].startswith("at ") else lines[0])[:300]

@@ -15,11 +15,21 @@ class Description(NamedTuple):
     used_bytes: int = 0  # of this GPU's memory, by all processes
 
 
+class TimerCheck(NamedTuple):
+    """The time of one load by one of our clocks, and by the host's."""
+
+    clock: str
+    us: float
+    host_us: float
+
+
 class DeviceCalls(Protocol):
     def describe(self) -> Description: ...
 
     def probe(self) -> Failed | None:
         """None if the device can still add and multiply."""
+
+    def check_timers(self) -> list[TimerCheck] | Failed: ...
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None) -> Outcome: ...
 

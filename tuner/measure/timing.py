@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from statistics import median
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -11,8 +12,13 @@ from torch import Tensor
 from torch._C._autograd import DeviceType
 
 from tuner.machine import Device
+from tuner.measure.interface import TimerCheck
 
 Call = Callable[[], Any]
+
+# Those on which a capture has failed. HIP leaves such a stream invalid, and torch hands its few streams out again and
+# again, so a worker that has one finishes its call on another, and is then replaced.
+spoilt_streams: list[torch.cuda.Stream] = []
 
 
 class Clock(Protocol):
@@ -45,6 +51,8 @@ def capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, Any]:
             # torch leaves its allocator capturing, and then cannot free its cache.
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            spoilt_streams.append(stream)
+            _capture_stream.cache_clear()
             raise NotCapturable from error
     return graph, out
 
@@ -142,3 +150,25 @@ def interleave(clocks: Sequence[Clock], rounds: int) -> list[tuple[float, ...]]:
             index = (round_number + turn) % len(clocks)
             started[index].append(clocks[index].start())
     return [tuple(round(finish(), 4) for finish in samples) for samples in started]
+
+
+def check_clocks(device: Device) -> list[TimerCheck]:
+    """Times one load with each clock of the device, and with the host's time of day around many calls."""
+    clocks: list[Clock]
+    if device.kind == "cpu":
+        calls: list[Call] = [partial(time.sleep, 0.1)]
+        clocks = [WallClock(calls, device)]
+    else:
+        # Long enough to hide its launch, and too large for any cache, so that cold and warm calls take alike.
+        calls = [torch.ones(2**29, device="cuda").sum] * 16
+        clocks = [GraphClock(calls, device), ProfilerClock(calls, device)]
+
+    def by_the_host() -> float:
+        begin = time.time()
+        outs = [call() for call in calls]
+        if device.kind != "cpu":
+            outs[-1].item()
+        return 1e6 * (time.time() - begin) / len(calls)
+
+    samples, host_us = interleave(clocks, 3), median(by_the_host() for _ in range(3))
+    return [TimerCheck(clock.name, median(taken), host_us) for clock, taken in zip(clocks, samples, strict=True)]

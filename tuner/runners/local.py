@@ -6,18 +6,19 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from threading import Event
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
+from tuner import run_log
 from tuner.candidate import Candidate
 from tuner.errors import SetupError
 from tuner.machine import Machine, may_have_gpu
-from tuner.measure.interface import Description, DeviceCalls
+from tuner.measure.interface import Description, DeviceCalls, TimerCheck
 from tuner.ops import registry
 from tuner.ops.family import Family
 from tuner.outcomes import Failed, Fault, Measured, Outcome
+from tuner.runners.gpus import count_gpus
 from tuner.runners.pool import Pool
 from tuner.settings import Settings
 from tuner.shape import Shape
@@ -27,6 +28,7 @@ from tuner.verify.verifier import Verifier
 from tuner.worker import LazyFactory, Worker
 
 _MOST_COMPILERS = 64  # each holds torch and Triton in memory
+_MOST_REPORTS = 5
 _PROBES = 3
 _PROBE_TIMEOUT_S = 60.0
 _OWN_CONTEXT_BYTES = 2**30
@@ -41,11 +43,7 @@ _Device = Worker[DeviceCalls]
 
 
 class _CompilerCalls(Protocol):
-    def compile(self, machine: Machine, shape: Shape, candidate: Candidate) -> float: ...
-
-
-class _CudaCalls(Protocol):
-    def device_count(self) -> int: ...
+    def compile(self, machine: Machine, shape: Shape, candidate: Candidate) -> float | Failed: ...
 
 
 @dataclass(frozen=True)
@@ -56,6 +54,7 @@ class RunnerConfig:
     gpus: int | None = None  # at most this many
     family_types: Sequence[type[Family]] = field(default_factory=registry.family_types)
     device_worker: Callable[..., object] = LazyFactory("tuner.measure.device_worker", "DeviceWorker")  # noqa: RUF009 (frozen)
+    first_gpu: int = 0  # of the visible ones
 
 
 class LocalRunner:
@@ -65,7 +64,12 @@ class LocalRunner:
         self._config, self._timeout, self._cancelled = config, config.settings.timeout_s, Event()
         cores = min(cores or len(os.sched_getaffinity(0)), _MOST_COMPILERS) if may_have_gpu() else 0
         compiler = partial(LazyFactory("tuner.runners.compiler", "Compiler"), config.family_types)
-        compilers = [Worker[_CompilerCalls](compiler, {**os.environ, **_NO_GPU}, self._cancelled) for _ in range(cores)]
+        self._failed_builds: dict[Path, str] = {}
+        self._reported: set[str] = set()
+        compilers = [
+            Worker[_CompilerCalls](compiler, {**os.environ, **_NO_GPU}, self._cancelled, self._failed_builds)
+            for _ in range(cores)
+        ]
         self._verifier = Verifier(config.settings, config.family_types)
         self._gpu_of: dict[_Device, int] = {}
         self._compilers, self._devices = Pool(compilers, self._cancelled), Pool[_Device]([], self._cancelled)
@@ -88,15 +92,16 @@ class LocalRunner:
 
     def _open_devices(self) -> tuple[Machine, list[_Device]]:
         """A worker for each usable GPU, as torch numbers them. It honours HIP_, ROCR_ and CUDA_VISIBLE_DEVICES."""
-        opened = [self._open(0)]
-        visible = getattr(opened[0][1], "gpus", None) or self._count_gpus()
+        first = self._config.first_gpu
+        opened = [self._open(first)]
+        visible = getattr(opened[0][1], "gpus", None) or count_gpus()
         with ThreadPoolExecutor(visible) as threads:
-            opened += threads.map(self._open, range(1, min(visible, self._config.gpus or visible)))
+            opened += threads.map(self._open, range(first + 1, min(visible, first + (self._config.gpus or visible))))
         sound = [description for _, description in opened if isinstance(description, Description)]
         if not sound:
             raise SetupError(f"the device could not be opened: {opened[0][1]}")
         machine, workers = sound[0].machine, []
-        for index, (worker, description) in enumerate(opened):
+        for index, (worker, description) in enumerate(opened, first):
             if isinstance(description, str) or not description.machine.measures_like(machine):
                 cause = description if isinstance(description, str) else f"it is a {description.machine.device}"
                 log.warning("GPU %d is left out: %s", index, cause)
@@ -110,24 +115,14 @@ class LocalRunner:
 
     def _open(self, index: int) -> tuple[_Device, Description | str]:
         config = self._config
-        worker = _Device(
-            partial(config.device_worker, config.family_types, config.settings, index), os.environ, self._cancelled
-        )
+        factory = partial(config.device_worker, config.family_types, config.settings, index)
+        worker = _Device(factory, os.environ, self._cancelled, self._failed_builds)
         self._gpu_of[worker] = index
         try:
             description = worker.call(_PROBE_TIMEOUT_S, DeviceCalls.describe)
         except SetupError as error:
             return worker, str(error)
         return worker, description.detail if isinstance(description, Failed) else description
-
-    def _count_gpus(self) -> int:
-        """For when the first GPU does not open."""
-        worker = Worker[_CudaCalls](partial(import_module, "torch.cuda"), os.environ, self._cancelled)
-        try:
-            count = worker.call(_PROBE_TIMEOUT_S, _CudaCalls.device_count)
-        finally:
-            worker.close()
-        return 1 if isinstance(count, Failed) else max(count, 1)
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None = None) -> Outcome:
         compile_s: float | Failed = 0.0
@@ -144,6 +139,9 @@ class LocalRunner:
 
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed:
         return self._on_a_gpu(len(candidates) * self._timeout, DeviceCalls.race, shape, candidates)
+
+    def check_timers(self) -> list[TimerCheck] | Failed:
+        return self._on_a_gpu(self._timeout, DeviceCalls.check_timers)
 
     def _on_a_gpu(
         self,
@@ -166,12 +164,23 @@ class LocalRunner:
                     continue
                 if not isinstance(result, Failed) or result.fault is Fault.UNSUPPORTED:
                     return result
+                if worker.has_survivor:  # the kernel would take any other GPU with it too
+                    self._retire(worker, "a process is stuck on it")
+                    return result
                 if not (sickness := self._sickness(worker)):
+                    self._report(result)
                     return result
                 self._retire(worker, sickness)
             if is_retry:
                 return result
             is_retry = True
+
+    def _report(self, failure: Failed) -> None:
+        """Warns of a fault of our own, which would otherwise pass for one candidate's bad luck."""
+        if failure.fault is Fault.INTERNAL_ERROR and len(self._reported) < _MOST_REPORTS:
+            if failure.detail not in self._reported:
+                log.warning("an error in aiter-tuner itself: %s; see %s", failure.detail, run_log.FILE_NAME)
+            self._reported.add(failure.detail)
 
     def _sickness(self, worker: _Device) -> str:
         failure: Failed | SetupError | None
@@ -183,6 +192,8 @@ class LocalRunner:
             if not failure:
                 return ""
             worker.close()
+            if worker.has_survivor:
+                return "a process is stuck on it"
         return f"it failed {_PROBES} health probes: {failure}"
 
     def _retire(self, worker: _Device, cause: str) -> None:

@@ -4,39 +4,41 @@ Nothing but arguments and results crosses the network, so the nodes need no shar
 """
 
 import logging
+import os
+import socket
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import ray
-from ray._private import ray_constants
-from ray._private.node import Node
 
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.errors import SetupError
-from tuner.machine import Machine
-from tuner.ops.registry import aiter_files, families_on
+from tuner.machine import Machine, may_have_gpu
+from tuner.ops.registry import families_on
 from tuner.outcomes import Failed, Measured, Outcome
-from tuner.patching import replaced, variables_set
+from tuner.runners.gpus import count_gpus, gpu_variables
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.pool import Pool
+from tuner.runners.ray_actor import Actor, Logged, Seat, unpack, verify_copy
+from tuner.runners.ray_cluster import LOCAL, connected, last_line
 from tuner.shape import Shape
 from tuner.store.directory import portable_files
 from tuner.tables.table import Key
 from tuner.verify.proof import Proof
 
 _POLL_S = 0.1
+_POLLS_FOR_A_LOG = 50  # during a long call, so that a build is announced before it is over
+_ANSWER_LIMIT_S = 5.0
 _START_LIMIT_S = 600.0
 _MOST_CALLS = 128
-# The second, despite its name, binds Ray to loopback on Linux too.
-_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -44,57 +46,37 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 
-class _Actor:
-    def __init__(self, config: RunnerConfig, cores: int) -> None:
-        self._runner = LocalRunner(replace(config, gpus=1), cores)
-
-    def describe(self) -> tuple[Machine, int]:
-        return self._runner.machine, self._runner.slots
-
-    def aiter_snapshot(self) -> dict[str, bytes]:
-        tree = self._runner.machine.aiter
-        return tree.snapshot(aiter_files()) if tree else {}
-
-    def call(self, function: Callable[..., Result], /, *args: object, **options: object) -> Result:
-        """The result of `function` on this actor's runner."""
-        return function(self._runner, *args, **options)
-
-
-def _verify_copy(runner: LocalRunner, files: Mapping[str, bytes], keys: Collection[Key]) -> list[Proof]:
-    with tempfile.TemporaryDirectory() as directory:
-        _unpack(files, Path(directory))
-        return runner.verify(Path(directory), keys)
-
-
 class RayRunner:
     mode = "live"
 
     def __init__(self, address: str, config: RunnerConfig) -> None:
-        self._cancelled, self._aiter_copy = Event(), tempfile.TemporaryDirectory()
-        self._owns_connection = not ray.is_initialized()
+        self._cancelled, self._held = Event(), ExitStack()
         self._actors: Pool[Any] = Pool([], self._cancelled)
-        self._started: list[Any] = []
+        self._started: dict[Any, Seat] = {}
         try:
-            if self._owns_connection:
-                _connect(address)
-            self._started = _start_actors(config)
-            self.machine, self._actors = self._enlist()
+            is_private = address == LOCAL and not ray.is_initialized()
+            if not ray.is_initialized():
+                self._held.enter_context(connected(address))
+            self._started = _start_private_actors(config) if is_private else _start_actors(config)
+            self.machine, self._actors = self._enlist(config)
         except BaseException:
             self.close()
             raise
         self.families = families_on(self.machine, config.family_types)
         self.devices, self.slots = len(set(self._actors.members)), len(self._actors.members)
 
-    def _enlist(self) -> tuple[Machine, Pool[Any]]:
+    def _enlist(self, config: RunnerConfig) -> tuple[Machine, Pool[Any]]:
         """The commonest kind of machine, and its actors. Figures from two kinds do not compare."""
         described = {}
-        for actor, answer in [(actor, actor.describe.remote()) for actor in self._started]:
+        for actor, answer in [(actor, actor.open.remote(config, seat)) for actor, seat in self._started.items()]:
             try:
                 described[actor] = ray.get(answer, timeout=_START_LIMIT_S)
             except ray.exceptions.RayError as error:
-                log.warning("a Ray actor did not start: %s", _last_line(error))
+                log.debug("%s", error)
+                log.warning("a Ray actor did not start: %s", last_line(getattr(error, "cause", error)))
+            _fetch_log(actor)
         if not described:
-            raise SetupError("no Ray actor started; every node needs aiter-tuner, torch and a free GPU")
+            raise SetupError("no Ray actor started; every node needs aiter-tuner, torch and a GPU that it may use")
         machines: list[Machine] = [machine for machine, _ in described.values()]
         machine = max(machines, key=lambda machine: sum(map(machine.measures_like, machines)))
         members = []
@@ -105,8 +87,9 @@ class RayRunner:
                 log.warning("left out, as it differs from the rest: %s with %s", theirs.device, theirs.versions)
                 ray.kill(actor)
         if machine.aiter:
-            _unpack(ray.get(members[0][0].aiter_snapshot.remote()), Path(self._aiter_copy.name))
-            machine = replace(machine, aiter=AiterTree(Path(self._aiter_copy.name)))
+            copy = Path(self._held.enter_context(tempfile.TemporaryDirectory()))
+            unpack(ray.get(members[0][0].aiter_snapshot.remote()), copy)
+            machine = replace(machine, aiter=AiterTree(copy))
         # In turns, so that a few calls spread over the GPUs.
         turns = [actor[turn] for turn in range(max(map(len, members))) for actor in members if turn < len(actor)]
         return machine, Pool(turns, self._cancelled)
@@ -122,7 +105,7 @@ class RayRunner:
 
     def verify(self, directory: Path, keys: Collection[Key]) -> list[Proof]:
         files = {name: (directory / name).read_bytes() for name in portable_files() if (directory / name).exists()}
-        return self._call(_verify_copy, files, keys)
+        return self._call(verify_copy, files, keys)
 
     def _call(
         self,
@@ -134,19 +117,28 @@ class RayRunner:
         while True:
             with self._actors.taken() as actor:
                 answer = actor.call.remote(function, *args, **options)
-                while not ray.wait([answer], timeout=_POLL_S)[0]:
-                    if self._cancelled.is_set():
-                        raise CancelledError
+                self._await(answer, actor)
                 try:
-                    result: Result = ray.get(answer)
+                    result: Result
+                    result, logged = ray.get(answer)
+                    _relay(logged)
                     return result
                 except (ray.exceptions.RayError, SetupError) as error:
                     if self._cancelled.is_set():
                         raise CancelledError from None
+                    _fetch_log(actor)
                     if isinstance(error, ray.exceptions.RayTaskError) and not isinstance(error.cause, SetupError):
                         raise
                     if self._actors.retire(actor):
-                        log.warning("a GPU was lost, and its trials move to the others: %s", _last_line(error))
+                        log.warning("a GPU was lost, and its trials move to the others: %s", last_line(error))
+
+    def _await(self, answer: object, actor: Any) -> None:
+        polls = 0
+        while not ray.wait([answer], timeout=_POLL_S)[0]:
+            if self._cancelled.is_set():
+                raise CancelledError
+            if (polls := polls + 1) % _POLLS_FOR_A_LOG == 0:
+                _fetch_log(actor)
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -160,58 +152,48 @@ class RayRunner:
 
     def close(self) -> None:
         self.cancel()
+        # Killed, an actor would take its workers with it, and leave their locks.
+        if answers := [actor.call.remote(LocalRunner.close) for actor in set(self._actors.members)]:
+            ray.wait(answers, num_returns=len(answers), timeout=_ANSWER_LIMIT_S)
         for actor in self._started:
             ray.kill(actor)
-        self._started = []
-        if self._owns_connection:
-            ray.shutdown()
-        self._aiter_copy.cleanup()
+        self._started, self._actors = {}, Pool([], self._cancelled)
+        self._held.close()
 
 
-@contextmanager
-def kept_private() -> Iterator[None]:
-    """Ray nodes that start inside this listen on loopback only, and report to nobody."""
-    # Ray starts its dashboard process even with the dashboard and usage statistics off, and that process
-    # asks the cloud providers' metadata servers where it runs. No option stops it.
-    with (
-        variables_set(_PRIVATE),
-        replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        replaced(Node, "start_api_server", lambda *args, **options: None),
-    ):
-        yield
+def _relay(logged: Logged) -> None:
+    for level, message in logged:
+        log.log(level, "%s", message)
 
 
-def _connect(address: str) -> None:
-    try:
-        if address != "local":
-            ray.init(address, logging_level=logging.ERROR)
-            return
-        with kept_private():
-            ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
-        raise SetupError(f"no Ray cluster at {address}: {_last_line(error)}") from None
+def _fetch_log(actor: Any) -> None:
+    with suppress(ray.exceptions.RayError):
+        _relay(ray.get(actor.logged.remote(), timeout=_ANSWER_LIMIT_S))
 
 
-def _start_actors(config: RunnerConfig) -> list[Any]:
-    """On a cluster without GPUs, one for each node."""
+def _start_actor(**options: object) -> Any:
+    return ray.remote(Actor).options(num_cpus=0, max_concurrency=_MOST_CALLS, **options).remote()
+
+
+def _start_private_actors(config: RunnerConfig) -> dict[Any, Seat]:
+    """One for each GPU that a run without Ray would use."""
+    visible = count_gpus() if may_have_gpu() else 1
+    count = min(visible, config.gpus or visible)
+    cores = max(len(os.sched_getaffinity(0)) // count, 1)
+    return {_start_actor(): Seat(cores, socket.gethostname(), gpu_variables(), gpu) for gpu in range(count)}
+
+
+def _start_actors(config: RunnerConfig) -> dict[Any, Seat]:
+    """One for each GPU that Ray knows of. On a cluster without GPUs, one for each node."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     gpus = Counter({node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in nodes})
-    actors = []
+    places = []
     for node in nodes:
         count = gpus[node["NodeID"]] if gpus.total() else 1
         placement = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        actor = ray.remote(_Actor).options(
-            num_gpus=int(bool(gpus.total())), num_cpus=0, max_concurrency=_MOST_CALLS, scheduling_strategy=placement
-        )
-        actors += [(actor, max(int(node["Resources"].get("CPU", 1)) // count, 1)) for _ in range(count)]
-    return [actor.remote(config, cores) for actor, cores in actors[: config.gpus]]
-
-
-def _unpack(files: Mapping[str, bytes], directory: Path) -> None:
-    for name, content in files.items():
-        (directory / name).parent.mkdir(parents=True, exist_ok=True)
-        (directory / name).write_bytes(content)
-
-
-def _last_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1]
+        places += [(placement, max(int(node["Resources"].get("CPU", 1)) // count, 1)) for _ in range(count)]
+    host, variables = socket.gethostname(), gpu_variables()
+    return {
+        _start_actor(num_gpus=min(gpus.total(), 1), scheduling_strategy=placement): Seat(cores, host, variables)
+        for placement, cores in places[: config.gpus]
+    }

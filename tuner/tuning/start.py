@@ -1,5 +1,6 @@
 """From a job to a runner and the shapes to give it."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
@@ -8,14 +9,18 @@ from tuner.errors import InputError, SetupError
 from tuner.machine import Machine
 from tuner.ops.registry import op_of, operations, sole
 from tuner.runners import Runner
+from tuner.runners.gpus import only_gpu_variables
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.replay import ReplayRunner
 from tuner.sources.files import read_sources
 from tuner.sources.reading import Reading, Refusal, Request
 from tuner.store import trials
 from tuner.tuning.job import Job
+from tuner.versions import too_old_triton
 
 MAX_SHAPES = 10_000
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -27,13 +32,19 @@ def open_runner(job: Job) -> Iterator[Runner]:
         runner = ReplayRunner(job.replay, job.settings.err_ratio, sole(job.ops))
     elif job.ray:
         if not find_spec("ray"):
-            raise SetupError("--ray needs Ray: pip install ray")
-        from tuner.runners.ray import RayRunner
+            raise SetupError("--ray needs Ray: run make setup EXTRAS=ray, or install the package ray")
+        with only_gpu_variables({}):  # with ROCR_VISIBLE_DEVICES alone, Ray does not even import
+            from tuner.runners.ray import RayRunner
 
         runner = RayRunner(job.ray, RunnerConfig(job.settings, job.gpus))
     else:
         runner = LocalRunner(RunnerConfig(job.settings, job.gpus))
     with closing(runner):
+        log.debug("%d x %s, with %s", runner.devices, runner.machine.device, dict(runner.machine.versions))
+        if runner.machine.aiter_fault:
+            raise SetupError(runner.machine.aiter_fault)
+        if cause := too_old_triton(runner.machine.versions):
+            log.warning("the Triton families are left out: tuning them %s", cause)
         yield runner
 
 

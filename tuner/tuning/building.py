@@ -1,0 +1,45 @@
+"""Has aiter build its modules before the search, so that no GPU's worker waits for another's build.
+
+aiter builds a module at the first call that needs it, and picks it by the operation, the types and the kernel's source.
+So one trial is run of each such kind. A module that this misses is built in the search, without being taken for a hang.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from itertools import chain
+
+from tuner.candidate import Candidate
+from tuner.runners import Runner
+from tuner.search.study import ShapeStudy
+from tuner.shape import Shape
+
+_SOURCE = re.compile(r"\D*")  # the names of one source's kernels agree up to their first digit
+_UNBEATABLE_US = 1e-9  # so that a trial takes its fewest samples
+
+
+def build_ahead(studies: Iterable[ShapeStudy], runner: Runner, progress: Callable[[str, int, int], None]) -> None:
+    trials = _one_of_each_kind(studies, runner) if runner.mode == "live" else []
+    for done, (shape, candidate) in enumerate(trials):
+        progress("building", done, len(trials))
+        runner.run(shape, candidate, _UNBEATABLE_US)
+
+
+def _one_of_each_kind(studies: Iterable[ShapeStudy], runner: Runner) -> list[tuple[Shape, Candidate]]:
+    smallest: dict[object, ShapeStudy] = {}
+    for study in sorted((study for study in studies if study.remaining), key=lambda study: study.shape.work().flops):
+        smallest.setdefault((study.shape.OP, *study.shape.unusual_cells().items()), study)
+    trials = []
+    for study in smallest.values():
+        seen: set[tuple[str, str]] = set()
+        for candidate in chain(study.outsiders, study.candidates):
+            if runner.families[candidate.family].in_aiter and study.is_new(candidate):
+                kinds = {(candidate.family, source) for source in _sources(candidate) or [""]}
+                if kinds - seen:
+                    trials.append((study.shape, candidate))
+                    seen |= kinds
+    return trials
+
+
+def _sources(candidate: Candidate) -> list[str]:
+    names = (value for _, value in candidate.params if isinstance(value, str))
+    return [source[0] for name in names if (source := _SOURCE.match(name))]
