@@ -16,6 +16,7 @@ from tuner.search.journal import Journal
 from tuner.search.loop import search
 from tuner.search.race import FINALISTS, Verdict, final_race
 from tuner.search.samplers import CandidateSampler, RandomSampler, TpeSampler
+from tuner.search.shipped_winners import space_warnings
 from tuner.search.study import ShapeStudy
 from tuner.search.surrogate import SurrogateSampler
 from tuner.sources.reading import Refusal, Request
@@ -71,6 +72,10 @@ class Run:
                 log.warning(
                     "this build of aiter lacks %d %s kernels: %s", len(missing), family.name, ", ".join(missing)
                 )
+        if not self._job.replay:
+            in_use = [family for family in self.scope.searched if any(family.does(request.shape) for request in usable)]
+            for warning in space_warnings(self._runner.machine, in_use):
+                log.warning("%s", warning)
         for variable, value in variables_before(self.output.directory).items():
             if variable in {op_of(request.shape).table.variable for request in usable}:
                 log.warning(
