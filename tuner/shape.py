@@ -101,6 +101,17 @@ class Shape(ABC):
         """As our own files hold them, beside the shapes of other operations."""
         return self.cells() if self.IS_BARE else {OP_COLUMN: self.OP, **self.cells()}
 
+    def call_cells(self) -> dict[str, str]:
+        """What its call passes that no key holds, where that differs from a plain call.
+
+        Shapes that differ only in this are equal, so a cache of anything that depends on the call needs it too.
+        """
+        return {}
+
+    def with_call(self, cells: Cells) -> Self:
+        """The same key, with the call that these cells describe. Others are passed over. Raises ValueError."""
+        return self
+
     def unusual_cells(self) -> dict[str, str]:
         """The cells beyond the sizes that differ from their defaults."""
         described = list(zip(self.COLUMNS, self.values(), fields(self), strict=False))[len(self.SIZES) :]

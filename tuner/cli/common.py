@@ -34,8 +34,16 @@ Ops = Annotated[
 ]
 Results = Annotated[Path, typer.Argument(metavar="DIR", help="The --out of a tuning run.")]
 Tp = Annotated[int, typer.Option(min=1, metavar="N", help="Tensor-parallel ranks, for a config.json.")]
-Ep = Annotated[int, typer.Option(min=1, metavar="N", help="Expert-parallel ranks, for a config.json.")]
+Ep = Annotated[int, typer.Option(min=1, metavar="N", help="Expert-parallel ranks. MoE calls then have an expert mask.")]
 MaxTokens = Annotated[int, typer.Option(min=1, max=2**20, metavar="N", help="The largest batch, for a config.json.")]
+
+GateMode = Annotated[
+    str | None, typer.Option(metavar="MODE", help="The layout of a MoE's gate and up rows: separated or interleave.")
+]
+Call = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=VALUE", help="Another option of the MoE call, such as beta=4 or spare_slot=1."),
+]
 
 
 def use_aiter(directory: Path | None) -> None:

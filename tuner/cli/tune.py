@@ -15,7 +15,7 @@ from typer import Argument, Option
 from tuner.cli import common
 from tuner.cli.progress import progress_bar
 from tuner.errors import InputError
-from tuner.models.config import Serving
+from tuner.models.config import Serving, call_options
 from tuner.report.summary import reading_notes
 from tuner.report.text import columns, duration
 from tuner.settings import Routing, Settings
@@ -58,6 +58,12 @@ def tune(
     tp: common.Tp = 1,
     ep: common.Ep = 1,
     max_tokens: common.MaxTokens = Serving.max_tokens,
+    gate_mode: common.GateMode = None,
+    bias: Annotated[bool | None, Option("--bias/--no-bias", help="Whether the MoE call has biases.")] = None,
+    swiglu_limit: Annotated[float | None, Option(min=0, metavar="X", help="The MoE's clamp on gate and up.")] = None,
+    hidden_pad: Annotated[int | None, Option(min=0, metavar="N", help="How much of model_dim is padding.")] = None,
+    intermediate_pad: Annotated[int | None, Option(min=0, metavar="N", help="How much of inter_dim is.")] = None,
+    call: common.Call = None,
     routing: Annotated[Routing, Option(case_sensitive=False, help="How tokens choose experts.")] = Routing.SOFTMAX,
     shared_experts: Annotated[
         int | None, Option(min=0, metavar="N", help="Default: one if the expert count is odd.")
@@ -88,10 +94,19 @@ def tune(
     except ValueError as error:
         raise InputError(f"--time-budget: {error}") from None
     common.use_aiter(aiter)
+    options = call_options(
+        call,
+        gate_mode=gate_mode,
+        bias=bias,
+        swiglu_limit=swiglu_limit,
+        hidden_pad=hidden_pad,
+        intermediate_pad=intermediate_pad,
+        shared_experts=shared_experts,
+    )
     job = Job(
         out=out,
         sources=(*(sources or ()), *(untuned or ())),
-        serving=Serving(tp, ep, max_tokens),
+        serving=Serving(tp, ep, max_tokens, options),
         ops=common.all_named(op),
         families=tuple(family or ()),
         aiter_triton=aiter_triton,

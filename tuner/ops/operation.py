@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic
 from tuner.aiter.tree import AiterTree
 from tuner.csv_files import Cells, CsvFile
 from tuner.errors import InputError
+from tuner.models.config import Serving
 from tuner.models.layers import Layer
 from tuner.ops.family import Family, Launcher, ShapeType, Unsupported
 from tuner.ops.finding import Finding
@@ -90,6 +91,14 @@ class Operation(ABC, Generic[ShapeType]):
     def from_layer(self, layer: Layer) -> ShapeType | None:
         """The call that a model's layer makes for one token, if it is of this operation."""
         return None
+
+    def settle(self, shape: ShapeType, serving: Serving, is_model: bool, tree: AiterTree | None) -> list[ShapeType]:
+        """The keys that this aiter looks up, each with its call. A model gives a call, and other sources a key."""
+        return [shape]
+
+    def remarks(self, shape: ShapeType, serving: Serving, is_model: bool) -> list[str]:
+        """Where the settled call may not be the server's. Raises InputError for a bad option in `serving`."""
+        return []
 
     def from_task(self, sizes: Mapping[str, int]) -> ShapeType | None:
         """The shape of a case in a GPU MODE task, whose names are given in lower case and without underscores."""

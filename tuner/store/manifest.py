@@ -16,7 +16,7 @@ from tuner.tables.table import Key
 FILE_NAME = "manifest.json"
 FORMAT_VERSION = 1
 # Added since the format began. They are left out where unset, so that an unchanged result is an unchanged file.
-_ONLY_WHERE_SET = ("unverified", "masks", "shields", "gain", "triton_gains", "err_ratio_binds")
+_ONLY_WHERE_SET = ("unverified", "masks", "shields", "call", "gain", "triton_gains", "err_ratio_binds")
 
 
 _Interval = Annotated[list[NonNegativeFloat], Field(min_length=3, max_length=3)]  # a ratio, and its 95% interval
@@ -58,6 +58,7 @@ class Entry:
     shields: bool = False  # its row may be slower than the default: without it, a neighbour's would serve
     gain: Gain | None = None  # what env.sh delivers
     triton_gains: dict[str, Gain] = field(default_factory=dict)  # what install-triton delivers, by family
+    call: dict[str, str] = field(default_factory=dict)  # see Shape.call_cells
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,10 @@ class Manifest:
         """The keys under which aiter's own rows are left out of what we deploy."""
         return {stored_key(cells) for entry in self.entries.values() for cells in entry.masks}
 
+    def as_called(self, key: Key) -> Key:
+        """The key, with the call that it was tuned for."""
+        return key._replace(shape=key.shape.with_call(self.entries[key].call if key in self.entries else {}))
+
     def render(self) -> str:
         run = {**asdict(self.run), "settings": _stored(self.run.settings)} if self.run else {}
         shapes = [
@@ -119,7 +124,7 @@ class _StoredEntry(Entry):
         if not all("cu_num" in cells for cells in self.masks):
             raise ValueError("a mask needs cu_num")
         for cells in (self.key, *self.masks):
-            stored_key(cells)
+            stored_key(cells).shape.with_call(self.call)
 
     def entry(self) -> Entry:
         return Entry(*(getattr(self, member.name) for member in fields(Entry)))

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from tuner.models.config import Serving
+from tuner.models.config import Serving, call_options
 from tuner.ops.registry import op_named
 from tuner.schema import read_toml
 from tuner.settings import Routing, Settings
@@ -64,6 +64,12 @@ class _Keys(BaseModel):
     tp: _Count = Serving.tp
     ep: _Count = Serving.ep
     max_tokens: _Count = Serving.max_tokens
+    gate_mode: str | None = Field(None, description=_TEXT)
+    bias: bool | None = Field(None, description="true or false")
+    swiglu_limit: float | None = Field(None, description="a number")
+    hidden_pad: int | None = Field(None, description="a whole number")
+    intermediate_pad: int | None = Field(None, description="a whole number")
+    call: _Texts = []
     seed: int = Field(Settings.seed, ge=0, description="a whole number, 0 or more")
     time_budget: _Seconds | None = None
     timeout: _Seconds = Settings.timeout_s
@@ -92,10 +98,11 @@ def read_job_file(path: Path) -> JobFile:
     def is_path(source: str) -> bool:
         return (base / source).exists() or "/" in source or (bool(Path(source).suffix) and ":" not in source)
 
+    named = keys.model_dump(include={"gate_mode", "bias", "swiglu_limit", "hidden_pad", "intermediate_pad"})
     job = Job(
         out=placed(keys.out),
         sources=tuple(str(placed(source)) if is_path(source) else source for source in keys.sources),
-        serving=Serving(keys.tp, keys.ep, keys.max_tokens),
+        serving=Serving(keys.tp, keys.ep, keys.max_tokens, call_options(keys.call, **named)),
         ops=tuple(map(op_named, keys.op)),
         families=tuple(keys.families),
         aiter_triton=keys.aiter_triton,

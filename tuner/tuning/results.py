@@ -79,6 +79,7 @@ def judge(
         shields=shields,
         gain=_gain(plan.baseline_source, incumbents.baseline, verdict.served, verdict),
         triton_gains={family: gain for family, gain in triton_gains.items() if gain},
+        call=plan.shape.call_cells(),
     )
     route = Route(entry.winner, str(entry.us), str(verdict.served or ""), str(round(served.us, 4)) if served else "")
     before = tuned.routes.get(key)

@@ -37,7 +37,8 @@ class Scope:
         usable, refusals, refused_types = [], [], set()
         for request in requests:
             shape = request.shape
-            if lack := next(filter(None, (f.refusal(shape) for f in self.searched if f.does(shape))), None):
+            lacks = (family.refusal(shape) for family in self.searched if family.does(shape))
+            if lack := (not self._is_replay and shape.unsupported()) or next(filter(None, lacks), None):
                 if lack not in refused_types:
                     refusals.append(Refusal(request.origin, lack))
                 refused_types.add(lack)
@@ -62,6 +63,8 @@ class Scope:
         spaces = {family.name: self.spaces[family.name] for family in self.searched if family.does(shape)}
         versions = {name: self.machine.versions[name] for name in _STALE_WITH if name in self.machine.versions}
         own = {name: value for family in spaces for name, value in self.families[family].conditions().items()}
+        if call := shape.call_cells():
+            own["call"] = " ".join(f"{name}={value}" for name, value in call.items())
         return {"device": self.machine.device.name, **versions, **own, "search space": digest(spaces)}
 
 

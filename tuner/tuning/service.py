@@ -66,7 +66,8 @@ class _Service:
         self._warned: set[str] = set()
         self._load()
         published = self._published()
-        own = [Request(key.shape, CURRENT) for key in published.manifest.entries if key == scope.key(key.shape)]
+        keys = map(published.manifest.as_called, published.manifest.entries)
+        own = [Request(key.shape, CURRENT) for key in keys if key == scope.key(key.shape)]
         stale = stale_rows([*reading.rows(scope.machine.aiter), *own], scope, published)
         self.pending = list(dict.fromkeys([*self.pending, *(request.shape for request in stale)]))
 
@@ -84,7 +85,12 @@ class _Service:
         if misses:
             tree, entries = self._scope.machine.aiter, self._published().manifest.entries
             known = {*self.pending, *(key.shape for key in entries if key == self._scope.key(key.shape))}
-            unknown = [miss for miss in misses if known.isdisjoint(miss.shape.lookup_order(tree))]
+            unknown = [
+                replace(miss, shape=shape)
+                for miss in misses
+                for shape in op_of(miss.shape).settle(miss.shape, self._file.job.serving, False, tree)
+                if known.isdisjoint(shape.lookup_order(tree))
+            ]
             self.pending += [
                 request.shape for request in Reading(unknown).rows(tree) if request.shape not in self.failed
             ]
@@ -111,7 +117,8 @@ class _Service:
         run = Run(replace(self._file.job, out=work), runner)
         summary = run.tune([Request(shape, str(shape)) for shape in batch], salvage=False)
         causes = {refusal.origin: refusal.cause for refusal in summary.refusals}
-        failed = {shape: causes[str(shape)] for shape in batch if str(shape) in causes}
+        tried = {result.key.shape for result in summary.results}
+        failed = {shape: causes.get(str(shape), "its types are refused") for shape in batch if shape not in tried}
         failed |= {result.key.shape: result.notes[-1] for result in summary.results if not result.entry}
         failed |= {proof.key.shape: proof.objection for proof in summary.proofs if proof.objection}
         for shape, cause in failed.items():
@@ -130,8 +137,8 @@ class _Service:
             pid=os.getpid(),
             updated=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             device=str(self._scope.machine.device),
-            pending=[shape.stored_cells() for shape in self.pending],
-            failed=[Failure(shape.stored_cells(), cause) for shape, cause in self.failed.items()],
+            pending=[shape.stored_cells() | shape.call_cells() for shape in self.pending],
+            failed=[Failure(shape.stored_cells() | shape.call_cells(), cause) for shape, cause in self.failed.items()],
             positions=self._positions,
         )
         write_status(self._root, status)
@@ -139,5 +146,6 @@ class _Service:
     def _load(self) -> None:
         """Reads the status. Shapes that failed get another chance, since a restart often follows a repair."""
         if status := read_status(self._root):
-            self.pending = list(map(stored_shape, (*status.pending, *(failure.shape for failure in status.failed))))
+            stored = (*status.pending, *(failure.shape for failure in status.failed))
+            self.pending = [stored_shape(cells).with_call(cells) for cells in stored]
             self._positions = status.positions

@@ -56,7 +56,8 @@ class _Deployed(DeviceWorker):
         if choice is None:
             launched = self._without_a_row(shape)
         elif isinstance(choice, Row) and self.machine.device.is_amd:
-            launched = op_of(shape).launched(choice, self.bench.case(shape), self._deployed, self._usable)
+            row = replace(choice, key=claim.key)  # whose shape has the call
+            launched = op_of(shape).launched(row, self.bench.case(shape), self._deployed, self._usable)
         else:
             launched = self._through_runtime(shape, expected, detours=not isinstance(choice, Row))
         proof = Proof(claim.key, claim.source, launched.kernel, doubt=launched.doubt)

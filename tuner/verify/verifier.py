@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Collection, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -62,7 +63,7 @@ def _claims(tuned: Tuned) -> list[Claim]:
     hopeless = {key for key, route in tuned.routes.items() if not route.table_kernel}
     claims += [Claim(key, None, may_be_slower=True) for key in entries.keys() - rows.keys() - hopeless]
     return [
-        claim
+        replace(claim, key=tuned.manifest.as_called(claim.key))
         for claim in sorted(claims, key=lambda claim: claim.key.order())
         if not claim.key.fallback and not claim.key.shape.unsupported()
     ]
