@@ -144,6 +144,6 @@ def test_before_the_search_one_trial_runs_for_each_type_and_source_of_aiters_ker
         families={name: SimpleNamespace(in_aiter=name != "ours") for name in ("moe", "ours", "ck")},
         run=lambda shape, candidate, best_us: ran.append((shape, candidate)) or Measured((1.0,), 0.0),
     )
-    build_ahead(studies, runner, lambda *step: shown.append(step))
+    build_ahead(studies, runner, shown.append)
     assert set(ran) == {(small, default), (small, pairs[0]), (small, pairs[2]), (gemm, gemms[3])}
-    assert shown == [("building", step, 4) for step in range(4)]
+    assert [(step.phase, step.done, step.total) for step in shown] == [("building", step, 4) for step in range(4)]

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tuner import __version__, interrupts
-from tuner.cli import deploy, doctor, jobs, sources, tables, tune
+from tuner.cli import deploy, doctor, help, jobs, sources, tables, tune
 from tuner.errors import InputError, SetupError
 from tuner.run_log import Backlog
 
@@ -81,7 +81,7 @@ for _command in (
     *(deploy.deploy, deploy.install_triton, deploy.report),
     *(jobs.regen, jobs.serve, jobs.rollback),
 ):
-    app.command()(_without_traceback(_command))
+    app.command(cls=help.Command)(_without_traceback(_command))
 
 
 def main() -> None:

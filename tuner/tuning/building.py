@@ -5,22 +5,23 @@ So one trial is run of each such kind. A module that this misses is built in the
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import chain
 
 from tuner.candidate import Candidate
 from tuner.runners import Runner
 from tuner.search.study import ShapeStudy
 from tuner.shape import Shape
+from tuner.tuning.progress import Step, Watcher
 
 _SOURCE = re.compile(r"\D*")  # the names of one source's kernels agree up to their first digit
 _UNBEATABLE_US = 1e-9  # so that a trial takes its fewest samples
 
 
-def build_ahead(studies: Iterable[ShapeStudy], runner: Runner, progress: Callable[[str, int, int], None]) -> None:
+def build_ahead(studies: Iterable[ShapeStudy], runner: Runner, progress: Watcher) -> None:
     trials = _one_of_each_kind(studies, runner) if runner.mode == "live" else []
     for done, (shape, candidate) in enumerate(trials):
-        progress("building", done, len(trials))
+        progress(Step("building", done, len(trials), str(shape)))
         runner.run(shape, candidate, _UNBEATABLE_US)
 
 
