@@ -9,7 +9,10 @@ from typing import Any
 
 from tuner.errors import InputError
 from tuner.files import read_text
-from tuner.models.layers import Experts, Layer, Linear, Model
+from tuner.machine import Device
+from tuner.models.devices import MI355X
+from tuner.models.engines import Engine
+from tuner.models.layers import Experts, Layer, Linear, Quant
 from tuner.padding import round_up
 
 _WRAPPED = ("text_config", "language_config", "llm_config", "thinker_config")
@@ -25,6 +28,15 @@ class Serving:
     ep: int = 1
     max_tokens: int = 32768
     call: tuple[tuple[str, str], ...] = ()  # options that no key holds, by their names in `Shape.call_cells`
+    engine: Engine | None = None
+    quant: Quant | None = None  # in place of the model's own
+    device: Device = MI355X
+
+
+@dataclass(frozen=True)
+class Model:
+    layers: list[Layer]
+    notes: list[str]
 
 
 def call_options(pairs: Iterable[str] | None = None, **named: object) -> tuple[tuple[str, str], ...]:
@@ -68,7 +80,7 @@ def read_model(path: Path, serving: Serving) -> Model:
         config = _Config(_language_model(json.loads(text)))
         is_gpt_oss = config.values.get("model_type") == "gpt_oss"
         dense = [] if is_gpt_oss else [*_attention(config, serving.tp), *_mlps(config, serving.tp)]
-        layers: list[Layer] = [*(Linear(n, k) for n, k in dense), *_experts(config, serving, is_gpt_oss)]
+        layers: list[Layer] = [*(Linear("dense", n, k) for n, k in dense), *_experts(config, serving, is_gpt_oss)]
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{error.lineno}: not JSON: {error.msg}") from None
     except ValueError as error:
@@ -149,10 +161,14 @@ def _experts(config: _Config, serving: Serving, is_gpt_oss: bool) -> Iterator[Ex
     hidden, width = config.need("hidden_size"), _share(_expert_width(config), ranks, "the experts' width")
     if is_gpt_oss:
         model_dim, inter_dim = round_up(hidden, 256), round_up(width, 256)
-        pads = {"model_pad": model_dim - hidden, "inter_pad": inter_dim - width}
-        yield Experts(model_dim, inter_dim, local, topk, "Swiglu", bias=True, limit=config.limit(), **pads)
+        pads: dict[str, Any] = {"model_pad": model_dim - hidden, "inter_pad": inter_dim - width}
+        yield Experts(
+            "experts", model_dim, inter_dim, local, topk, activation="Swiglu", bias=True, limit=config.limit(), **pads
+        )
         return
-    yield Experts(hidden, round_up(width, 64), local, topk, limit=config.limit())
+    yield Experts("experts", hidden, round_up(width, 64), local, topk, limit=config.limit())
     shared, rest = divmod(_shared_width(config), _expert_width(config))
     if shared and not rest:  # servers can run them as further experts that every token gets
-        yield Experts(hidden, round_up(width, 64), local + shared, topk + shared, shared=shared, limit=config.limit())
+        yield Experts(
+            "experts", hidden, round_up(width, 64), local + shared, topk + shared, shared=shared, limit=config.limit()
+        )
