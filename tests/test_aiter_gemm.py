@@ -124,7 +124,7 @@ def test_triton_candidates_differ_after_aiter_normalises_them(any_aiter):
     tree = AiterTree(any_aiter[0])
     families = families_on(Machine(Device("gfx950", 256, warp_size=64), aiter=tree))
     spaces = load_spaces(families)
-    for family in (family for name, family in families.items() if name.startswith("aiter_triton")):
+    for family in (family for name, family in families.items() if name.startswith("aiter_triton") and "fp4" in name):
         launches = []
         for values in (c.values() for c in family.candidates(A4w4Shape(16, 2112, 7168), spaces[family.name])):
             asked = values.pop("BLOCK_SIZE_K"), values.pop("NUM_KSPLIT")

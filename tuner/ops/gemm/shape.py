@@ -9,7 +9,9 @@ from typing_extensions import Self
 
 from tuner.aiter.tree import AiterTree
 from tuner.csv_files import Cells
+from tuner.machine import Device
 from tuner.padding import next_power_of_two, round_up
+from tuner.quant.sizes import fp8_of
 from tuner.shape import Product, Shape, Work
 
 BF16, FP16, FP32, INT8 = "torch.bfloat16", "torch.float16", "torch.float32", "torch.int8"
@@ -34,6 +36,17 @@ class GemmShape(Shape):
     def element_bytes(self) -> tuple[float, float, float]:
         """Of the activations as a launcher takes them, of the weights with their scales, and of the output."""
 
+    @abstractmethod
+    def dtype_on(self, gfx: str) -> str:
+        """The type that it multiplies in on this device."""
+
+    def refusal_on(self, device: Device) -> str | None:
+        """Why aiter never looks for a key of these types on the device."""
+        ours, theirs = self.dtype_on(device.gfx), f"torch.{fp8_of(device.gfx)}"
+        if device.is_amd and ours in (FP8, FP8_FNUZ) and ours != theirs:
+            return f"{self.OP} shapes of {ours} are left out: on {device.gfx}, aiter's FP8 is {theirs}"
+        return None
+
     def work(self) -> Work:
         m, n, k = self.m, self.n, self.k
         x_bytes, w_bytes, out_bytes = self.element_bytes
@@ -44,6 +57,7 @@ class GemmShape(Shape):
             activations=m * (n + k),
             weight_bytes=n * k * w_bytes,
             activation_bytes=int(m * (k * x_bytes + n * out_bytes)),
+            operand_bits=4 if w_bytes < 1 else 8 * int(w_bytes),
         )
 
     def lookup_order(self, tree: AiterTree | None = None) -> list[Self]:

@@ -11,3 +11,6 @@ class TorchFamily(Family[Gemm]):
     def is_opt_in(self) -> bool:
         """Beside aiter's kernels it would only cost time: where a row can name torch, aiter's own call takes part."""
         return self.machine.device.is_amd and self.machine.aiter is not None and not self.machine.aiter_fault
+
+    def refusal(self, shape: Gemm) -> str | None:
+        return shape.refusal_on(self.machine.device)

@@ -1,59 +1,29 @@
 """aiter's Triton GEMMs, which vLLM and SGLang use for decode. No row of aiter's CSV can name them."""
 
-from collections.abc import Mapping
 from itertools import product
 from typing import ClassVar
 
-from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.ops import triton_limits as limits
-from tuner.ops.aiter_family import AiterFamily
 from tuner.ops.family import Launcher, Space
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
-from tuner.ops.gemm.a4w4.triton_catalogue import KEYS, Config, TritonOp, to_config, to_params
-
-_ALLOWED: Space = {
-    "BLOCK_SIZE_M": (4, 8, *limits.TILES_M),
-    "BLOCK_SIZE_N": limits.TILES_N,
-    "BLOCK_SIZE_K": (128, *limits.TILES_K),
-    "GROUP_SIZE_M": range(1, 65),
-    "num_warps": limits.WARPS,
-    "num_stages": limits.STAGES,
-    "waves_per_eu": range(9),
-    "matrix_instr_nonkdim": (16, 32),
-    "cache_modifier": ("none", ".cg"),
-    "NUM_KSPLIT": limits.SPLITS,
-}
+from tuner.ops.gemm.a4w4.triton_catalogue import Fp4Op
+from tuner.ops.gemm.aiter_triton.catalogue import KEYS
+from tuner.ops.gemm.aiter_triton.family import AiterTriton
 
 
-class AiterTriton(AiterFamily[A4w4Shape]):
+class _Fp4Triton(AiterTriton[A4w4Shape]):
     table = A4W4_TABLE
     parameters = KEYS
-    allowed = _ALLOWED
-    compiles = True
-    in_aiter = False
     config_pattern = "*GEMM-A*WFP4*-N=*.json"
-    triton_op: ClassVar[TritonOp]
+    triton_op: ClassVar[Fp4Op]
 
-    def unavailable(self) -> str | None:
-        gfx = self.machine.device.gfx
-        if gfx != "gfx950" and not gfx.startswith("sm"):
-            return f"needs a gfx950 or NVIDIA GPU, and this is {gfx}"
-        if fault := self._aiter_fault():
-            return fault
-        if not self.triton_op.is_in(self.tree):
-            return f"this aiter has no {self.triton_op.function}"
-        if self.is_opt_in and not self.tree.mentions("aiter/__init__.py", "AITER_TRITON_ONLY"):
-            return "this aiter is too old to import without ROCm"
-        return None
-
-    @property
-    def is_opt_in(self) -> bool:
-        return self.machine.device.gfx != "gfx950"
+    def takes(self, shape: A4w4Shape) -> bool:
+        return not (self.triton_op.preshuffled and shape.k % 256)
 
     def candidates(self, shape: A4w4Shape, space: Space) -> list[Candidate]:
         op = self.triton_op
-        if op.preshuffled and shape.k % 256:
+        if not self.takes(shape):
             return []
         tiles_m = [op.fitted({"BLOCK_SIZE_M": tile}, shape.m)["BLOCK_SIZE_M"] for tile in space["BLOCK_SIZE_M"]]
         tiles_n = limits.useful_tiles(space["BLOCK_SIZE_N"], shape.n)
@@ -87,36 +57,22 @@ class AiterTriton(AiterFamily[A4w4Shape]):
                 requests.setdefault(launched, launched if is_stable else request)
         return list(requests.values())
 
-    def configured(self, shape: A4w4Shape) -> Candidate | None:
-        config = self.triton_op.installed_config(self.tree, shape)
-        if not config or set(KEYS) - config.keys() or self.is_opt_in or (self.triton_op.preshuffled and shape.k % 256):
-            return None
-        return Candidate.of(self.name, to_params(config))
-
-    @classmethod
-    def config_files(cls, tuned: Mapping[A4w4Shape, Candidate], tree: AiterTree) -> dict[str, str]:
-        layers: dict[tuple[int, int], dict[int, Config]] = {}
-        for shape, candidate in tuned.items():
-            layers.setdefault((shape.n, shape.k), {})[shape.m] = to_config(candidate)
-        op = cls.triton_op
-        return {op.file_for(tree, n, k): op.layer_file(tree, n, k, configs) for (n, k), configs in layers.items()}
-
     def bind(self, shape: A4w4Shape, candidate: Candidate) -> Launcher:
         from tuner.ops.gemm.a4w4.triton_calls import triton_launcher
 
-        return triton_launcher(self.triton_op, to_config(candidate), self.machine.device)
+        return triton_launcher(self.triton_op, self.config_of(candidate, self.tree), self.machine.device)
 
 
-class A16wfp4Preshuffle(AiterTriton):
+class A16wfp4Preshuffle(_Fp4Triton):
     name = "aiter_triton_a16wfp4_preshuffle"
-    triton_op = TritonOp("gemm_a16wfp4", "gemm_a16wfp4_preshuffle", "GEMM-A16WFP4_PRESHUFFLED", True, quantises=True)
+    triton_op = Fp4Op("gemm_a16wfp4", "gemm_a16wfp4_preshuffle", "GEMM-A16WFP4_PRESHUFFLED", True, quantises=True)
 
 
-class Afp4wfp4(AiterTriton):
+class Afp4wfp4(_Fp4Triton):
     name = "aiter_triton_afp4wfp4"
-    triton_op = TritonOp("gemm_afp4wfp4", "gemm_afp4wfp4", "GEMM-AFP4WFP4", preshuffled=False)
+    triton_op = Fp4Op("gemm_afp4wfp4", "gemm_afp4wfp4", "GEMM-AFP4WFP4", preshuffled=False)
 
 
-class Afp4wfp4Preshuffle(AiterTriton):
+class Afp4wfp4Preshuffle(_Fp4Triton):
     name = "aiter_triton_afp4wfp4_preshuffle"
-    triton_op = TritonOp("gemm_afp4wfp4", "gemm_afp4wfp4_preshuffle", "GEMM-AFP4WFP4_PRESHUFFLED", preshuffled=True)
+    triton_op = Fp4Op("gemm_afp4wfp4", "gemm_afp4wfp4_preshuffle", "GEMM-AFP4WFP4_PRESHUFFLED", preshuffled=True)

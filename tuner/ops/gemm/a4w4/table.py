@@ -19,6 +19,9 @@ class A4w4Shape(GemmShape):
     def element_bytes(self) -> tuple[float, float, float]:
         return 2, MXFP4_BYTES, 2
 
+    def dtype_on(self, gfx: str) -> str:
+        return "torch.float4_e2m1fn_x2"
+
     def fault(self) -> str | None:
         if self.k % 64:
             return f"K = {self.k} is not a multiple of 64, which shuffled MXFP4 weights need"

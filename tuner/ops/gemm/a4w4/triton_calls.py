@@ -1,9 +1,7 @@
 """Calls aiter's Triton GEMMs with our operands."""
 
 import inspect
-import os
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +10,9 @@ from tuner.kernels.quantise import quantise_activations
 from tuner.kernels.tensor_cache import TensorCache
 from tuner.machine import Device
 from tuner.ops.family import Launcher
-from tuner.ops.gemm.a4w4.triton_catalogue import WRAPPERS, Config, TritonOp
+from tuner.ops.gemm.a4w4.triton_catalogue import Fp4Op
+from tuner.ops.gemm.aiter_triton.catalogue import Config
+from tuner.ops.gemm.aiter_triton.imports import import_function
 from tuner.quant import mxfp4
 
 _tiled_weights = TensorCache(lambda b: b.view(len(b) // 16, -1))
@@ -21,8 +21,10 @@ _plain_weights = TensorCache(mxfp4.unshuffle_weights, copies=True)
 _plain_scales = TensorCache(lambda scales, n, k: mxfp4.unshuffle_scales(scales, n, k).contiguous(), copies=True)
 
 
-def triton_launcher(op: TritonOp, config: Config, device: Device) -> Launcher:
-    function = _import(op, device)
+def triton_launcher(op: Fp4Op, config: Config, device: Device) -> Launcher:
+    function = import_function(op, device)
+    if "use_aot" in inspect.signature(function).parameters:
+        function = partial(function, use_aot=False)  # else it loads a compiled kernel, whatever the configuration
     weights, scales = (_tiled_weights, _tiled_scales) if op.preshuffled else (_plain_weights, _plain_scales)
 
     def quantise(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,12 +38,3 @@ def triton_launcher(op: TritonOp, config: Config, device: Device) -> Launcher:
         return function(x, weights(b), *x_scales, w_scales, config=op.fitted(config, len(x)))
 
     return Launcher(run, (("triton",),), None if op.quantises else quantise)
-
-
-def _import(op: TritonOp, device: Device) -> Any:
-    if device.gfx != "gfx950":
-        os.environ.setdefault("AITER_TRITON_ONLY", "1")
-        vars(import_module("aiter.ops.triton.utils._triton.arch_info"))["_CACHED_ARCH"] = "gfx950"
-    function = getattr(import_module(f"{WRAPPERS.replace('/', '.')}.{op.module}"), op.function)
-    # Older releases would load a kernel compiled ahead of time, whatever the configuration.
-    return partial(function, use_aot=False) if "use_aot" in inspect.signature(function).parameters else function

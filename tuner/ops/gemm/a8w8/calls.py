@@ -14,6 +14,7 @@ from tuner.ops.gemm.a8w8.tables import EightBitShape
 from tuner.ops.gemm.matrices import torch_dtype, unshuffled
 
 _plain_weights = TensorCache(unshuffled, copies=True)
+float_scales = TensorCache(Tensor.float, copies=True)
 
 
 def launcher(dtype_name: str, run: Callable[[Tensor, Tensor, Tensor, Tensor], Any]) -> Launcher:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.family import Family
-from tuner.ops.gemm.a8w8 import tables, torch_families
-from tuner.ops.gemm.a8w8.tables import A8w8Shape, EightBitShape
+from tuner.ops.gemm.a8w8 import tables, torch_families, triton_families
+from tuner.ops.gemm.a8w8.tables import A8w8Shape, EightBitShape, RowScaledShape
 from tuner.ops.gemm.operation import GemmOperation
 from tuner.ops.gemm.shape import FP8_FNUZ, INT8
 from tuner.ops.operation import Operand
@@ -20,7 +20,7 @@ Families = tuple[type[Family], ...]
 
 class EightBit(GemmOperation[EightBitShape]):
     def logged_types(self, shape: EightBitShape) -> str:
-        return f", q_dtype_w:{shape.q_dtype_w}" if isinstance(shape, A8w8Shape) else ""
+        return f", q_dtype_w:{shape.q_dtype_w}" if isinstance(shape, RowScaledShape) else ""
 
     def operands(self, shape: EightBitShape) -> Sequence[Operand]:
         """The activations are quantised already, as aiter's ops take them. Both matrices come as bytes."""
@@ -40,14 +40,19 @@ class EightBit(GemmOperation[EightBitShape]):
 
 class Blockscale(EightBit):
     table = tables.BLOCKSCALE_TABLE
-    families: ClassVar[Families] = (torch_families.TorchBlockscale,)
+    families: ClassVar[Families] = (torch_families.TorchBlockscale, triton_families.TritonBlockscale)
+    aiter_files = triton_families.TritonBlockscale.triton_op.files
     label = "a8w8_blockscale GEMM"
     examples = (tables.BlockscaleShape(32, 192, 512),)
 
 
 class BlockscaleBpreshuffle(EightBit):
     table = tables.BLOCKSCALE_BPRESHUFFLE_TABLE
-    families: ClassVar[Families] = (torch_families.TorchBlockscaleBpreshuffle,)
+    families: ClassVar[Families] = (
+        torch_families.TorchBlockscaleBpreshuffle,
+        triton_families.TritonBlockscalePreshuffle,
+    )
+    aiter_files = triton_families.TritonBlockscalePreshuffle.triton_op.files
     label = "a8w8_blockscale_bpreshuffle GEMM"
     examples = (tables.BlockscaleBpreshuffleShape(32, 256, 512),)
 
@@ -61,6 +66,7 @@ class Bpreshuffle(EightBit):
 
 class A8w8(EightBit):
     table = tables.A8W8_TABLE
-    families: ClassVar[Families] = (torch_families.TorchA8w8,)
+    families: ClassVar[Families] = (torch_families.TorchA8w8, triton_families.TritonA8w8)
+    aiter_files = triton_families.TritonA8w8.triton_op.files
     label = "a8w8 GEMM"
     examples = (A8w8Shape(32, 64, 512, FP8_FNUZ), A8w8Shape(5, 40, 200, INT8))

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from typing_extensions import Self
 
+from tuner.aiter.tree import AiterTree
 from tuner.csv_files import Cells, whole_number
 from tuner.ops.gemm.shape import FP8, FP8_FNUZ, INT8, GemmShape, dtype_cell
 from tuner.ops.gemm.table import LibtypeTable
@@ -53,8 +54,9 @@ class EightBitShape(GemmShape):
 
 
 @dataclass(frozen=True, order=True)
-class A8w8Shape(EightBitShape):
-    OP: ClassVar[str] = "a8w8"
+class RowScaledShape(EightBitShape):
+    """With a scale for each token and each channel. Its key names its type."""
+
     COLUMNS: ClassVar[tuple[str, ...]] = (*GemmShape.SIZES, "q_dtype_w")
 
     q_dtype_w: str = FP8
@@ -78,7 +80,17 @@ class A8w8Shape(EightBitShape):
 
 
 @dataclass(frozen=True, order=True)
-class BpreshuffleShape(A8w8Shape):
+class A8w8Shape(RowScaledShape):
+    OP: ClassVar[str] = "a8w8"
+
+    def row_batches(self, tree: AiterTree | None = None) -> tuple[int, int]:
+        """The kernel comes from a compiled map that pads M only to 16 or a power of two, and M = 1 not at all."""
+        batch = 1 if self.m == 1 else max(self._padded()[1], 16)
+        return batch, batch
+
+
+@dataclass(frozen=True, order=True)
+class BpreshuffleShape(RowScaledShape):
     OP: ClassVar[str] = "a8w8_bpreshuffle"
     IS_SHUFFLED: ClassVar[bool] = True
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from tuner.ops.family import Family
 from tuner.ops.gemm.bf16.table import BF16_TABLE, Bf16Shape
 from tuner.ops.gemm.bf16.torch_family import TorchBf16
+from tuner.ops.gemm.bf16.triton_family import TritonA16w16
 from tuner.ops.gemm.operation import GemmOperation
 from tuner.ops.gemm.shape import FP8, FP16, FP32
 from tuner.ops.operation import Operand
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 
 class Bf16(GemmOperation[Bf16Shape]):
     table = BF16_TABLE
-    families: ClassVar[tuple[type[Family], ...]] = (TorchBf16,)
+    families: ClassVar[tuple[type[Family], ...]] = (TorchBf16, TritonA16w16)
+    aiter_files = TritonA16w16.triton_op.files
     label = "bf16 GEMM"
     examples = (
         Bf16Shape(32, 64, 512),

@@ -51,6 +51,9 @@ class Bf16Shape(GemmShape):
         size = 1 if self.is_fp8 else 2
         return size, size, 4 if self.outdtype == FP32 else 2
 
+    def dtype_on(self, gfx: str) -> str:
+        return self.dtype
+
     def unsupported(self) -> str | None:
         if self.dtype not in (BF16, FP16, FP8, FP8_FNUZ):
             return f"the bf16 table is tuned for bfloat16, float16 and FP8 inputs, not {self.dtype}"

@@ -1,0 +1,1 @@
+"""What aiter's Triton GEMMs share, whatever their types. They read JSON files, and no table."""

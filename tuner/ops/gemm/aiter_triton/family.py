@@ -1,0 +1,81 @@
+"""What every family of aiter's Triton GEMMs does alike: where it runs, its stock configuration and its files."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar
+
+from tuner.aiter.tree import AiterTree
+from tuner.candidate import Candidate
+from tuner.ops import triton_limits as limits
+from tuner.ops.aiter_family import AiterFamily
+from tuner.ops.family import Space
+from tuner.ops.gemm.aiter_triton.catalogue import BORROWED_GFX, Config, TritonOp, to_config, to_params
+from tuner.ops.gemm.operation import Gemm
+
+ALLOWED: Space = {
+    "BLOCK_SIZE_M": (4, 8, *limits.TILES_M),
+    "BLOCK_SIZE_N": limits.TILES_N,
+    "BLOCK_SIZE_K": (128, *limits.TILES_K),
+    "GROUP_SIZE_M": range(1, 65),
+    "num_warps": limits.WARPS,
+    "num_stages": limits.STAGES,
+    "waves_per_eu": range(9),
+    "matrix_instr_nonkdim": (16, 32),
+    "cache_modifier": ("none", ".cg"),
+    "NUM_KSPLIT": limits.SPLITS,
+}
+
+
+class AiterTriton(AiterFamily[Gemm]):
+    """A candidate is a configuration. It reaches a server through a JSON file, since no row can hold one."""
+
+    allowed = ALLOWED
+    compiles = True
+    in_aiter = False
+    triton_op: ClassVar[TritonOp]
+    implied: ClassVar[Config] = {}  # what a key that a file leaves out comes to
+
+    def unavailable(self) -> str | None:
+        gfx = self.machine.device.gfx
+        if gfx not in self.devices and not gfx.startswith("sm"):
+            return f"needs a {', '.join(self.devices)} or NVIDIA GPU, and this is {gfx}"
+        if fault := self._aiter_fault():
+            return fault
+        if not self.triton_op.is_in(self.tree):
+            return f"this aiter has no {self.triton_op.function}"
+        if self.is_opt_in and not self.tree.mentions("aiter/__init__.py", "AITER_TRITON_ONLY"):
+            return "this aiter is too old to import without ROCm"
+        return None
+
+    @property
+    def is_opt_in(self) -> bool:
+        return not self.machine.device.is_amd
+
+    @abstractmethod
+    def takes(self, shape: Gemm) -> bool:
+        """Whether the kernel is right for these sizes in any configuration."""
+
+    def configured(self, shape: Gemm) -> Candidate | None:
+        """aiter has no files for NVIDIA, where those of gfx950 stand for its stock."""
+        device = self.machine.device
+        if not self.does(shape) or not self.takes(shape):
+            return None
+        config = self.triton_op.installed_config(self.tree, shape, device.gfx if device.is_amd else BORROWED_GFX)
+        if not config or set(self.parameters) - {*self.implied, *config}:
+            return None
+        return Candidate.of(self.name, to_params(self.implied | config, self.parameters))
+
+    @classmethod
+    def config_of(cls, candidate: Candidate, tree: AiterTree) -> Config:
+        """As this aiter's files hold it."""
+        return to_config(candidate, cls.parameters)
+
+    @classmethod
+    def config_files(cls, tuned: Mapping[Gemm, Candidate], tree: AiterTree, gfx: str = BORROWED_GFX) -> dict[str, str]:
+        layers: dict[tuple[int, int], dict[int, Config]] = {}
+        for shape, candidate in tuned.items():
+            layers.setdefault((shape.n, shape.k), {})[shape.m] = cls.config_of(candidate, tree)
+        op = cls.triton_op
+        return {
+            op.file_for(tree, n, k, gfx): op.layer_file(tree, n, k, configs, gfx) for (n, k), configs in layers.items()
+        }
