@@ -87,8 +87,8 @@ def test_a_log_gives_its_mxfp4_misses_once_each(name, monkeypatch):
     Path(name).write_bytes(gzip.compress(text) if name.endswith("gz") else text)
     found = cli_json("shapes", name, "--out", "found")
     assert [tuple(shape.values()) for shape in found["gemm"]] == [(208, 512, 256), (32, 1024, 512)]
-    assert [row["token"] for row in rows("found/untuned_fmoe.csv")] == ["8", "64"]
-    assert found["other_families"] == {"float8_e4m3fn MoE": 1}
+    assert [row["token"] for row in rows("found/untuned_fmoe.csv")] == ["8", "64", "8"]
+    assert found["other_families"] == {}
     assert [len(rows(f"found/{name}_untuned_gemm.csv")) for name in ("bf16", "a8w8_blockscale")] == [1, 1]
     assert len(list(Path("found").iterdir())) == 4
     assert read_sources([name]).requests[0].origin == f"{name}:2"

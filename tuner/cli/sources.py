@@ -13,7 +13,7 @@ from tuner.cli import common
 from tuner.csv_files import render_csv
 from tuner.errors import InputError
 from tuner.files import write_text
-from tuner.models.config import Serving
+from tuner.models.config import Serving, call_options
 from tuner.ops.registry import bare_operations, op_of, operations, sole
 from tuner.report.summary import reading_notes
 from tuner.report.text import columns
@@ -31,12 +31,14 @@ def shapes(
     tp: common.Tp = 1,
     ep: common.Ep = 1,
     max_tokens: common.MaxTokens = Serving.max_tokens,
+    gate_mode: common.GateMode = None,
+    call: common.Call = None,
     aiter: common.Aiter = None,
     as_json: common.Json = False,
 ) -> None:
     """Find the shapes to tune, and write them as aiter's untuned tables."""
-    ops = common.all_named(op)
-    tree, reading = AiterTree.at(aiter), read_sources(sources, Serving(tp, ep, max_tokens), ops)
+    ops, serving = common.all_named(op), Serving(tp, ep, max_tokens, call_options(call, gate_mode=gate_mode))
+    tree, reading = AiterTree.at(aiter), read_sources(sources, serving, ops)
     rows, refusals, notes = [], reading.refusals, reading_notes(reading)
     for request in reading.rows(tree):
         if cause := request.shape.unsupported():
@@ -79,14 +81,16 @@ def coverage(
     tp: common.Tp = 1,
     ep: common.Ep = 1,
     max_tokens: common.MaxTokens = Serving.max_tokens,
+    gate_mode: common.GateMode = None,
+    call: common.Call = None,
     aiter: common.Aiter = None,
     as_json: common.Json = False,
 ) -> None:
     """Say for each shape whether aiter finds a row. A miss exits 1."""
-    ops = common.all_named(op)
+    ops, serving = common.all_named(op), Serving(tp, ep, max_tokens, call_options(call, gate_mode=gate_mode))
     tree, tables = AiterTree.at(aiter), common.read_tables(table, sole(ops))
-    reading = read_sources(sources, Serving(tp, ep, max_tokens), ops)
-    calls = list(dict.fromkeys(request.shape for request in reading.requests))
+    reading = read_sources(sources, serving, ops)
+    calls = list(dict.fromkeys(request.shape for request in reading.settled(tree)))
     judged = [shape for shape in calls if op_of(shape) in tables]
     if not judged:
         raise InputError(

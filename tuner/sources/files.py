@@ -24,7 +24,7 @@ def read_sources(sources: Iterable[str], serving: Serving | None = None, ops: Co
 
     A single operation also settles what a source leaves open, such as which GEMM a list of M, N and K is for.
     """
-    reading, named = Reading(), sole(ops)
+    reading, named = Reading(serving=serving or Serving()), sole(ops)
     for source in sources:
         path = Path(source)
         if path.is_dir():
@@ -35,7 +35,7 @@ def read_sources(sources: Iterable[str], serving: Serving | None = None, ops: Co
         elif suffix in (".csv", ".tsv"):
             _read_csv(path, named, reading)
         elif suffix == ".json":
-            _read_model(path, serving or Serving(), ops or bare_operations(), reading)
+            _read_model(path, reading.serving, ops or bare_operations(), reading)
         elif suffix in (".yml", ".yaml"):
             _read_task(path, named, reading)
         else:
@@ -44,6 +44,14 @@ def read_sources(sources: Iterable[str], serving: Serving | None = None, ops: Co
         unwanted = {request.shape for request in reading.requests if op_of(request.shape) not in ops}
         reading.others.update(op_of(shape).label for shape in unwanted)
         reading.requests = [request for request in reading.requests if request.shape not in unwanted]
+    layers = dict.fromkeys((request.shape.with_batch(1), request.is_model) for request in reading.requests)
+    modelled = {shape for shape, is_model in layers if is_model}
+    reading.notes += dict.fromkeys(
+        remark
+        for shape, is_model in layers
+        if is_model or shape not in modelled
+        for remark in op_of(shape).remarks(shape, reading.serving, is_model)
+    )
     return reading
 
 
@@ -94,7 +102,9 @@ def _read_model(path: Path, serving: Serving, ops: Collection[Operation], readin
             if not layer.IS_ESSENTIAL and (fault := call.fault()):
                 reading.notes.append(f"{path}: the layer {call.layer} is left out: {fault}")
             else:
-                reading.requests += [Request(call.with_batch(batch), str(path), is_call=True) for batch in ladder]
+                reading.requests += [
+                    Request(call.with_batch(batch), str(path), is_call=True, is_model=True) for batch in ladder
+                ]
 
 
 def _read_task(path: Path, named: Operation | None, reading: Reading) -> None:

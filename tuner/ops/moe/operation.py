@@ -37,7 +37,7 @@ class FusedMoe(MoeInAiter):
     families = (*MoeInAiter.aiter_families, PlainTritonMoe, TorchMoe)
     label = "MoE"
     json_key = "moe"
-    examples = EXAMPLES[:3]
+    examples = EXAMPLES
     shipped_lists: ClassVar[Mapping[str, str]] = {"cpu": "cpu_moe", "cuda": "gpu_mode_moe"}
     log_mark = "[fused_moe] "
     log_warnings: ClassVar[Mapping[str, str]] = {"but is_shuffled=False": _NOT_SHUFFLED}
@@ -48,7 +48,7 @@ class FusedMoe(MoeInAiter):
         cells = [re.sub(r"^<|: \d+>$", "", cell.strip("'\" ")) for cell in match[2].split(",")]
         shape = MoeShape.from_cells(dict(zip(MoeShape.COLUMNS, cells, strict=True)))
         is_mxfp4 = shape.q_dtype_w == FP4 and shape.q_type == PER_32
-        other = "" if is_mxfp4 else f"{shape.q_dtype_w.removeprefix('torch.')} MoE"
+        other = "" if is_mxfp4 or not shape.unsupported() else f"{shape.q_dtype_w.removeprefix('torch.')} MoE"
         return Lookup(shape, not match[1].endswith(("default", "config")), other)
 
     def miss_line(self, shape: MoeShape) -> str:
