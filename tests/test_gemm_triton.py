@@ -111,7 +111,8 @@ def test_aiters_kernels_are_right_on_our_operands_and_read_our_files(real, devic
     gfx = worker.machine.device.gfx
     # The interpreter cannot multiply bfloat16.
     for text in (
-        "bf16:5x48x256:bias=True:dtype=float16", f"a8w8:5x48x256:q_dtype_w={fp8_of(gfx)}", "a8w8:5x48x256:q_dtype_w=int8",
+        "bf16:5x48x256:bias=True:dtype=float16", f"a8w8:5x48x256:q_dtype_w={fp8_of(gfx)}",
+        "a8w8:5x48x256:q_dtype_w=int8",
         "a8w8_blockscale:5x192x256", "a8w8_blockscale_bpreshuffle:5x192x256",
     ):
         shape = typed_shape(text)

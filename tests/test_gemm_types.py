@@ -106,7 +106,9 @@ def test_the_reference_is_the_product_of_the_very_bytes():
     x, w = (matrix.view(torch.float8_e4m3fn).double() for matrix in (x, w))
     assert x.min() < 0 < x.max() and x_scale.max() > 4 * x_scale.min()
     for row, column in ((0, 0), (2, 129)):
-        terms = (x[row, k] * x_scale[row, k // 128] * w[column, k] * w_scale[column // 128, k // 128] for k in range(200))
+        terms = (
+            x[row, k] * x_scale[row, k // 128] * w[column, k] * w_scale[column // 128, k // 128] for k in range(200)
+        )
         assert float(case.reference((FP8,)).value[row, column]) == pytest.approx(float(sum(terms)), rel=1e-4)
 
 
