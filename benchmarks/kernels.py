@@ -63,7 +63,7 @@ def bf16_grouped(shape: MoeShape, ids: Tensor) -> list[Call]:
 def main(ours: str, aiters: str | None = None) -> None:
     worker = DeviceWorker(family_types(), Settings(), 0)
     bench, device = worker.bench, worker.machine.device
-    peaks, rivals = peaks_of(device.name), aiters_best(aiters) if aiters else {}
+    peaks, rivals = peaks_of(device.gfx, device.cu_num, device.name), aiters_best(aiters) if aiters else {}
     rows, gains = [], []
     for shape, winner in winners(ours).items():
         launcher = worker.bind(shape, winner)

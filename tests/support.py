@@ -51,7 +51,8 @@ def rows(path):
 
 
 def contents(directory):
-    return {path: path.read_bytes() for path in Path(directory).rglob("*") if path.is_file()}
+    """Of all files but the log, which every run adds to."""
+    return {path: path.read_bytes() for path in Path(directory).rglob("*") if path.is_file() and path.name != "run.log"}
 
 
 def cli(*args, code=0):

@@ -15,4 +15,4 @@ def install():
         spend(0.001)
         return _now
 
-    timing.time = SimpleNamespace(perf_counter=read)
+    timing.time = SimpleNamespace(perf_counter=read, time=read, sleep=lambda seconds: spend(1e6 * seconds))

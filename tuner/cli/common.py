@@ -10,6 +10,8 @@ import typer
 
 from tuner.aiter.tree import AiterTree
 from tuner.errors import InputError
+from tuner.models.engines import Engine
+from tuner.models.layers import Quant
 from tuner.ops.identity import open_table
 from tuner.ops.operation import Operation
 from tuner.ops.registry import OPERATIONS, op_named
@@ -36,6 +38,17 @@ Results = Annotated[Path, typer.Argument(metavar="DIR", help="The --out of a tun
 Tp = Annotated[int, typer.Option(min=1, metavar="N", help="Tensor-parallel ranks, for a config.json.")]
 Ep = Annotated[int, typer.Option(min=1, metavar="N", help="Expert-parallel ranks. MoE calls then have an expert mask.")]
 MaxTokens = Annotated[int, typer.Option(min=1, max=2**20, metavar="N", help="The largest batch, for a config.json.")]
+EngineName = Annotated[
+    Engine | None, typer.Option(case_sensitive=False, help="The server, for a config.json. Default: all three.")
+]
+QuantName = Annotated[
+    Quant | None,
+    typer.Option(
+        case_sensitive=False,
+        metavar="FORMAT",
+        help=f"In place of a config.json's quantisation: {', '.join(Quant)}. Plain fp8 has blocks of 128 x 128.",
+    ),
+]
 
 GateMode = Annotated[
     str | None, typer.Option(metavar="MODE", help="The layout of a MoE's gate and up rows: separated or interleave.")

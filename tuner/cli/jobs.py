@@ -12,6 +12,7 @@ from tuner.cli.progress import progress_bar
 from tuner.deploy.releases import lift_hold, roll_back
 from tuner.machine import may_have_gpu
 from tuner.report.summary import reading_notes
+from tuner.run_log import run_log
 from tuner.tuning.jobfile import read_job_file
 from tuner.tuning.output import Output, held
 from tuner.tuning.staleness import Survey, survey, survey_offline
@@ -41,7 +42,8 @@ def regen(
         if not found.stale:
             _conclude(found, as_json)
         common.tell((f"{request.shape}: {reason}" for request, reason in found.stale.items()), "stale")
-        with held(Output.directory_of(found.job.out)), progress_bar() as progress:
+        directory = Output.directory_of(found.job.out)
+        with held(directory), run_log(directory), progress_bar() as progress:
             from tuner.tuning.run import Run
 
             summary = Run(found.job, runner, progress).tune(list(found.stale))

@@ -16,8 +16,14 @@ from tuner.cli import common
 from tuner.cli.progress import progress_bar
 from tuner.errors import InputError
 from tuner.models.config import Serving, call_options
+from tuner.models.devices import named_device
 from tuner.report.summary import reading_notes
 from tuner.report.text import columns, duration
+<<<<<<< ours
+from tuner.runners.planning import PlanningRunner
+=======
+from tuner.run_log import run_log
+>>>>>>> theirs
 from tuner.settings import Routing, Settings
 from tuner.tuning import costs
 from tuner.tuning.job import Job, Sampler, parse_duration
@@ -45,6 +51,9 @@ def tune(
         bool, Option("--exhaustive", help="Measure every candidate in full, as a recording.")
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List shapes, candidates and the expected cost.")] = False,
+    device: Annotated[
+        str | None, Option(metavar="GPU", help="With --dry-run and --aiter: plan for an absent GPU, such as gfx950.")
+    ] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="S", help="For the search and the data.")] = 0,
     sampler: Annotated[Sampler, Option(case_sensitive=False)] = Sampler.SURROGATE,
     replay: Annotated[
@@ -58,6 +67,8 @@ def tune(
     tp: common.Tp = 1,
     ep: common.Ep = 1,
     max_tokens: common.MaxTokens = Serving.max_tokens,
+    engine: common.EngineName = None,
+    quant: common.QuantName = None,
     gate_mode: common.GateMode = None,
     bias: Annotated[bool | None, Option("--bias/--no-bias", help="Whether the MoE call has biases.")] = None,
     swiglu_limit: Annotated[float | None, Option(min=0, metavar="X", help="The MoE's clamp on gate and up.")] = None,
@@ -89,6 +100,8 @@ def tune(
     started = time.monotonic() - (time.time() - psutil.Process().create_time())
     if exhaustive and (trials or time_budget):
         raise InputError("--exhaustive tries everything, so it takes no --trials or --time-budget")
+    if device is not None and (ray or replay or not dry_run):
+        raise InputError("--device plans for a GPU that is elsewhere, so it needs --dry-run, and no --ray or --replay")
     try:
         time_budget_s = parse_duration(time_budget) if time_budget is not None else None
     except ValueError as error:
@@ -106,7 +119,7 @@ def tune(
     job = Job(
         out=out,
         sources=(*(sources or ()), *(untuned or ())),
-        serving=Serving(tp, ep, max_tokens, options),
+        serving=Serving(tp, ep, max_tokens, options, engine, quant, named_device(device)),
         ops=common.all_named(op),
         families=tuple(family or ()),
         aiter_triton=aiter_triton,
@@ -139,8 +152,9 @@ def tune(
         Thread(target=_import_ahead).start()
     with (
         nullcontext() if dry_run else held(Output.directory_of(out)),
+        nullcontext() if dry_run else run_log(Output.directory_of(out)),
         progress_bar() as progress,
-        open_runner(job) as runner,
+        nullcontext(PlanningRunner(job.serving.device, gpus)) if device else open_runner(job) as runner,
     ):
         from tuner.tuning.run import Run
 

@@ -21,7 +21,7 @@ class AiterFamily(Family[ShapeType]):
     def _aiter_fault(self) -> str | None:
         if self.machine.aiter is None:
             return "needs AMD's aiter, which is not installed (PyPI's aiter is an unrelated package)"
-        return self.machine.aiter_fault or None
+        return self.machine.aiter_fault or super().unavailable()
 
     @property
     def tree(self) -> AiterTree:

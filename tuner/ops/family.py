@@ -16,6 +16,7 @@ from tuner.outcomes import Outcome
 from tuner.shape import Shape
 from tuner.tables.format import TableFormat
 from tuner.tables.table import Row
+from tuner.versions import too_old_triton
 
 ShapeType = TypeVar("ShapeType", bound=Shape, default=Any)
 Space = Mapping[str, Sequence[Value]]
@@ -61,7 +62,7 @@ class Family(ABC, Generic[ShapeType]):
 
     def unavailable(self) -> str | None:
         """Why the family cannot run on this machine."""
-        return None
+        return too_old_triton(self.machine.versions) if self.compiles else None
 
     @property
     def is_opt_in(self) -> bool:

@@ -41,7 +41,7 @@ class _Shape:
 
     @property
     def floor(self) -> Floor | None:
-        peaks = peaks_of(self.entry.conditions["device"]) if self.entry else None
+        peaks = peaks_of(self.key.gfx, self.key.cu_num, self.entry.conditions["device"]) if self.entry else None
         return floor(self.key.shape, peaks) if peaks else None
 
     @property

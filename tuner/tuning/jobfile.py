@@ -9,6 +9,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from tuner.models.config import Serving, call_options
+from tuner.models.engines import Engine
+from tuner.models.layers import Quant
 from tuner.ops.registry import op_named
 from tuner.schema import read_toml
 from tuner.settings import Routing, Settings
@@ -64,6 +66,8 @@ class _Keys(BaseModel):
     tp: _Count = Serving.tp
     ep: _Count = Serving.ep
     max_tokens: _Count = Serving.max_tokens
+    engine: Annotated[Engine | None, _Word] = Field(None, strict=False, description=" or ".join(Engine))
+    quant: Annotated[Quant | None, _Word] = Field(None, strict=False, description=" or ".join(Quant))
     gate_mode: str | None = Field(None, description=_TEXT)
     bias: bool | None = Field(None, description="true or false")
     swiglu_limit: float | None = Field(None, description="a number")
@@ -102,7 +106,7 @@ def read_job_file(path: Path) -> JobFile:
     job = Job(
         out=placed(keys.out),
         sources=tuple(str(placed(source)) if is_path(source) else source for source in keys.sources),
-        serving=Serving(keys.tp, keys.ep, keys.max_tokens, call_options(keys.call, **named)),
+        serving=Serving(keys.tp, keys.ep, keys.max_tokens, call_options(keys.call, **named), keys.engine, keys.quant),
         ops=tuple(map(op_named, keys.op)),
         families=tuple(keys.families),
         aiter_triton=keys.aiter_triton,

@@ -24,6 +24,7 @@ from tuner.store.manifest import RunDevice, RunRecord, RunSettings
 from tuner.store.trials import render_trials
 from tuner.tuning import costs
 from tuner.tuning.baseline import variables_before
+from tuner.tuning.building import build_ahead
 from tuner.tuning.job import Job, Sampler
 from tuner.tuning.output import Output
 from tuner.tuning.plan import Plan, make_plans
@@ -100,6 +101,7 @@ class Run:
         verdicts: dict[ShapeStudy, Verdict] = {}
         try:
             try:
+                build_ahead(studies, self._runner, self._progress)
                 self._search(list(studies))
             except KeyboardInterrupt:
                 if not salvage:

@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 from tuner.deploy.releases import CURRENT, current_release, is_held, publish
 from tuner.errors import InputError
 from tuner.ops.registry import op_of, stored_shape
+from tuner.run_log import run_log
 from tuner.runners import Runner
 from tuner.shape import Shape
 from tuner.sources.reading import Reading, Request
@@ -38,7 +39,7 @@ def serve(file: JobFile, once: bool = False) -> bool:
     with open_runner(file.job) as runner:  # closed again, so that an idle service holds no GPU
         job = survey(file, reading, runner).job
         scope = Scope(job, runner.machine, runner.families)
-    with held(job.out):
+    with held(job.out), run_log(job.out):
         service = _Service(replace(file, job=job), scope, reading)
         try:
             while True:

@@ -8,6 +8,8 @@ from tuner.measure.interface import Description
 from tuner.outcomes import Failed
 from tuner.tables.table import Key, Row
 
+SLOWER = "slower than the default"  # the fault of a kernel that is launched and right
+
 
 @dataclass(frozen=True)
 class Place:

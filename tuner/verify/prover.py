@@ -19,7 +19,7 @@ from tuner.runtime.served import Served
 from tuner.settings import Settings
 from tuner.shape import Shape
 from tuner.tables.table import Row
-from tuner.verify.proof import Claim, Place, Proof, ProverCalls
+from tuner.verify.proof import SLOWER, Claim, Place, Proof, ProverCalls
 
 _RACES = 3  # a row counts as slower only if it loses them all
 
@@ -92,7 +92,7 @@ class _Deployed(DeviceWorker):
         ours, theirs, is_slower = self._race(shape, launcher, rival)
         proof = replace(proof, us=ours.us, rel_err=ours.rel_err, default_us=ours.us if default == expected else theirs)
         if is_slower and not may_be_slower:
-            return replace(proof, fault="slower than the default")
+            return replace(proof, fault=SLOWER)
         return proof
 
     def _sound(self, shape: Shape, candidate: Candidate | None) -> Launcher | None:
