@@ -19,11 +19,8 @@ from tuner.models.config import Serving, call_options
 from tuner.models.devices import named_device
 from tuner.report.summary import reading_notes
 from tuner.report.text import columns, duration
-<<<<<<< ours
-from tuner.runners.planning import PlanningRunner
-=======
 from tuner.run_log import run_log
->>>>>>> theirs
+from tuner.runners.planning import PlanningRunner
 from tuner.settings import Routing, Settings
 from tuner.tuning import costs
 from tuner.tuning.job import Job, Sampler, parse_duration
