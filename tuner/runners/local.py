@@ -18,6 +18,7 @@ from tuner.measure.interface import Description, DeviceCalls, TimerCheck
 from tuner.ops import registry
 from tuner.ops.family import Family
 from tuner.outcomes import Failed, Fault, Measured, Outcome
+from tuner.padding import served_extremes
 from tuner.runners.gpus import count_gpus
 from tuner.runners.pool import Pool
 from tuner.settings import Settings
@@ -124,17 +125,24 @@ class LocalRunner:
             return worker, str(error)
         return worker, description.detail if isinstance(description, Failed) else description
 
+    def _compile(self, shape: Shape, candidate: Candidate) -> float | Failed:
+        """The seconds that an idle compiler took over it, if it needs one."""
+        if not (self._compilers.members and self.families[candidate.family].needs_compiling(candidate)):
+            return 0.0
+        with self._compilers.taken() as compiler:
+            return compiler.call(self._timeout, _CompilerCalls.compile, self.machine, shape, candidate)
+
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None = None) -> Outcome:
-        compile_s: float | Failed = 0.0
-        if self._compilers.members and self.families[candidate.family].needs_compiling(candidate):
-            with self._compilers.taken() as compiler:
-                compile_s = compiler.call(self._timeout, _CompilerCalls.compile, self.machine, shape, candidate)
+        compile_s = self._compile(shape, candidate)
         if isinstance(compile_s, Failed):
             return replace(compile_s, detail=f"while compiling: {compile_s.detail}")
         outcome = self._on_a_gpu(self._timeout, DeviceCalls.run, shape, candidate, best_us)
         return replace(outcome, compile_s=round(compile_s, 3))
 
     def audit(self, shape: Shape, candidate: Candidate) -> Failed | None:
+        # Other batch sizes can be other kernels, which the GPU's worker would compile one after another.
+        for batch in served_extremes(shape, self.machine.aiter):
+            self._compile(shape.with_batch(batch), candidate)
         return self._on_a_gpu(2 * self._timeout, DeviceCalls.audit, shape, candidate)
 
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed:

@@ -35,14 +35,20 @@ class _Recorded(Family):
         if not self.in_aiter:
             return super().to_cells(candidate)
         cells = {key: str(value) for key, value in candidate.params}
+        if self.fixed_cells and not cells.keys() <= set(self.table.columns):  # parameters that no column holds
+            cells = self.table.named_cells(candidate)
         if self.table.id_column:
-            cells[self.table.id_column] = self._kernel_ids.get(candidate, "-1")
-        return cells
+            cells.setdefault(self.table.id_column, self._kernel_ids.get(candidate, "-1"))
+        return {**cells, **self.fixed_cells}
 
     def from_cells(self, cells: Cells) -> Candidate | None:
         if not self.in_aiter:
             return super().from_cells(cells)
-        candidate = Candidate.of(self.name, {key: parse_value(cells.get(key, "0")) for key in self.parameters})
+        if any(cells.get(column) != cell for column, cell in self.fixed_cells.items()):
+            return None
+        candidate = super().from_cells(cells) or Candidate.of(
+            self.name, {key: parse_value(cells.get(key, "0")) for key in self.parameters}
+        )
         return candidate if any(candidate in recorded for recorded in self._by_shape.values()) else None
 
 
@@ -50,12 +56,13 @@ def recorded_families(machine: Machine, trials: Iterable[Trial]) -> dict[str, Fa
     groups: dict[str, list[Trial]] = {}
     for trial in trials:
         groups.setdefault(trial.candidate.family, []).append(trial)
-    families, native = {}, {family.name: family.parameters for family in family_types() if family.in_aiter}
+    families, native = {}, {family.name: family for family in family_types() if family.in_aiter}
     for name, group in groups.items():
         traits = {
             "name": name,
             "table": op_of(group[0].key.shape).table,
-            "parameters": native.get(name, ()),
+            "parameters": native[name].parameters if name in native else (),
+            "fixed_cells": native[name].fixed_cells if name in native else {},
             "in_aiter": name in native,
         }
         families[name] = type(name, (_Recorded,), traits)(machine, group)
