@@ -1,0 +1,68 @@
+"""A small shape for each family, and the family cut down to it.
+
+No two families get the same shape, so one run can tune them all, and one process verify them.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import fields, replace
+from itertools import product
+
+from tuner.candidate import Candidate
+from tuner.ops.family import Family, Space
+from tuner.ops.registry import OPERATIONS
+from tuner.outcomes import Outcome
+from tuner.shape import Shape
+from tuner.tuning.costs import too_large
+
+MOST_CANDIDATES = 12
+_BATCHES = (16, 32, 8, 4, 2, 1, 64, 48, 128, 96)
+_WIDENINGS = (1, 2, 4, 8)
+
+
+def sample(family: Family, space: Space, taken: Collection[Shape]) -> tuple[Shape, Sequence[Candidate]] | None:
+    """The first free shape that the family has candidates for, and a few from all over their list."""
+    for shape in _small_shapes(family):
+        if shape in taken or not family.does(shape) or family.refusal(shape):
+            continue
+        candidates = family.candidates(shape, space)
+        if candidates or (not family.parameters and family.default(shape)):
+            return shape, candidates[:: len(candidates) // MOST_CANDIDATES + 1]
+    return None
+
+
+def _small_shapes(family: Family) -> Iterator[Shape]:
+    """The examples of its operation, at batch sizes that can have a row, and then wider ones."""
+    machine = family.machine
+    for widening, example in product(_WIDENINGS, OPERATIONS[family.table.op].examples):
+        widths = {field.name: widening * getattr(example, field.name) for field in fields(example)[1:3]}
+        for batch in dict.fromkeys((example.batch, *_BATCHES)):
+            shape = replace(example, **widths).with_batch(batch)
+            if (
+                not (shape.fault() or too_large(shape, machine.device))
+                and shape.lookup_order(machine.aiter)[0] == shape
+            ):
+                yield shape
+
+
+def confined(family: Family, few: Sequence[Candidate], others: Collection[Shape]) -> Family:
+    """The family with only these candidates, and without the shapes of the other families."""
+
+    class Confined(type(family)):  # type: ignore[misc]
+        def does(self, shape: Shape) -> bool:
+            return family.does(shape) and shape not in others
+
+        def candidates(self, shape: Shape, space: Space) -> Sequence[Candidate]:
+            return few
+
+        def default(self, shape: Shape) -> Candidate | None:
+            """Not a heuristic, whose win would leave no row to deploy and to verify."""
+            default = family.default(shape)
+            return default if default and (default.params or not few) else None
+
+        def offers(self, shape: Shape, space: Space, candidate: Candidate) -> bool:
+            return family.offers(shape, space, candidate)
+
+        def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
+            return []
+
+    return Confined(family.machine)
