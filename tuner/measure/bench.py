@@ -38,7 +38,7 @@ class Bench:
     def __init__(self, machine: Machine, settings: Settings) -> None:
         self._machine, self._settings = machine, settings
         self._device = machine.device
-        self._cases: OrderedDict[tuple[Shape, bool], Case[Any]] = OrderedDict()
+        self._cases: OrderedDict[object, Case[Any]] = OrderedDict()
 
     def check(self, shape: Shape, launcher: Launcher) -> Accuracy:
         """The accuracy on both kinds of data. This and all that follow raise Wrong or Trespass."""
@@ -95,12 +95,13 @@ class Bench:
 
     def case(self, shape: Shape, wide: bool = False) -> Case[Any]:
         """The shape's case. Its reference costs more than a trial, so it is kept until memory runs short."""
-        if (shape, wide) not in self._cases:
+        key = (shape, *shape.call_cells().items(), wide)
+        if key not in self._cases:
             while self._cases and self._is_crowded():
                 self._cases.popitem(last=False)
-            self._cases[shape, wide] = self._build(shape, Draw(self._settings.seed, wide, self._device.kind))
-        self._cases.move_to_end((shape, wide))
-        return self._cases[shape, wide]
+            self._cases[key] = self._build(shape, Draw(self._settings.seed, wide, self._device.kind))
+        self._cases.move_to_end(key)
+        return self._cases[key]
 
     def _is_crowded(self) -> bool:
         if self._device.kind == "cpu":

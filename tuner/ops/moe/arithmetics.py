@@ -19,7 +19,7 @@ def two_stage(shape: MoeShape) -> tuple[Arithmetic, ...]:
 
 
 def fused(shape: MoeShape) -> tuple[Arithmetic, ...]:
-    """With a first stage that quantises its own output."""
+    """With a first stage that quantises its own output. Swiglu saturates just below a tie, where that matters."""
     return tuple((*rules, FUSED) for rules in two_stage(shape))
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # The key begins with the device in all but the oldest releases.
 _LINE = re.compile(
-    r"\[fused_moe\] (using \dstage(?: xbf16)? (?:default|\([^()]*\))|no tuned FlyDSL config)"
+    r"\[fused_moe\] (using \dstage(?: xbf16)? (?:default|\([^()]*\))|using '\w+'|no tuned FlyDSL config)"
     r" for \((?:'gfx\w+', )?(?:\d+, )??((?:\d+, ){5}[^\d()][^()]*)\)"
 )
 _NOT_SHUFFLED = (

@@ -109,20 +109,20 @@ def call_remarks(shape: MoeShape, serving: Serving, is_model: bool) -> list[str]
             "under an expert mask, the key's topk depends on the aiter release (see --aiter) and is one more where "
             "the server adds a spare slot (--call spare_slot=1); the server's log has the key that counts"
         )
-    if not is_model and not is_masked and _looks_parallel(shape):
+    if not is_model and not is_masked and looks_parallel(shape):
         remarks.append(
             f"{shape.expert} experts with topk = {shape.topk} look like one rank's share under expert parallelism; "
             "if so, tune with --ep, or the load is overstated and the winner may raise under the mask"
         )
     if not is_model and shape.activation == "Swiglu" and "bias" not in given:
         remarks.append(
-            "no key says whether a Swiglu call has biases, and some kernels drop them; gpt-oss needs --bias, and "
-            "under vLLM --gate-mode interleave, or name its config.json too"
+            "no key says whether a Swiglu call has biases, and some kernels drop them; unless its config.json is "
+            "among the sources, gpt-oss needs --bias, and under vLLM --gate-mode interleave"
         )
     return remarks
 
 
-def _looks_parallel(shape: MoeShape) -> bool:
+def looks_parallel(shape: MoeShape) -> bool:
     """Models have even counts, or both odd with a shared expert, and many experts for each one that is chosen."""
     is_lowered = shape.topk >= 3 and shape.expert % 2 != shape.topk % 2
     return is_lowered or (shape.topk >= 6 and shape.expert <= 5 * shape.topk)
