@@ -46,7 +46,7 @@ def progress_bar() -> Iterator[Watcher]:
             if step.phase != pace.phase:
                 bar.remove_task(task)
                 pace, task = _Pace(step), bar.add_task(step.phase, total=step.total)
-            bar.update(task, completed=step.done, description=pace.words(step))
+            bar.update(task, completed=step.done, total=step.total, description=pace.words(step))
             tenth = (step.phase, 10 * step.done // step.total if step.total else 0)
             if not console.is_terminal and (tenth != printed[0] or time.monotonic() > printed[1] + _QUIET_S):
                 printed = (tenth, time.monotonic())

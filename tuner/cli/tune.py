@@ -180,11 +180,10 @@ def _import_ahead() -> None:
 
 
 def _seconds(plan: "Plan", runner: "Runner") -> float:
-    compiling = {c.family for c in plan.candidates if runner.families[c.family].needs_compiling(c)}
-    compilers = runner.slots - runner.devices
-    each_s = max((runner.families[name].compile_s for name in compiling), default=0.0)
-    compile_s = each_s / compilers if compilers else 0.0
-    return costs.tuning_seconds(plan.shape, runner.machine.device, plan.trials, runner.devices, compile_s)
+    device = runner.machine.device
+    call_s = costs.call_seconds(plan.shape, device)
+    race_s = costs.race_seconds(plan.shape, device, costs.USUAL_FINALISTS, call_s) / runner.devices
+    return plan.expected_trials * plan.trial_seconds + race_s + costs.proof_seconds(plan.shape, device, call_s)
 
 
 def _show_plans(plans: Sequence["Plan"], job: Job, runner: "Runner", as_json: bool) -> None:

@@ -32,6 +32,11 @@ def summary_text(summary: "Summary") -> str:
     lines += folded(f"{result.key.shape}: {note}" for result in summary.results for note in result.notes)
     lines += folded(f"{proof.key.shape}: verify: {proof.objection}" for proof in summary.proofs if proof.objection)
     lines += gain_lines([result.entry for result in summary.results if result.entry], device.is_amd)
+    if summary.unfinished and not summary.interrupted:
+        some = ", ".join(map(str, summary.unfinished[:3])) + (" and others" if len(summary.unfinished) > 3 else "")
+        lines.append(
+            f"The time ran out with {len(summary.unfinished)} shapes unfinished: {some}. The same command resumes."
+        )
     if summary.interrupted:
         lines.append("Interrupted, and not verified. The same command resumes.")
     elif any(result.entry for result in summary.results):
@@ -71,6 +76,7 @@ def summary_json(summary: "Summary") -> dict[str, Any]:
             }
             for r in summary.results
         ],
+        "unfinished": list(map(str, summary.unfinished)),
         "refused": [asdict(refusal) for refusal in summary.refusals],
         "verified": proofs_json(summary.proofs),
     }

@@ -1,6 +1,5 @@
 """Keeps a runner busy with the trials of all the studies."""
 
-import math
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -20,18 +19,35 @@ def search(
     on_trial: Callable[[ShapeStudy], None] = lambda study: None,
     has_time: Callable[[], bool] | None = None,
     stop_early: bool = True,
+    worth: Callable[[ShapeStudy], float] = lambda study: study.best_us or 0.0,
+    past_settled: bool = False,
 ) -> None:
-    """The studies take turns, so that each can use what the others have found.
+    """Runs trials until every study is settled. They take turns, so that each can use what the others have found.
 
-    Under a time limit the turns go where most time can be saved. When it is up, only shapes that have no
-    sound candidate yet go on.
+    Under a time limit the turns go by `worth`: the time at stake in a shape, for each second that a trial of it costs.
+    With `past_settled`, what time is left goes to settled shapes. When it is up, only shapes that have no sound
+    candidate yet go on.
     """
+
+    def next_study(is_late: bool) -> ShapeStudy | None:
+        if is_late:
+            lacking = (s for s in studies if s.remaining > 0 and not s.best_us and not s.pending)
+            return next((study for study in lacking if study.asked < 2 * _FIRST_LOOK), None)
+        waiting = [study for study in studies if not study.is_settled]
+        if past_settled and not waiting:
+            waiting = [study for study in studies if study.remaining > 0]
+        earliest = min(waiting, key=lambda study: study.asked, default=None)
+        if has_time is None or earliest is None or earliest.asked < _FIRST_LOOK:
+            return earliest
+        # What a search still stands to gain shrinks about as 1/n, so one more trial gains about 1/n squared.
+        return max(waiting, key=lambda study: (worth(study) / study.asked**2, -study.asked))
+
     flying: dict[Future[Outcome], tuple[ShapeStudy, Candidate]] = {}
     with ThreadPoolExecutor(runner.slots) as threads:
         try:
             while True:
                 is_late = has_time is not None and not has_time()
-                while len(flying) < runner.slots and (study := _next_study(studies, has_time is not None, is_late)):
+                while len(flying) < runner.slots and (study := next_study(is_late)):
                     candidate, to_beat = study.ask(), study.best_us if stop_early else None
                     flying[threads.submit(runner.run, study.shape, candidate, to_beat)] = study, candidate
                 if not flying or (is_late and all(study.best_us for study, _ in flying.values())):
@@ -51,17 +67,3 @@ def search(
                 for future, (study, candidate) in flying.items():
                     if can_store and not future.exception():
                         study.tell(candidate, future.result())
-
-
-def _next_study(studies: Sequence[ShapeStudy], is_timed: bool, is_late: bool) -> ShapeStudy | None:
-    waiting = [study for study in studies if study.remaining > 0]
-    if is_late:
-        return next((s for s in waiting if not s.best_us and not s.pending and s.asked < 2 * _FIRST_LOOK), None)
-    return max(waiting, key=_likely_saving if is_timed else lambda study: -study.asked, default=None)
-
-
-def _likely_saving(study: ShapeStudy) -> tuple[float, float]:
-    """What a search still stands to gain shrinks about as 1/n, so one more trial gains about 1/n squared."""
-    if study.asked < _FIRST_LOOK:
-        return math.inf, -study.asked
-    return (study.best_us or 0.0) / study.asked**2, -study.asked

@@ -1,5 +1,6 @@
 """The search for one shape."""
 
+import math
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
@@ -14,6 +15,8 @@ from tuner.outcomes import Failed, Measured, Outcome
 from tuner.search.encoding import Encoding
 from tuner.search.journal import StoredStudy
 from tuner.shape import Shape
+
+_PROGRESS = 1.01  # a smaller gain is no sign that more is to come
 
 
 def is_final(failure: Failed, candidate: Candidate, incumbents: Collection[Candidate]) -> bool:
@@ -38,13 +41,15 @@ class ShapeStudy:
         budget: int,
         sampler: StudySampler,
         stored: StoredStudy | None = None,
-        first: Iterable[Candidate] = (),
+        first: Collection[Candidate] = (),
         hints: Iterable[Candidate] = (),
         incumbents: Collection[Candidate] = (),
+        patience: int | None = None,
     ) -> None:
         """`first` are tried before all others, even past the budget, and need not be among the candidates.
 
         So are the stored failures that are not final. `hints` are tried next, as far as the budget goes.
+        With `patience`, the search is settled once that many trials in a row have gained nothing.
         """
         self.shape, self.candidates, self.budget, self.stored = shape, candidates, budget, stored
         trials = [trial.user_attrs for trial in (stored.trials() if stored else ()) if "candidate" in trial.user_attrs]
@@ -60,6 +65,8 @@ class ShapeStudy:
         self.best_us = min((o.us for o in self.outcomes.values() if isinstance(o, Measured)), default=None)
         self._first = deque(filter(self.is_new, dict.fromkeys([*first, *self._retried])))
         self._hints = deque(hints)
+        self._patience, self._listed_first = patience, set(first)
+        self._record_us, self._fruitless = math.inf, 0
         listed = set(candidates)
         self.outsiders = [c for c in (*self._first, *self.outcomes) if c not in listed]
         self.encoding = Encoding([*candidates, *self.outsiders])
@@ -69,6 +76,7 @@ class ShapeStudy:
         self.study = optuna.create_study(sampler=sampler)
         for candidate, outcome in self.outcomes.items():
             self.study.add_trial(self._finished(candidate, outcome))
+            self._count(candidate, outcome)
         sampler.enrol(self)
 
     @property
@@ -78,6 +86,19 @@ class ShapeStudy:
     @property
     def remaining(self) -> int:
         return max(min(self.budget, self.size) - self.asked, len(self._first))
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether more trials are not allowed, or are unlikely to pay."""
+        if self.remaining <= 0 or self._patience is None:
+            return self.remaining <= 0
+        return not self._first and self.best_us is not None and self._fruitless + len(self.pending) >= self._patience
+
+    def _count(self, candidate: Candidate, outcome: Outcome) -> None:
+        if isinstance(outcome, Measured) and outcome.us * _PROGRESS < self._record_us:
+            self._record_us, self._fruitless = outcome.us, 0
+        elif candidate not in self._listed_first:
+            self._fruitless += 1
 
     def is_new(self, candidate: Candidate) -> bool:
         return candidate not in self.outcomes and candidate not in self.pending
@@ -106,6 +127,7 @@ class ShapeStudy:
             self.stored.add(self._finished(candidate, outcome))
             self.stored_trials += 1
         self.outcomes[candidate] = outcome
+        self._count(candidate, outcome)
         trial = self.pending.pop(candidate)
         if isinstance(outcome, Measured):
             self.best_us = min(outcome.us, self.best_us or outcome.us)

@@ -1,12 +1,15 @@
 """Rough costs in seconds, for --dry-run and for keeping time back under --time-budget. No result rests on them."""
 
 import math
+from collections.abc import Collection
 
 from tuner.machine import Device
 from tuner.shape import Shape
 
-_FINALISTS = 2  # that are usually within reach
-START_S = 8.0  # of a process that imports torch and opens the device
+USUAL_FINALISTS = 2  # that are usually within reach
+START_S = 6.0  # of a process that imports torch and opens the device
+REPLAYED_TRIAL_S, REPLAYED_RACE_S = 0.01, 0.02
+_TRIAL_S = 0.03  # of checking and timing a kernel that takes no time
 _INTERPRETER_LIMIT = 2**23  # elements
 _GPU_FLOPS, _GPU_BYTES_PER_S, _DRAWN_PER_S = 1e14, 1e12, 5e9
 
@@ -30,17 +33,31 @@ def call_seconds(shape: Shape, device: Device) -> float:
     return work.flops / _GPU_FLOPS + work.weights / 2 / _GPU_BYTES_PER_S
 
 
-def tuning_seconds(shape: Shape, device: Device, trials: int, devices: int, compile_s: float) -> float:
-    """A shape's search and finish. `compile_s` is the time between compiled candidates, with all compilers at work."""
+def held_bytes(shapes: Collection[Shape]) -> float:
+    """Of the operands and references of these shapes, on both kinds of data. A layer's shapes share its weights."""
+    layers = [shape.work() for shape in {shape.with_batch(1) for shape in shapes}]
+    return sum(work.weights * work.operand_bits / 4 for work in layers) + sum(
+        8 * shape.work().activation_bytes for shape in shapes
+    )
+
+
+def trial_seconds(shape: Shape, device: Device, devices: int, compile_s: float) -> float:
+    """From one trial to the next. `compile_s` is the time between compiled candidates, with all compilers at work."""
     call_s = call_seconds(shape, device)
-    trial_s = (5 * call_s if device.kind == "cpu" else 0.06 + 20 * call_s) / devices
-    return trials * max(trial_s, compile_s) + finish_seconds(shape, device, _FINALISTS) / devices
+    return max((5 * call_s if device.kind == "cpu" else _TRIAL_S + 12 * call_s) / devices, compile_s)
 
 
-def finish_seconds(shape: Shape, device: Device, places: int, call_s: float | None = None) -> float:
-    """Audits, the race and the proof, with this many finalists and the default."""
-    call_s, entrants = call_s or call_seconds(shape, device), places + 1
+def race_seconds(shape: Shape, device: Device, places: int, call_s: float) -> float:
+    """The audits and the race, with this many finalists and the default."""
+    entrants = places + 1
     if device.kind == "cpu":
-        return (10 * entrants + 12) * call_s
-    references = 4 * entrants + 3
-    return references * (0.04 + shape.work().weights / _DRAWN_PER_S) + 70 * (entrants + 2) * call_s
+        return 10 * entrants * call_s
+    return 3 * _case_seconds(shape) + entrants * (2 * _TRIAL_S + 70 * call_s)
+
+
+def proof_seconds(shape: Shape, device: Device, call_s: float) -> float:
+    return 12 * call_s if device.kind == "cpu" else _case_seconds(shape) + 2 * (_TRIAL_S + 40 * call_s)
+
+
+def _case_seconds(shape: Shape) -> float:
+    return 0.01 + shape.work().weights / _DRAWN_PER_S

@@ -1,17 +1,22 @@
 """What to try for each shape."""
 
+import math
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tuner.candidate import Candidate
 from tuner.ops.family import chosen_by, default_for
 from tuner.ops.registry import op_of
+from tuner.runners import Runner
 from tuner.search.race import Incumbents
 from tuner.shape import Shape
 from tuner.sources.reading import Request
 from tuner.tables.shipped import merge_over_shipped
 from tuner.tables.table import Key, Table
+from tuner.tuning import costs
 from tuner.tuning.baseline import DEFAULT, Baseline, read_baseline
 from tuner.tuning.hints import MOST_HINTS, Hints, read_earlier
 from tuner.tuning.job import Job
@@ -19,6 +24,7 @@ from tuner.tuning.output import Output
 from tuner.tuning.scope import Scope
 
 _BASE_TRIALS, _TRIALS_PER_FAMILY = 48, 16
+_LEAST_PATIENCE, _MOST_PATIENCE = 12, 40
 _ENUMERABLE = 200  # candidates of a family that needs no compiling
 
 
@@ -32,17 +38,27 @@ class Plan:
     hints: list[Candidate]
     exposed: list[Key]  # of aiter's own rows, which would serve the shape if we gave it none
     baseline_source: str  # what chose `incumbents.baseline`
+    patience: int | None = None  # see ShapeStudy
+    trial_seconds: float = costs.REPLAYED_TRIAL_S
 
     @property
     def shape(self) -> Shape:
         return self.request.shape
 
-    @property
+    @cached_property
     def trials(self) -> int:
         return max(min(self.budget, len({*self.candidates, *self.first})), len(self.first))
 
+    @property
+    def expected_trials(self) -> int:
+        return min(self.trials, len(self.first) + 3 * self.patience // 2) if self.patience else self.trials
 
-def make_plans(job: Job, requests: Sequence[Request], scope: Scope, output: Output) -> list[Plan]:
+    @property
+    def weight(self) -> float:
+        return 1.0
+
+
+def make_plans(job: Job, requests: Sequence[Request], scope: Scope, output: Output, runner: Runner) -> list[Plan]:
     ops = dict.fromkeys(op_of(request.shape) for request in requests)
     serving = {op: merge_over_shipped([output.tuned.table(op)], scope.machine.aiter).table for op in ops}
     shipped = {op: merge_over_shipped([Table(op.table)], scope.machine.aiter).table for op in ops}
@@ -59,7 +75,26 @@ def make_plans(job: Job, requests: Sequence[Request], scope: Scope, output: Outp
         baseline, source = _baseline(request.shape, scope, baselines[op])
         incumbents = replace(_incumbents(request.shape, scope, output, serving[op]), baseline=baseline)
         plans.append(_plan(job, request, scope, incumbents, hints, exposed, source))
-    return plans
+    counts = Counter(plan.shape.OP for plan in plans)
+    return [_paced(plan, job, runner, counts[plan.shape.OP]) for plan in plans]
+
+
+def _paced(plan: Plan, job: Job, runner: Runner, shapes: int) -> Plan:
+    """The plan with its patience, which is shorter where many shapes teach each other, and the cost of a trial."""
+    listed = set(plan.first)
+    sampled = {c.family for c in plan.candidates if c not in listed}
+    if not (job.trials or job.exhaustive):
+        patience = min(max(round(64 / math.sqrt(shapes)), _LEAST_PATIENCE), _MOST_PATIENCE)
+        plan = replace(plan, patience=patience * max(len(sampled), 1))
+    if job.replay:
+        return plan
+    compiling = {c.family for c in plan.candidates if runner.families[c.family].needs_compiling(c)}
+    compilers = runner.slots - runner.devices
+    each_s = max((runner.families[name].compile_s for name in compiling), default=0.0)
+    compile_s = each_s / compilers if compilers else 0.0
+    return replace(
+        plan, trial_seconds=costs.trial_seconds(plan.shape, runner.machine.device, runner.devices, compile_s)
+    )
 
 
 def _baseline(shape: Shape, scope: Scope, baseline: Baseline) -> tuple[Candidate | None, str]:

@@ -66,6 +66,7 @@ def judge(
     entry = Entry(
         conditions=scope.conditions(plan.shape),
         complete=complete,
+        unfinished=not complete,
         trials=len(outcomes),
         winner=str(verdict.winner),
         us=round(best.us, 4),

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,16 +13,15 @@ from tuner.machine import Machine
 from tuner.ops.registry import op_of, sole
 from tuner.runners import Runner
 from tuner.search.journal import Journal
-from tuner.search.loop import search
-from tuner.search.race import FINALISTS, Verdict, final_race
+from tuner.search.race import Verdict
 from tuner.search.samplers import CandidateSampler, RandomSampler, TpeSampler
 from tuner.search.shipped_winners import space_warnings
 from tuner.search.study import ShapeStudy
 from tuner.search.surrogate import SurrogateSampler
+from tuner.shape import Shape
 from tuner.sources.reading import Refusal, Request
 from tuner.store.manifest import RunDevice, RunRecord, RunSettings
 from tuner.store.trials import render_trials
-from tuner.tuning import costs
 from tuner.tuning.baseline import variables_before
 from tuner.tuning.building import build_ahead
 from tuner.tuning.job import Job, Sampler
@@ -30,6 +29,7 @@ from tuner.tuning.output import Output
 from tuner.tuning.plan import Plan, make_plans
 from tuner.tuning.progress import Step, Watcher
 from tuner.tuning.results import Result, judge, trials_of, unverified, with_results
+from tuner.tuning.schedule import Schedule
 from tuner.tuning.scope import Scope
 from tuner.tuning.study_names import study_name
 from tuner.verify.proof import Proof
@@ -48,6 +48,7 @@ class Summary:
     results: list[Result] = field(default_factory=list)
     proofs: list[Proof] = field(default_factory=list)
     interrupted: bool = False
+    unfinished: list[Shape] = field(default_factory=list)  # for want of time; some may have a result all the same
 
     @property
     def is_clean(self) -> bool:
@@ -83,7 +84,7 @@ class Run:
                     "%s is the baseline, and env.sh replaces it; to keep its other rows, merge %s", variable, value
                 )
         plans = []
-        for plan in make_plans(self._job, usable, self.scope, self.output):
+        for plan in make_plans(self._job, usable, self.scope, self.output, self._runner):
             has_space = any(family.parameters for family in self.scope.searched if family.does(plan.shape))
             if plan.candidates or (plan.first and not has_space):
                 plans.append(plan)
@@ -98,25 +99,24 @@ class Run:
         if not plans:
             return summary
         studies = self._studies(plans)
-        verdicts: dict[ShapeStudy, Verdict] = {}
+        schedule = Schedule(self._job, self._runner, studies, self.scope.fits_table, self._progress, self._deadline)
         try:
-            try:
-                build_ahead(studies, self._runner, self._progress)
-                self._search(list(studies))
-            except KeyboardInterrupt:
-                if not salvage:
-                    raise
-                summary.interrupted = True
-                log.warning("interrupted: validating the best so far; interrupt again to stop at once")
-            self._race(studies, verdicts, summary.interrupted)
+            build_ahead(studies, self._runner, self._progress)
+            schedule.run()
         except KeyboardInterrupt:
             if not salvage:
                 raise
             summary.interrupted = True
+            log.warning("interrupted: validating the best so far; interrupt again to stop at once")
+            with suppress(KeyboardInterrupt):
+                schedule.race_in_haste()
         except SetupError:
-            self._write(studies, verdicts, is_complete=True)
+            self._write(studies, schedule.verdicts)
             raise
-        summary.results = self._write(studies, verdicts, is_complete=not summary.interrupted)
+        summary.results = self._write(studies, schedule.verdicts)
+        summary.unfinished = [
+            study.shape for study in studies if study not in schedule.verdicts or not study.is_settled
+        ]
         if not summary.interrupted and (keys := {result.key for result in summary.results if result.entry}):
             self._progress(Step("verifying"))
             summary.proofs = self._runner.verify(self.output.directory, keys)
@@ -138,70 +138,27 @@ class Run:
         for plan in plans:
             stored = journal.open(study_name(plan.shape, record, self.scope.conditions(plan.shape)))
             study = ShapeStudy(
-                plan.shape, plan.candidates, plan.budget, sampler, stored, plan.first, plan.hints, plan.incumbents.all()
+                plan.shape,
+                plan.candidates,
+                plan.budget,
+                sampler,
+                stored,
+                plan.first,
+                plan.hints,
+                plan.incumbents.all(),
+                plan.patience,
             )
             studies[study] = plan
         return studies
 
-    def _search(self, studies: Sequence[ShapeStudy]) -> None:
-        is_open_ended = self._deadline and not self._job.trials
-        total = None if is_open_ended else sum(study.asked + study.remaining for study in studies)
-
-        def on_trial(last: ShapeStudy | None = None) -> None:
-            left = self._deadline - time.monotonic() if self._deadline and is_open_ended else None
-            done = sum(len(study.outcomes) for study in studies)
-            self._progress(Step("searching", done, total, str(last.shape) if last else "", left))
-
-        on_trial()
-        has_time = (lambda: self._spare_seconds(studies, self._places(studies)) > 0) if self._deadline else None
-        search(studies, self._runner, on_trial, has_time, stop_early=not self._job.exhaustive)
-
-    def _places(self, studies: Sequence[ShapeStudy]) -> int:
-        """How many finalists race. A short budget is better spent on trials."""
-        budget = self._job.time_budget_s
-        return 1 if budget and self._finishing_seconds(studies, FINALISTS) > budget / 3 else FINALISTS
-
-    def _spare_seconds(self, studies: Sequence[ShapeStudy], places: int) -> float:
-        assert self._deadline
-        return self._deadline - time.monotonic() - self._finishing_seconds(studies, places)
-
-    def _finishing_seconds(self, studies: Sequence[ShapeStudy], places: int) -> float:
-        if self._job.replay:
-            return 0.02 * len(studies)
-        device = self._runner.machine.device
-        each = (costs.finish_seconds(s.shape, device, places, s.best_us and s.best_us / 1e6) for s in studies)
-        return costs.START_S + sum(each) / self._runner.devices
-
-    def _race(self, studies: dict[ShapeStudy, Plan], verdicts: dict[ShapeStudy, Verdict], in_haste: bool) -> None:
-        entered = [study for study in studies if study.best_us or not in_haste]
-        places = 1 if in_haste else self._places(entered)
-        self._progress(Step("racing", 0, len(entered)))
-        with ThreadPoolExecutor(self._runner.slots) as threads:
-            races = {
-                threads.submit(
-                    final_race, study, self._runner, studies[study].incumbents, self.scope.fits_table, places
-                ): study
-                for study in entered
-            }
-            try:
-                for race in as_completed(races):
-                    verdicts[races[race]] = race.result()
-                    self._progress(Step("racing", len(verdicts), len(entered), str(races[race].shape)))
-            except BaseException:
-                self._runner.cancel()
-                threads.shutdown(cancel_futures=True)
-                self._runner.resume()
-                raise
-
-    def _write(
-        self, studies: dict[ShapeStudy, Plan], verdicts: dict[ShapeStudy, Verdict], is_complete: bool
-    ) -> list[Result]:
+    def _write(self, studies: dict[ShapeStudy, Plan], verdicts: dict[ShapeStudy, Verdict]) -> list[Result]:
         results, trials = [], []
         for study, plan in studies.items():
             trials += trials_of(plan, study.outcomes, verdicts.get(study), self.scope)
             if study in verdicts:
-                complete = is_complete or not study.remaining
-                results.append(judge(plan, study.outcomes, verdicts[study], self.scope, self.output.tuned, complete))
+                results.append(
+                    judge(plan, study.outcomes, verdicts[study], self.scope, self.output.tuned, study.is_settled)
+                )
         written = results if self._job.replay else [unverified(result, _NOT_VERIFIED) for result in results]
         self.output.write(with_results(self.output.tuned, written, self._record()), trials, self._runner.machine.aiter)
         if self._job.profile_file:

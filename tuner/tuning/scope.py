@@ -69,8 +69,9 @@ class Scope:
 
 
 def _chosen(job: Job, families: Mapping[str, Family]) -> list[Family]:
+    """The families that the job names; or else all that can run, the opt-in ones only with --aiter-triton."""
     chosen = [] if job.families else [f for f in available(families.values()) if not f.is_opt_in]
-    for pattern in (*job.families, *(["aiter_triton_*"] if job.aiter_triton else ())):
+    for pattern in job.families or (["aiter_triton_*"] if job.aiter_triton else []):
         named = [family for name, family in families.items() if fnmatchcase(name, pattern.lower())]
         if not named:
             raise InputError(f"no family is called {pattern}; there are {', '.join(families)}")

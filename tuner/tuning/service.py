@@ -118,8 +118,13 @@ class _Service:
         run = Run(replace(self._file.job, out=work), runner)
         summary = run.tune([Request(shape, str(shape)) for shape in batch], salvage=False)
         causes = {refusal.origin: refusal.cause for refusal in summary.refusals}
-        tried = {result.key.shape for result in summary.results}
-        failed = {shape: causes.get(str(shape), "its types are refused") for shape in batch if shape not in tried}
+        decided = {result.key.shape for result in summary.results}
+        waiting = [shape for shape in summary.unfinished if shape not in decided]  # the job's time budget ran out
+        failed = {
+            shape: causes.get(str(shape), "its types are refused")
+            for shape in batch
+            if shape not in {*decided, *waiting}
+        }
         failed |= {result.key.shape: result.notes[-1] for result in summary.results if not result.entry}
         failed |= {proof.key.shape: proof.objection for proof in summary.proofs if proof.objection}
         for shape, cause in failed.items():
@@ -130,7 +135,7 @@ class _Service:
                 return  # rolled back meanwhile: the batch waits
             log.info("published %s", current_release(self._root))
         self.failed |= failed
-        self.pending = self.pending[len(batch) :]
+        self.pending = [*waiting, *self.pending[len(batch) :]]
 
     def save(self, state: str) -> None:
         status = Status(

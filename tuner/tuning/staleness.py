@@ -68,7 +68,7 @@ def _reason(request: Request, scope: Scope, tuned: Tuned) -> str:
     if not entry or not route:
         return "not tuned yet"
     if not entry.complete:
-        return entry.unverified or "its run was interrupted"
+        return entry.unverified or "its search is unfinished"
     then, now = entry.conditions, scope.conditions(request.shape)
     if changed := [name for name in {**then, **now} if then.get(name) != now.get(name)]:
         return ", ".join(f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}" for name in changed)
