@@ -61,7 +61,7 @@ def install_triton(
     elif files := directory and triton_files.layer_files(Tuned.require(directory).manifest, tree):
         paths = triton_files.install(files, tree)
     else:
-        raise InputError("name a directory in which aiter's Triton GEMMs were tuned on a gfx950, or --undo")
+        raise InputError("name a directory in which aiter's Triton GEMMs were tuned on an AMD GPU, or --undo")
     print("\n".join([*map(str, paths), f"{len(paths)} files {'restored' if undo else 'installed'}"]))
 
 

@@ -1,6 +1,7 @@
 """The JSON files of aiter's Triton GEMMs. No variable points aiter at them, so they go into its installation."""
 
 import json
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from tuner.errors import InputError
 from tuner.files import holds, read_text, write_text
 from tuner.ops.registry import family_types
 from tuner.store.manifest import Manifest
+from tuner.tables.table import Key
 
 DIRECTORY = "triton"
 _LEDGER = "aiter-tuner-installed.json"
@@ -18,15 +20,19 @@ _Record = dict[str, Any]  # of one file: what it held before, and all that we ha
 
 
 def layer_files(manifest: Manifest, tree: AiterTree) -> dict[str, str]:
-    """Text by name, in this aiter's layout. The names say gfx950, so only what a gfx950 measured goes in."""
+    """Text by name, in this aiter's layout. A name says which AMD GPU it is for, and holds what that one measured.
+
+    GPUs that differ only in their CU count share their files, and there the larger one's result stays.
+    """
     files: dict[str, str] = {}
-    for family in family_types():
+    keys = sorted((key for key in manifest.entries if key.gfx.startswith("gfx")), key=Key.order)
+    for gfx, family in product(dict.fromkeys(key.gfx for key in keys), family_types()):
         tuned = {
-            key.shape: Candidate.parse(entry.triton[family.name])
-            for key, entry in manifest.entries.items()
-            if key.gfx == "gfx950" and family.name in entry.triton
+            key.shape: Candidate.parse(manifest.entries[key].triton[family.name])
+            for key in keys
+            if key.gfx == gfx and family.name in manifest.entries[key].triton
         }
-        files |= family.config_files(tuned, tree)
+        files |= family.config_files(tuned, tree, gfx)
     return files
 
 

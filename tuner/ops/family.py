@@ -118,8 +118,8 @@ class Family(ABC, Generic[ShapeType]):
         return None
 
     @classmethod
-    def config_files(cls, tuned: Mapping[ShapeType, Candidate], tree: AiterTree) -> dict[str, str]:
-        """The configuration files that choose these candidates: text by name, in this aiter's layout."""
+    def config_files(cls, tuned: Mapping[ShapeType, Candidate], tree: AiterTree, gfx: str) -> dict[str, str]:
+        """The configuration files that choose these candidates on `gfx`: text by name, in this aiter's layout."""
         return {}
 
     def to_cells(self, candidate: Candidate) -> dict[str, str]:

@@ -40,6 +40,7 @@ class Lookup:
     shape: Shape
     is_hit: bool
     other: str = ""  # where the line is worded as ours but is not for us to tune: what it is about
+    may_be_ours: bool = False  # the line does not say which table it is about, so --op settles it
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Operation(ABC, Generic[ShapeType]):
     shipped_lists: ClassVar[Mapping[str, str]] = {}  # by torch's device type: what to tune when no source is named
     aiter_files: ClassVar[tuple[str, ...]] = ()  # patterns of all that it reads in aiter's tree, besides its tables
     log_mark: ClassVar[str]  # how its lines in a log begin
+    other_log_marks: ClassVar[tuple[str, ...]] = ()  # where some begin otherwise
     unlogged_note: ClassVar[str] = ""  # for a log that has none of its lines
     log_warnings: ClassVar[Mapping[str, str]] = {}  # words of aiter's in a log, and the note that each calls for
     module_name: ClassVar[str] = ""  # of the file that `render_module` makes

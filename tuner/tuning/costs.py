@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Collection
+from functools import lru_cache
 
-from tuner.machine import Device
+from tuner.machine import Device, Machine
+from tuner.ops.family import available
+from tuner.ops.registry import families_on, op_of
 from tuner.shape import Shape
 
 USUAL_FINALISTS = 2  # that are usually within reach
@@ -12,14 +15,15 @@ REPLAYED_TRIAL_S, REPLAYED_RACE_S = 0.01, 0.02
 _TRIAL_S = 0.03  # of checking and timing a kernel that takes no time
 _INTERPRETER_LIMIT = 2**23  # elements
 _GPU_FLOPS, _GPU_BYTES_PER_S, _DRAWN_PER_S = 1e14, 1e12, 5e9
+_CPU_FLOPS, _CPU_WEIGHTS_PER_S = 5e10, 2e8
 
 
 def too_large(shape: Shape, device: Device) -> str | None:
     """Why the shape does not fit the device."""
     work = shape.work()
-    if device.kind == "cpu" and work.weights + 4 * work.activations > _INTERPRETER_LIMIT:
+    if _is_interpreted(shape, device) and work.weights + 4 * work.activations > _INTERPRETER_LIMIT:
         return f"too large for the CPU interpreter, whose limit is about {_INTERPRETER_LIMIT:,} weights; it needs a GPU"
-    needed = 2 * work.weights + 24 * work.activations
+    needed = max(2 * work.weights, 3 * work.weight_bytes) + 24 * work.activations
     if device.memory and needed > 0.8 * device.memory:
         gib, has = needed / 2**30, device.memory / 2**30
         return f"too large: checking it takes about {gib:,.0f} GiB, and the device has {has:.0f}"
@@ -28,8 +32,10 @@ def too_large(shape: Shape, device: Device) -> str | None:
 
 def call_seconds(shape: Shape, device: Device) -> float:
     work = shape.work()
-    if device.kind == "cpu":
+    if _is_interpreted(shape, device):
         return 0.1 * work.launches + work.weights * math.ceil(shape.batch / 64) / 1e6
+    if device.kind == "cpu":
+        return work.flops / _CPU_FLOPS + work.weights / _CPU_WEIGHTS_PER_S
     return work.flops / _GPU_FLOPS + work.weights / 2 / _GPU_BYTES_PER_S
 
 
@@ -61,3 +67,12 @@ def proof_seconds(shape: Shape, device: Device, call_s: float) -> float:
 
 def _case_seconds(shape: Shape) -> float:
     return 0.01 + shape.work().weights / _DRAWN_PER_S
+
+
+@lru_cache(maxsize=2**14)
+def _is_interpreted(shape: Shape, device: Device) -> bool:
+    """Whether Triton's interpreter runs some of its candidates. torch is hundreds of times faster."""
+    if device.kind != "cpu":
+        return False
+    families = available(families_on(Machine(device), op_of(shape).families).values())
+    return any(family.compiles and family.does(shape) for family in families)
