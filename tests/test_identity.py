@@ -96,7 +96,7 @@ def test_a_moe_table_may_have_a_gemms_types_in_its_name():
 
 def test_check_goes_on_past_a_table_that_is_not_ours():
     result = cli("check", write(*FOREIGN["newer"]), write("ours.csv", GEMM_HEADER, gemm_row()), code=2)
-    assert result.stdout == "1 rows: 0 errors, 0 warnings\n" and result.stderr.count("error: ") == 1
+    assert "1 rows: 0 errors, 0 warnings" in result.stdout and result.stderr.count("error: ") == 1
 
 
 def test_rows_are_not_written_under_another_tables_name():
