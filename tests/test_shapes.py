@@ -176,3 +176,13 @@ def test_every_shipped_list_can_be_tuned(name):
     reading = read_sources([name])
     assert reading.requests and not reading.refusals
     assert not any(request.shape.fault() for request in reading.requests)
+
+
+def test_a_task_with_an_impossible_date_is_refused():
+    task = write("task.yml", "deadline: 2026-02-30", "tests:\n  - {m: 1, n: 16, k: 64}")
+    assert "task.yml: not YAML: day" in cli("shapes", task, code=2).stderr
+
+
+def test_op_says_which_gemm_a_list_a_task_or_a_typed_shape_is_for():
+    sources = write("s.csv", "M,N,K", "1,64,256"), write("task.yml", "tests:\n  - {m: 2, n: 64, k: 256}"), "3x64x256"
+    assert cli("shapes", *sources, "--op", "bf16").stdout.split() == [f"bf16:{m}x64x256" for m in (1, 2, 3)]

@@ -39,7 +39,7 @@ def read_sources(sources: Iterable[str], serving: Serving | None = None, ops: Co
         elif suffix in (".yml", ".yaml"):
             _read_task(path, named, reading)
         else:
-            read_log(path, reading)
+            read_log(path, reading, named)
     if ops:
         unwanted = {request.shape for request in reading.requests if op_of(request.shape) not in ops}
         reading.others.update(op_of(shape).label for shape in unwanted)

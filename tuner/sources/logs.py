@@ -1,15 +1,18 @@
 """The shapes that aiter logs inside vLLM, SGLang or any other program."""
 
 import gzip
+import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from io import BufferedIOBase
+from itertools import groupby, pairwise
 from pathlib import Path
 
 from tuner.errors import InputError
+from tuner.ops.operation import Lookup, Operation
 from tuner.ops.registry import operations
 from tuner.shape import Shape
 from tuner.sources.reading import Reading, Request
@@ -17,21 +20,43 @@ from tuner.sources.reading import Reading, Request
 MAX_SHAPES = 200_000
 _CHUNK = 2**23
 _LONGEST_LINE = 2**16
+_LONGEST_MESSAGE = 2000
+_AITER = b"[aiter]"
+_ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})")  # a container's JSON log writes < and > so
 _NO_LINES = (
-    "no lines of aiter's in it. Either the server did not use aiter (vLLM needs VLLM_ROCM_USE_AITER=1, SGLang "
-    "SGLANG_USE_AITER=1), stderr was not captured, or AITER_LOG_LEVEL is above INFO"
+    "there are no lines of aiter's in it. Either the server did not use aiter (vLLM needs VLLM_ROCM_USE_AITER=1, "
+    "SGLang SGLANG_USE_AITER=1), stderr was not captured, or AITER_LOG_LEVEL is above INFO. A list of shapes has to "
+    "end in .csv"
+)
+_NO_LOOKUPS = (
+    "aiter ran and logged no lookup. Either every shape found a row (AITER_LOG_TUNED_CONFIG=1 logs those too), the "
+    "layers run on Triton ops, which log nothing, or the server had no request yet"
 )
 
 
 class LogReader:
-    """Gathers the lookups in logs. Every rank logs every shape, so each distinct line is parsed only once."""
+    """Gathers the lookups in logs. Every rank logs every shape, so each distinct message is parsed only once.
 
-    def __init__(self) -> None:
+    The operation that the user `named` takes the lines that do not say which table they are about.
+    """
+
+    def __init__(self, named: Operation | None = None) -> None:
         self.requests: dict[Shape, Request] = {}
         self.others: dict[str, set[Shape]] = {}
-        self._seen: set[bytes] = set()
-        marks = dict.fromkeys(op.log_mark for op in operations())
-        self._marks = [re.compile(re.escape(mark).encode() + rb"[^\n\r]{1,2000}") for mark in marks]
+        self.warnings: dict[str, str] = {}  # the note, and where it first applies
+        self.unread = 0  # distinct messages that begin as an operation's do
+        self.first_unread = ""
+        self.has_aiter = False
+        self._named, self._seen = named, set[bytes]()
+        self._readers: dict[str, list[Operation]] = {}
+        for op in operations():
+            for mark in (op.log_mark, *op.other_log_marks):
+                self._readers.setdefault(mark, []).append(op)
+        # A search for fixed text is many times faster than one for alternatives, so marks that begin alike share one.
+        alike = [list(marks) for _, marks in groupby(sorted(self._readers), key=lambda mark: mark[0])]
+        self._searches = [(re.compile(_any_of(marks) + rb"[^\n\r]{0,%d}" % _LONGEST_LINE), marks) for marks in alike]
+        # Ranks write into each other's lines, and in a JSON log a time follows the message.
+        self._message_end = re.compile(b"|".join([*map(_any_of, alike), re.escape(rb'\n"')]))
 
     def read(self, path: Path, start: int = 0, to_the_end: bool = True) -> int:
         """Reads from byte `start`, and returns where the last whole line ends."""
@@ -49,23 +74,51 @@ class LogReader:
             raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
     def _scan(self, block: bytes, path: Path, first_line: int) -> None:
-        for mark in self._marks:
+        self.has_aiter = self.has_aiter or _AITER in block
+        for search, marks in self._searches:
             line, counted = first_line, 0
-            for match in mark.finditer(block):
+            for match in search.finditer(block):
                 if (text := match[0]) not in self._seen:
-                    if len(self._seen) >= MAX_SHAPES // 2:
-                        self._seen.clear()
-                    self._seen.add(text)
                     line, counted = line + block.count(b"\n", counted, match.start()), match.start()
-                    with suppress(ValueError):  # ranks write into each other's lines
-                        self._parse(text.decode(errors="replace"), f"{path}:{line}")
+                    self._read_line(text, marks, f"{path}:{line}")
         if len(self.requests) + sum(map(len, self.others.values())) > MAX_SHAPES:
             raise InputError(f"{path}: more than the limit of {MAX_SHAPES:,} distinct shapes")
 
-    def _parse(self, text: str, origin: str) -> None:
-        lookups = filter(None, (op.from_log(text) for op in operations() if text.startswith(op.log_mark)))
-        if not (lookup := min(lookups, key=lambda lookup: bool(lookup.other), default=None)):
-            return
+    def _read_line(self, text: bytes, marks: Iterable[str], origin: str) -> None:
+        if len(self._seen) >= MAX_SHAPES // 2:
+            self._seen.clear()
+        ends = (match.start() for match in self._message_end.finditer(text, 1))
+        for start, end in pairwise((0, *ends, len(text))):
+            if (raw := text[start : min(end, start + _LONGEST_MESSAGE)]) not in self._seen:
+                message = _ESCAPE.sub(lambda code: chr(int(code[1], 16)), raw.decode(errors="replace"))
+                if mark := next(filter(message.startswith, marks), None):
+                    self._seen.add(raw)
+                    self._read_message(message, self._readers[mark], origin)
+        if len(text) <= _LONGEST_MESSAGE:
+            self._seen.add(text)
+
+    def _read_message(self, message: str, ops: list[Operation], origin: str) -> None:
+        self.has_aiter = True
+        notes = [note for op in ops for words, note in op.log_warnings.items() if words in message]
+        for note in notes:
+            self.warnings.setdefault(note, origin)
+        if lookup := self._lookup(message, ops):
+            self._add(lookup, origin)
+        elif not notes:
+            self.unread, self.first_unread = self.unread + 1, self.first_unread or origin
+
+    def _lookup(self, message: str, ops: list[Operation]) -> Lookup | None:
+        """An operation's own, or else one that says whose it is."""
+        found = None
+        with suppress(ValueError):  # a garbled message
+            for op in ops:
+                if lookup := op.from_log(message):
+                    if not lookup.other or (lookup.may_be_ours and op is self._named):
+                        return replace(lookup, other="") if lookup.other else lookup
+                    found = found or lookup
+        return found
+
+    def _add(self, lookup: Lookup, origin: str) -> None:
         shape, is_hit = lookup.shape, lookup.is_hit
         if lookup.other:
             self.others.setdefault(lookup.other, set()).add(shape)
@@ -73,6 +126,11 @@ class LogReader:
             self.requests[shape] = replace(earlier, is_served=False)  # found, and then replaced
         else:
             self.requests.setdefault(shape, Request(shape, origin, is_call=True, is_served=is_hit))
+
+
+def _any_of(marks: list[str]) -> bytes:
+    start = os.path.commonprefix(marks)
+    return f"{re.escape(start)}(?:{'|'.join(re.escape(mark.removeprefix(start)) for mark in marks)})".encode()
 
 
 def _blocks(file: BufferedIOBase, to_the_end: bool) -> Iterator[bytes]:
@@ -88,16 +146,20 @@ def _blocks(file: BufferedIOBase, to_the_end: bool) -> Iterator[bytes]:
         yield rest
 
 
-def read_log(path: Path, reading: Reading) -> None:
-    reader = LogReader()
+def read_log(path: Path, reading: Reading, named: Operation | None = None) -> None:
+    reader = LogReader(named)
     reader.read(path)
+    notes = [f"{origin}: {note}" for note, origin in reader.warnings.items()]
+    if reader.unread:
+        notes.append(f"{reader.first_unread}: a line of aiter's is not understood ({reader.unread} distinct in all)")
     if not reader.requests and not reader.others:
-        raise InputError(f"{path}: read as a log, and there are {_NO_LINES}. A list of shapes has to end in .csv")
+        cause = _NO_LOOKUPS if reader.has_aiter else _NO_LINES
+        raise InputError("\n".join([f"{path}: read as a log, and {cause}", *notes]))
     reading.requests += reader.requests.values()
     reading.others.update({family: len(shapes) for family, shapes in reader.others.items()})
     if hits := sum(request.is_served for request in reader.requests.values()):
-        reading.notes.append(f"{path}: {hits} of its shapes found a row and used it")
-    logged = {shape.OP for shape in reader.requests}
-    reading.notes += [
-        f"{path}: {op.unlogged_note}" for op in operations() if op.unlogged_note and op.name not in logged
-    ]
+        notes.append(f"{path}: {hits} of its shapes found a row and used it")
+    logged = {shape.OP for shapes in (reader.requests, *reader.others.values()) for shape in shapes}
+    marks = {op.log_mark for op in operations() if op.name in logged}
+    notes += [f"{path}: {op.unlogged_note}" for op in operations() if op.unlogged_note and op.log_mark not in marks]
+    reading.notes += notes

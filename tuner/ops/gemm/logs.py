@@ -16,10 +16,10 @@ _LINE = re.compile(
 _FIELD = re.compile(r"\b(dtype|otype|bias|scaleAB|bpreshuffle|q_dtype_w)[=:]\s*'?([\w.]+)")
 _FILE = re.compile(r"([^\s/:]+)\.csv")
 _STEM = re.compile(r"(?:a4w4_blockscale|bf16|a8w8(?:_blockscale)?(?:_bpreshuffle)?)(?=_tuned_gemm)")
-_OURS = re.compile(r"a4w4|a8w8(?:_blockscale)?(?:_bpreshuffle)?(?![a-z\d])")
-_FOREIGN = re.compile(r"a16w\d+|a8w4|bf16|fp8|fp16|^tuned_gemm$")
 _WITH_Q_DTYPE = ("a8w8", "a8w8_bpreshuffle")
-_SIZES_ALONE = ("a4w4", "a8w8_blockscale", "a8w8_blockscale_bpreshuffle")
+_BLOCK_SCALED = ("a8w8_blockscale", "a8w8_blockscale_bpreshuffle")
+_SIZES_ALONE = ("a4w4", *_BLOCK_SCALED)
+HANDLED = ("bf16", *_WITH_Q_DTYPE, *_SIZES_ALONE)
 
 
 class GemmLine(NamedTuple):
@@ -36,37 +36,29 @@ def read_line(text: str) -> GemmLine | None:
         return None
     cells = {size: match[size] for size in GemmShape.SIZES}
     cells |= {"outdtype" if name == "otype" else name: value for name, value in _FIELD.findall(match["fields"])}
-    tables = ("batched",) if match["batch"] else _tables(cells, match["rest"])
+    if match["batch"]:
+        tables: tuple[str, ...] = ("batched",)
+    elif "dtype" in cells:
+        tables = _tables(("bf16",), match["rest"])
+    else:
+        tables = _tables(_WITH_Q_DTYPE if "q_dtype_w" in cells else _SIZES_ALONE, match["rest"])
     return GemmLine(cells, match["result"] != "not found tuned", tables)
 
 
-def _tables(cells: dict[str, str], rest: str) -> tuple[str, ...]:
-    if "dtype" in cells:
-        return (_newer(rest) or "bf16",)
-    if named := _newer(rest) or _named(rest):
-        return (named,)
-    return _WITH_Q_DTYPE if "q_dtype_w" in cells else _SIZES_ALONE
-
-
-def _file_names(text: str) -> list[str]:
-    return [name.lower() for name in _FILE.findall(text)]
-
-
 @lru_cache(maxsize=256)
-def _newer(rest: str) -> str | None:
-    """The table that the line names, if it is none of those that we handle."""
-    for name in _file_names(rest):
-        if any(kind.stem in name for kind in UNHANDLED) or (is_newer_name(name) and not _STEM.search(name)):
-            return name.partition("_tuned")[0]
-    return None
-
-
-@lru_cache(maxsize=256)
-def _named(rest: str) -> str | None:
-    if "CKGEMM or asmGEMM" in rest:
-        return "a4w4"
-    names = _file_names(rest)
-    for pattern in (_STEM, _OURS, _FOREIGN):
-        if found := next(filter(None, map(pattern.search, names)), None):
-            return found[0].removesuffix("_blockscale") if "a4w4" in found[0] else found[0]
-    return "a4w4" if "f4gemm" in rest or any("fp4" in name for name in names) else None
+def _tables(worded_so: tuple[str, ...], rest: str) -> tuple[str, ...]:
+    """Of the tables whose lines are `worded_so`, those that the end of the line leaves possible; or else another."""
+    name = next(iter(_FILE.findall(rest)), "").lower()
+    if any(kind.stem in name for kind in UNHANDLED) or (is_newer_name(name) and not _STEM.search(name)):
+        return (name.partition("_tuned")[0],)
+    if stem := _STEM.search(name):
+        table = stem[0].replace("a4w4_blockscale", "a4w4")
+        if table in worded_so:
+            return (table,)
+        if worded_so == _SIZES_ALONE:  # from a release that did not log the rest of the key
+            return (f"{table} without its types",)
+    if worded_so == _SIZES_ALONE and (re.search("a4w4|fp4", name) or re.search("CKGEMM or asmGEMM|f4gemm", rest)):
+        return ("a4w4",)
+    if worded_so == _SIZES_ALONE and re.search("a8w8|fp8", name):
+        worded_so = _BLOCK_SCALED
+    return worded_so[-1:] if "bpreshuffle" in name and "a4w4" not in worded_so else worded_so

@@ -15,16 +15,19 @@ class GemmOperation(Operation[Gemm]):
     """A table whose key begins with M, N and K."""
 
     log_mark = logs.MARK
+    other_log_marks = logs.OTHER_MARKS
 
     def from_log(self, text: str) -> Lookup | None:
         if not (line := logs.read_line(text)):
             return None
         if line.tables == (self.name,):
             return Lookup(self._shape(line.cells), line.is_hit)
-        if not self.table.shape_type.IS_BARE:  # one GEMM is enough to speak for the lines that are nobody's
-            return None
-        other = f"{line.tables[0]} GEMM" if len(line.tables) == 1 else "GEMM of a table that is not named a4w4"
-        return Lookup(self._shape(line.cells), line.is_hit, other)
+        if self.name in line.tables:
+            other = "GEMM whose table's name does not tell its kind, for which give --op"
+            return Lookup(self._shape(line.cells), line.is_hit, other, may_be_ours=True)
+        if self.table.shape_type.IS_BARE and line.tables[0] not in logs.HANDLED:  # one speaks for all
+            return Lookup(self._shape(line.cells), line.is_hit, f"{line.tables[0]} GEMM")
+        return None
 
     def miss_line(self, shape: Gemm) -> str:
         sizes = f"shape is M:{shape.m}, N:{shape.n}, K:{shape.k}"

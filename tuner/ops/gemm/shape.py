@@ -2,7 +2,9 @@
 
 import re
 from abc import abstractmethod
+from bisect import bisect_left
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar
 
 from typing_extensions import Self
@@ -73,7 +75,7 @@ class GemmShape(Shape):
     def _padded(self) -> tuple[int, int]:
         """aiter's fine rounding of M, and its coarse one."""
         m = self.m
-        step = next((step for most, step in ((256, 16), (1024, 32), (4096, 64)) if m <= most), 128)
+        step = (16, 32, 64, 128)[bisect_left((256, 1024, 4096), m)]
         return round_up(m, step), 8192 if m > 8192 and self.n > 4096 else next_power_of_two(m)
 
 
@@ -81,11 +83,16 @@ def dtype_cell(cells: Cells, column: str, default: str) -> str:
     """A type as aiter's keys spell it, or ValueError. "bf16" and "bfloat16" are torch.bfloat16."""
     if column not in cells:
         return default
-    name = cells[column].strip("'\"").lower().removeprefix("torch.")
-    name = _SHORT_NAMES.get(name, name)
-    if not _DTYPE.fullmatch(name):
+    if not (name := _dtype_named(cells[column])):
         raise ValueError(f"{column} must be a type of torch's, such as {default}, not {cells[column][:40]!r}")
-    return f"torch.{name}"
+    return name
+
+
+@lru_cache(maxsize=64)
+def _dtype_named(text: str) -> str | None:
+    name = text.strip("'\"").lower().removeprefix("torch.")
+    name = _SHORT_NAMES.get(name, name)
+    return f"torch.{name}" if _DTYPE.fullmatch(name) else None
 
 
 def flag_cell(cells: Cells, column: str) -> bool:

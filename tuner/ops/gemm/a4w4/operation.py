@@ -40,7 +40,7 @@ class A4w4(GemmOperation[A4w4Shape]):
         "aiter/ops/triton/configs/gemm/gfx950-GEMM-A*WFP4*.json",
         "aiter/ops/triton/configs/gfx950/triton/gemm/gemm_a*wfp4*/*.json",
     )
-    unlogged_note = "no a4w4 GEMM lines; AITER_LOG_LEVEL=WARNING hides them, and Triton ops log none"
+    unlogged_note = "no GEMM lines; AITER_LOG_LEVEL=WARNING hides them, and Triton ops log none"
 
     def from_profile(self, file: CsvFile, err_ratio: float) -> Iterator[Trial]:
         file.require(("cu_num", *A4w4Shape.COLUMNS, "kernelId", "splitK", "us", "kernelName"))
