@@ -23,7 +23,7 @@ def show(directory: Path) -> None:
     for key in sorted(manifest.entries, key=Key.order):
         entry = manifest.entries[key]
         default = f"{entry.default_us:.1f}" if entry.default_us else ""
-        for family in entry.triton:
+        for family in entry.triton or ["none of aiter's passed"]:
             if gain := entry.triton_gains.get(family):
                 ratio, low, high = gain.speedup
                 ratios.append(ratio)

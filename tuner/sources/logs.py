@@ -129,7 +129,7 @@ class LogReader:
 
 
 def _any_of(marks: list[str]) -> bytes:
-    start = os.path.commonprefix(marks)
+    start = os.path.commonprefix(marks)  # noqa: RUF071 (these are no paths)
     return f"{re.escape(start)}(?:{'|'.join(re.escape(mark.removeprefix(start)) for mark in marks)})".encode()
 
 
