@@ -2,7 +2,7 @@ import pytest
 
 from support import write
 from tuner.errors import InputError
-from tuner.kernels.product import split_k
+from tuner.kernels.grid import split_k
 from tuner.machine import Device, Machine
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.registry import families_on

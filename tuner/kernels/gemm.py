@@ -8,8 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tuner.kernels import decoded, scaled
+from tuner.kernels.grid import program_ids, split_k
+from tuner.kernels.hints import Hints
 from tuner.kernels.launch import INTERPRETED, Launch
-from tuner.kernels.product import multiply, split_k
 from tuner.kernels.tiles import begin, to_bf16
 
 
@@ -22,6 +24,7 @@ class GemmConfig(NamedTuple):
     DOT_SCALED: int
     num_warps: int
     num_stages: int
+    hints: Hints = Hints()
 
 
 @triton.jit(do_not_specialize=["M", "steps"])
@@ -41,22 +44,35 @@ def _gemm(
     EVEN_K: tl.constexpr,
     QUANTISE: tl.constexpr,
     SCALED: tl.constexpr,
+    CACHE: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
     # Neighbouring programs share their weights, which are the larger operand.
-    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    split = tl.program_id(2)
-    a_rows, w_rows = tl.where(rows < M, rows, -1), tl.minimum(columns, N - 1)
-    begin(BACKEND)
-    acc = multiply(
-        a_ptr, a_scales_ptr, a_rows, w_ptr, w_scales_ptr, w_rows, split, steps, K,
-        BLOCK_K, EVEN_K, QUANTISE, SCALED, BACKEND,
-    )  # fmt: skip
+    tile_m, tile_n, split = program_ids(NUM_XCDS)
+    rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    if SCALED:
+        a_strips = None
+        if BLOCK_M >= 32:
+            a_strips = tl.minimum(tile_m * (BLOCK_M // 32) + tl.arange(0, BLOCK_M // 32), (M - 1) // 32)
+        w_strips = tile_n * (BLOCK_N // 32) + tl.arange(0, BLOCK_N // 32)
+        begin(BACKEND)
+        acc = scaled.multiply(
+            a_ptr, a_scales_ptr, tl.minimum(rows, M - 1), a_strips, w_ptr, w_scales_ptr, w_strips, N, split, steps, K,
+            BLOCK_K, EVEN_K, QUANTISE, CACHE, BACKEND,
+        )  # fmt: skip
+    else:
+        a_rows, w_rows = tl.where(rows < M, rows, -1), tl.minimum(columns, N - 1)
+        begin(BACKEND)
+        acc = decoded.multiply(
+            a_ptr, a_rows, w_ptr, w_scales_ptr, w_rows, split, steps, K, BLOCK_K, EVEN_K, QUANTISE, CACHE, BACKEND
+        )
     if out_ptr.dtype.element_ty == tl.bfloat16:
         acc = to_bf16(acc, BACKEND)
-    out_ptrs = out_ptr + (split * M + rows).to(tl.int64)[None, :] * N + columns[:, None]
-    tl.store(out_ptrs, acc, mask=(rows < M)[None, :] & (columns < N)[:, None])
+    # The decoded product is transposed.
+    rows, columns = (rows[:, None], columns[None, :]) if SCALED else (rows[None, :], columns[:, None])
+    tl.store(out_ptr + (split * M + rows).to(tl.int64) * N + columns, acc, mask=(rows < M) & (columns < N))
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -79,18 +95,20 @@ def _sum_splits(
 @lru_cache(maxsize=4096)
 def _plan(m: int, n: int, k: int, config: GemmConfig) -> tuple[int, Launch, Launch]:
     splits, steps = split_k(k, config.BLOCK_K, config.SPLIT_K)
+    block_n = max(config.BLOCK_N, 32) if config.DOT_SCALED else config.BLOCK_N  # at least one strip
     product = Launch(
         _gemm,
-        (triton.cdiv(m, config.BLOCK_M), triton.cdiv(n, config.BLOCK_N), splits),
+        (triton.cdiv(m, config.BLOCK_M), triton.cdiv(n, block_n), splits),
         *(m, n, k, steps),
         BLOCK_M=config.BLOCK_M,
-        BLOCK_N=config.BLOCK_N,
+        BLOCK_N=block_n,
         BLOCK_K=config.BLOCK_K,
         EVEN_K=splits * steps * config.BLOCK_K == k,
         QUANTISE=bool(config.FUSE_QUANT),
         SCALED=bool(config.DOT_SCALED),
         num_warps=config.num_warps,
         num_stages=config.num_stages,
+        **config.hints.options(),
     )
     block, padded = 8192 if INTERPRETED else 512, triton.next_power_of_2(splits)
     return (

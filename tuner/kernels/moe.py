@@ -8,9 +8,10 @@ import triton
 from torch import Tensor
 
 from tuner.kernels import moe_stages
+from tuner.kernels.grid import split_k
+from tuner.kernels.hints import Hints
 from tuner.kernels.launch import INTERPRETED, Launch
 from tuner.kernels.moe_sort import most_blocks, sort_into_blocks
-from tuner.kernels.product import split_k
 from tuner.kernels.quantise import activation_buffers, quantise_activations
 
 
@@ -27,6 +28,7 @@ class MoeConfig(NamedTuple):
     num_stages2: int
     TILES2: int  # that one program does
     DOT_SCALED: int
+    hints: Hints = Hints()
 
 
 class _Plan(NamedTuple):
@@ -56,22 +58,25 @@ def _plan(
         SCALED=scaled,
         num_warps=config.num_warps1,
         num_stages=config.num_stages1,
+        **config.hints.options(),
     )
     rows = 64 if INTERPRETED else 4
     grid = (triton.cdiv(total, rows), triton.cdiv(inter_dim, 128))
     finish = Launch(moe_stages.finish_gate_up, grid, total, inter_dim, inter_used, splits, ROWS=rows, SCALED=scaled)
+    block_n2 = max(config.BLOCK_N2, 32) if scaled else config.BLOCK_N2  # at least one strip
     down = Launch(
         moe_stages.down,
-        (blocks * triton.cdiv(model_dim, config.TILES2 * config.BLOCK_N2),),
+        (blocks * triton.cdiv(model_dim, config.TILES2 * block_n2),),
         *(model_dim, inter_dim, triton.cdiv(inter_dim, config.BLOCK_K2), config.TILES2),
         BLOCK_M=config.block_m,
-        BLOCK_N=config.BLOCK_N2,
+        BLOCK_N=block_n2,
         BLOCK_K=config.BLOCK_K2,
         EVEN_K=inter_dim % config.BLOCK_K2 == 0,
         SCALED=scaled,
         ONE_STEP=inter_dim <= config.BLOCK_K2,
         num_warps=config.num_warps2,
         num_stages=config.num_stages2,
+        **config.hints.options(),
     )
     rows = 32 if INTERPRETED else 1
     grid = (triton.cdiv(tokens, rows), triton.cdiv(model_dim, 1024))

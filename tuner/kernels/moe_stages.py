@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from tuner.kernels.product import accumulate, load_activations, load_weights, multiply, scale_shifts, unshift
+from tuner.kernels import decoded, scaled
+from tuner.kernels.grid import remap_xcds
 from tuner.kernels.tiles import begin, store_activations, to_bf16, widen
 
 
@@ -12,6 +13,26 @@ def _activate(gate: tl.tensor, up: tl.tensor, keep: tl.tensor, BACKEND: tl.const
     """SiLU(gate) * up, rounded to bf16 as aiter's first stage leaves it."""
     product = gate / (1 + tl.exp(tl.minimum(-gate, 80.0))) * up
     return to_bf16(tl.where(keep[None, :], product, 0.0), BACKEND)
+
+
+@triton.jit
+def _program(used_ptr: tl.tensor, per_block: tl.tensor, NUM_XCDS: tl.constexpr, BACKEND: tl.constexpr) -> tl.tensor:
+    """This program's number. Only those of used blocks are remapped, or whole XCDs would get none but idle ones."""
+    program = tl.program_id(0)
+    if NUM_XCDS > 1:
+        begin(BACKEND)
+        busy = tl.load(used_ptr) * per_block
+        program = tl.where(program < busy, remap_xcds(program, busy, NUM_XCDS), program)
+    return program
+
+
+@triton.jit
+def _expert_weights(
+    w_ptr: tl.tensor, w_scales_ptr: tl.tensor, expert: tl.tensor, N: tl.tensor, K: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where one expert's matrix [N, K] and its scales begin."""
+    strips = expert.to(tl.int64) * (N // 32)
+    return w_ptr + strips * (16 * K), w_scales_ptr + strips * (tl.cdiv(K, 256) * 256)
 
 
 @triton.jit(do_not_specialize=["total", "topk", "steps"])
@@ -36,26 +57,40 @@ def gate_up(
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
     SCALED: tl.constexpr,
+    CACHE: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
     """Writes the requantised activation or, into a float32 `out_ptr`, one split's sums of gate and up."""
     HALF: tl.constexpr = BLOCK_N // 2
     tiles = tl.cdiv(inter_dim, HALF)
-    block, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * HALF
+    program = _program(used_ptr, tiles, NUM_XCDS, BACKEND)
+    block, first = program // tiles, program % tiles * HALF
     begin(BACKEND)
     used, expert = tl.load(used_ptr), tl.load(experts_ptr + block)
     slots = tl.load(slots_ptr + block * BLOCK_M + tl.arange(0, BLOCK_M))
     if block >= used:
         return
-    # Eight gate rows, then their eight up rows: matrix units give both to the same thread.
-    lanes = tl.arange(0, BLOCK_N)
-    w_rows = tl.minimum(first + lanes // 16 * 8 + lanes % 8, inter_dim - 1)
-    w_rows += (2 * expert + lanes % 16 // 8) * inter_dim
-    acc = multiply(
-        a_ptr, a_scales_ptr, tl.where(slots < 0, -1, slots // topk), w_ptr, w_scales_ptr, w_rows,
-        tl.program_id(1), steps, model_dim, BLOCK_K, EVEN_K, False, SCALED, BACKEND,
-    )  # fmt: skip
-    gate, up = acc.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(3, 0, 2, 1).reshape(BLOCK_M, HALF, 2).split()
+    if SCALED:
+        # The strips of gate, and then those of up.
+        lanes = tl.arange(0, BLOCK_N // 32)
+        w_strips = first // 32 + lanes % (HALF // 32) + lanes // (HALF // 32) * (inter_dim // 32)
+        w_ptr, w_scales_ptr = _expert_weights(w_ptr, w_scales_ptr, expert, 2 * inter_dim, model_dim)
+        acc = scaled.multiply(
+            a_ptr, a_scales_ptr, tl.maximum(slots, 0) // topk, None, w_ptr, w_scales_ptr, w_strips, 2 * inter_dim,
+            tl.program_id(1), steps, model_dim, BLOCK_K, EVEN_K, False, CACHE, BACKEND,
+        )  # fmt: skip
+        gate, up = acc.reshape(BLOCK_M, 2, HALF).permute(0, 2, 1).split()
+    else:
+        # Eight gate rows, then their eight up rows: matrix units give both to the same thread.
+        lanes = tl.arange(0, BLOCK_N)
+        w_rows = tl.minimum(first + lanes // 16 * 8 + lanes % 8, inter_dim - 1)
+        w_rows += (2 * expert + lanes % 16 // 8) * inter_dim
+        acc = decoded.multiply(
+            a_ptr, tl.where(slots < 0, -1, slots // topk), w_ptr, w_scales_ptr, w_rows,
+            tl.program_id(1), steps, model_dim, BLOCK_K, EVEN_K, False, CACHE, BACKEND,
+        )  # fmt: skip
+        gate, up = acc.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(3, 0, 2, 1).reshape(BLOCK_M, HALF, 2).split()
 
     columns = first + tl.arange(0, HALF)
     if out_ptr.dtype.element_ty == tl.float32:
@@ -95,6 +130,14 @@ def finish_gate_up(
     store_activations(x, out_ptr, out_scales_ptr, slots, slots < total, first, inter_dim, SCALED, True, BACKEND)
 
 
+@triton.jit
+def _store_outputs(
+    ptr: tl.tensor, acc: tl.tensor, slots: tl.tensor, columns: tl.tensor, model_dim: tl.tensor, BACKEND: tl.constexpr
+) -> None:
+    ptrs = ptr + slots.to(tl.int64) * model_dim + columns
+    tl.store(ptrs, to_bf16(acc, BACKEND), mask=(slots >= 0) & (columns < model_dim))
+
+
 @triton.jit(do_not_specialize=["steps", "tiles"])
 def down(
     a_ptr: tl.tensor,
@@ -115,34 +158,58 @@ def down(
     ONE_STEP: tl.constexpr,
     EVEN_K: tl.constexpr,
     SCALED: tl.constexpr,
+    CACHE: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
     """A program does `tiles` tiles of one block. Where K is one step, that is the loop which gets pipelined."""
     programs = tl.cdiv(model_dim, tiles * BLOCK_N)
-    block, first = tl.program_id(0) // programs, tl.program_id(0) % programs * tiles * BLOCK_N
+    program = _program(used_ptr, programs, NUM_XCDS, BACKEND)
+    block, first = program // programs, program % programs * tiles * BLOCK_N
     begin(BACKEND)
     used, expert = tl.load(used_ptr), tl.load(experts_ptr + block)
     slots = tl.load(slots_ptr + block * BLOCK_M + tl.arange(0, BLOCK_M))
     if block >= used:
         return
     lanes = tl.arange(0, BLOCK_N)
-    if ONE_STEP:
-        a, a_scales = load_activations(a_ptr, a_scales_ptr, slots, 0, inter_dim, BLOCK_K, EVEN_K, SCALED)
-        shifts = scale_shifts(w_scales_ptr, lanes, inter_dim, BLOCK_K)
-    for tile in range(tiles):
-        columns = first + tile * BLOCK_N + lanes
-        w_rows = expert * model_dim + tl.minimum(columns, model_dim - 1)
+    if SCALED:
+        w_ptr, w_scales_ptr = _expert_weights(w_ptr, w_scales_ptr, expert, model_dim, inter_dim)
+        a_rows = tl.maximum(slots, 0)
         if ONE_STEP:
-            w, w_scales = load_weights(w_ptr, w_scales_ptr, w_rows, shifts, 0, inter_dim, BLOCK_K, EVEN_K, SCALED)
-            acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-            acc = unshift(accumulate(acc, w, w_scales, a, a_scales, SCALED, BACKEND), SCALED)
-        else:
-            acc = multiply(
-                a_ptr, a_scales_ptr, slots, w_ptr, w_scales_ptr, w_rows,
-                0, steps, inter_dim, BLOCK_K, EVEN_K, False, SCALED, BACKEND,
-            )  # fmt: skip
-        ptrs = out_ptr + slots.to(tl.int64)[None, :] * model_dim + columns[:, None]
-        tl.store(ptrs, to_bf16(acc, BACKEND), mask=(slots >= 0)[None, :] & (columns < model_dim)[:, None])
+            a, a_scales = scaled.load_activations(a_ptr, a_scales_ptr, a_rows, None, 0, inter_dim, BLOCK_K, EVEN_K)
+        for tile in range(tiles):
+            w_strips = (first + tile * BLOCK_N) // 32 + tl.arange(0, BLOCK_N // 32)
+            if ONE_STEP:
+                w, w_scales = scaled.load_weights(
+                    w_ptr, w_scales_ptr, w_strips, model_dim, 0, inter_dim, BLOCK_K, EVEN_K, CACHE
+                )
+                acc = tl.dot_scaled(a, a_scales, "e2m1", w, w_scales, "e2m1")
+            else:
+                acc = scaled.multiply(
+                    a_ptr, a_scales_ptr, a_rows, None, w_ptr, w_scales_ptr, w_strips, model_dim,
+                    0, steps, inter_dim, BLOCK_K, EVEN_K, False, CACHE, BACKEND,
+                )  # fmt: skip
+            columns = first + tile * BLOCK_N + lanes
+            _store_outputs(out_ptr, acc, slots[:, None], columns[None, :], model_dim, BACKEND)
+    else:
+        if ONE_STEP:
+            a = decoded.load_activations(a_ptr, slots, 0, inter_dim, BLOCK_K, EVEN_K)
+            shifts = decoded.scale_shifts(w_scales_ptr, lanes, inter_dim, BLOCK_K)
+        for tile in range(tiles):
+            columns = first + tile * BLOCK_N + lanes
+            w_rows = expert * model_dim + tl.minimum(columns, model_dim - 1)
+            if ONE_STEP:
+                w, w_scales = decoded.load_weights(
+                    w_ptr, w_scales_ptr, w_rows, shifts, 0, inter_dim, BLOCK_K, EVEN_K, CACHE
+                )
+                acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+                acc = decoded.unshift(decoded.accumulate(acc, w, w_scales, a, BACKEND))
+            else:
+                acc = decoded.multiply(
+                    a_ptr, slots, w_ptr, w_scales_ptr, w_rows,
+                    0, steps, inter_dim, BLOCK_K, EVEN_K, False, CACHE, BACKEND,
+                )  # fmt: skip
+            _store_outputs(out_ptr, acc, slots[None, :], columns[:, None], model_dim, BACKEND)
 
 
 @triton.jit(do_not_specialize=["tokens", "experts"])

@@ -51,6 +51,15 @@ def _round_blocks(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _to_bytes(x: tl.tensor) -> tl.tensor:
+    """int32 [R, C] to uint8, by way of packed words. Triton then moves those between threads, and not each byte."""
+    PER_WORD: tl.constexpr = 4 if x.shape[1] >= 4 else x.shape[1]
+    shifts = 8 * tl.arange(0, PER_WORD)[None, None, :]
+    words = tl.sum(x.reshape(x.shape[0], x.shape[1] // PER_WORD, PER_WORD) << shifts, axis=2)
+    return (words[:, :, None] >> shifts).to(tl.uint8).reshape(x.shape)
+
+
+@triton.jit
 def pack_tile(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """float32 [R, K] to MXFP4 bytes [R, K/2] and scales [R, K/32]."""
     rounded, scale = _round_blocks(x)
@@ -58,7 +67,7 @@ def pack_tile(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     code = tl.where(magnitude >= 254, magnitude - 252, (magnitude != 0).to(tl.int32))
     code |= (x.to(tl.int32, bitcast=True) >> 28) & 8
     even, odd = code.reshape(x.shape[0], x.shape[1] // 2, 2).split()
-    return (even | odd << 4).to(tl.uint8), scale.to(tl.uint8)
+    return (even | odd << 4).to(tl.uint8), _to_bytes(scale)
 
 
 @triton.jit

@@ -1,28 +1,20 @@
-"""The product of shuffled weights and activations, which our GEMM and both MoE stages share.
+"""The product of shuffled weights and activations on bf16 matrix units, for GPUs that have none for FP4.
 
-The weights stay on the left, [BLOCK_N, K] by [K, BLOCK_M], because few tokens are the common case and matrix
-units want their large side there. The product has two forms:
+The weights are decoded in registers and the activations are held as bf16, which is exact for MXFP4 values. Decoding
+takes whole 32-bit words, which reorders each block of 32, so the activations are kept in that order too.
 
-- SCALED gives both operands to `tl.dot_scaled` as FP4, which is one instruction on gfx950.
-- Otherwise the weights are decoded in registers and the activations are held as bf16, which is exact for
-  MXFP4 values. That is much faster on GPUs without FP4 units. Decoding takes whole 32-bit words, which
-  reorders each block of 32, so the activations are kept in that order too.
+The weights are on the left, [BLOCK_N, K] by [K, BLOCK_M], because few tokens are the common case and matrix units
+want their large side there.
 """
 
 import triton
 import triton.language as tl
 
-from tuner.kernels.tiles import pack_tile, round_tile, widen
+from tuner.kernels.tiles import round_tile, widen
 
 # Decoded weights are 2**_SHIFT times too small, so that one multiplication in bf16 can scale them. That is
 # exact for scales from 2**-77 to 2**49. Smaller ones round towards zero, and larger ones give infinities.
 _SHIFT = tl.constexpr(48)
-
-
-def split_k(k: int, block_k: int, wanted: int) -> tuple[int, int]:
-    """At most `wanted` splits of whole blocks, none of them empty, and the blocks in each."""
-    steps = -(-k // (block_k * wanted))
-    return -(-k // (block_k * steps)), steps
 
 
 @triton.jit
@@ -110,78 +102,54 @@ def load_weights(
     K: tl.tensor,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
-    SCALED: tl.constexpr,
+    CACHE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Values [rows, BLOCK_K/32, bytes or words] and scales, from column `k` on. The rows must be in bounds."""
-    PER_BLOCK: tl.constexpr = 16 if SCALED else 4
-    if not SCALED:
-        ptr = ptr.to(tl.pointer_type(tl.uint32))
+    """Words [rows, BLOCK_K/32, 4] and scales, from column `k` on. The rows must be in bounds."""
+    ptr = ptr.to(tl.pointer_type(tl.uint32))
     # Blocks first and then rows, as in memory. The other way round, all rows share a bank of shared memory.
     blocks = tl.arange(0, BLOCK_K // 32)[:, None, None]
     tiles = blocks * 16 + ((rows >> 4).to(tl.int64) * (K >> 1) + (rows & 15))[None, :, None]
-    ptrs = ptr + tiles * PER_BLOCK + tl.arange(0, PER_BLOCK)[None, None, :] + (k >> 1) * PER_BLOCK
+    ptrs = ptr + tiles * 4 + tl.arange(0, 4)[None, None, :] + (k >> 1) * 4
     scales = _load_scales(scales_ptr, rows, shifts, k, K, BLOCK_K, EVEN_K)
-    w = tl.load(ptrs) if EVEN_K else tl.load(ptrs, mask=k + blocks * 32 < K, other=0)
+    if EVEN_K:
+        w = tl.load(ptrs, cache_modifier=CACHE)
+    else:
+        w = tl.load(ptrs, mask=k + blocks * 32 < K, other=0, cache_modifier=CACHE)
     return w.permute(1, 0, 2), scales
 
 
 @triton.jit
 def load_activations(
-    ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    rows: tl.tensor,
-    k: tl.tensor,
-    K: tl.tensor,
-    BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr,
-    PACKED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """From column `k` on: MXFP4 bytes and their scales if PACKED, else bf16 values twice.
+    ptr: tl.tensor, rows: tl.tensor, k: tl.tensor, K: tl.tensor, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
+) -> tl.tensor:
+    """bf16 [rows, BLOCK_K], from column `k` on.
 
     A row of -1 is not read. With few tokens most are such, and reading them costs as much as the weights.
     """
-    PER_ITEM: tl.constexpr = 2 if PACKED else 1
-    columns = tl.arange(0, BLOCK_K // PER_ITEM)[None, :]
+    columns = tl.arange(0, BLOCK_K)[None, :]
     mask = (rows >= 0)[:, None]
     if not EVEN_K:
-        mask &= columns < (K - k) // PER_ITEM
-    a = tl.load(ptr + rows.to(tl.int64)[:, None] * (K // PER_ITEM) + columns + k // PER_ITEM, mask=mask, other=0)
-    if PACKED:
-        rows = tl.maximum(rows, 0)
-        return a, _load_scales(scales_ptr, rows, _shifts(rows), k, K, BLOCK_K, EVEN_K)
-    else:
-        return a, a
+        mask &= columns < K - k
+    return tl.load(ptr + rows.to(tl.int64)[:, None] * K + columns + k, mask=mask, other=0)
 
 
 @triton.jit
-def accumulate(
-    acc: tl.tensor,
-    w: tl.tensor,
-    w_scales: tl.tensor,
-    a: tl.tensor,
-    a_scales: tl.tensor,
-    SCALED: tl.constexpr,
-    BACKEND: tl.constexpr,
-) -> tl.tensor:
+def accumulate(acc: tl.tensor, w: tl.tensor, w_scales: tl.tensor, a: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
     """Adds the product of what the two loaders gave. The sum has to go through `unshift`."""
-    if SCALED:
-        w = w.reshape(w.shape[0], w.shape[1] * 16)
-        return tl.dot_scaled(w, w_scales.to(tl.uint8), "e2m1", a.T, a_scales.to(tl.uint8), "e2m1", acc)
-    elif BACKEND == "cpu":
+    if BACKEND == "cpu":
         return tl.dot(_decode(w, w_scales, BACKEND), widen(a, BACKEND).T, acc)
     else:
         return tl.dot(_decode(w, w_scales, BACKEND).to(tl.bfloat16), a.T, acc)
 
 
 @triton.jit
-def unshift(acc: tl.tensor, SCALED: tl.constexpr) -> tl.tensor:
-    return acc if SCALED else acc * 2.0**_SHIFT
+def unshift(acc: tl.tensor) -> tl.tensor:
+    return acc * 2.0**_SHIFT
 
 
 @triton.jit
 def multiply(
     a_ptr: tl.tensor,
-    a_scales_ptr: tl.tensor,
     a_rows: tl.tensor,
     w_ptr: tl.tensor,
     w_scales_ptr: tl.tensor,
@@ -192,7 +160,7 @@ def multiply(
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
     QUANTISE: tl.constexpr,
-    SCALED: tl.constexpr,
+    CACHE: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> tl.tensor:
     """float32 [w_rows, a_rows]: shuffled weights times activations, over one split of `steps` blocks of K.
@@ -207,11 +175,9 @@ def multiply(
     for step in range(steps):
         k = (split * steps + step) * BLOCK_K
         # Both loads come before any work, so that their latencies overlap.
-        a, a_scales = load_activations(a_ptr, a_scales_ptr, a_rows, k, K, BLOCK_K, EVEN_K, SCALED and not QUANTISE)
-        w, w_scales = load_weights(w_ptr, w_scales_ptr, w_rows, shifts, k, K, BLOCK_K, EVEN_K, SCALED)
-        if QUANTISE and SCALED:
-            a, a_scales = pack_tile(widen(a, BACKEND))
-        elif QUANTISE:
+        a = load_activations(a_ptr, a_rows, k, K, BLOCK_K, EVEN_K)
+        w, w_scales = load_weights(w_ptr, w_scales_ptr, w_rows, shifts, k, K, BLOCK_K, EVEN_K, CACHE)
+        if QUANTISE:
             a = round_tile(a, BACKEND)
-        acc = accumulate(acc, w, w_scales, a, a_scales, SCALED, BACKEND)
-    return unshift(acc, SCALED)
+        acc = accumulate(acc, w, w_scales, a, BACKEND)
+    return unshift(acc)
