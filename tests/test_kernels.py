@@ -6,9 +6,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from triton.runtime.interpreter import InterpreterBuilder
 
 from support import python
 from tuner.kernels.gemm import GemmConfig, gemm
+from tuner.kernels.hints import Hints
 from tuner.kernels.moe import MoeConfig, fused_moe
 from tuner.kernels.quantise import quantise_activations
 from tuner.measure.guards import NAN_BYTE, run_guarded
@@ -23,7 +25,9 @@ from tuner.settings import Settings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDE = Draw(0, True, DEVICE)
-SCALED = [0, 1] if DEVICE == "cuda" else [0]  # the interpreter of Triton 3.6 has no dot_scaled
+HAS_DOT_SCALED = DEVICE == "cuda" or hasattr(InterpreterBuilder, "create_dot_scaled")
+SCALED = [0, pytest.param(1, marks=pytest.mark.skipif(not HAS_DOT_SCALED, reason="this interpreter has no dot_scaled"))]
+HINTS = Hints(matrix_instr_nonkdim=16, waves_per_eu=2, cache_modifier=".cg", NUM_XCDS=8)
 
 
 def test_the_format_by_hand():
@@ -62,14 +66,20 @@ def test_the_quantiser_equals_the_reference_in_each_layout():
 @pytest.mark.parametrize("scaled", SCALED)
 @pytest.mark.parametrize("fused", [0, 1])
 @pytest.mark.parametrize(
-    ("m", "n", "k", "block_k", "splits"),
-    [(1, 16, 64, 256, 1), (19, 80, 704, 256, 3), (33, 48, 1792, 256, 7), (5, 64, 1152, 512, 1)],
+    ("m", "n", "k", "tile", "splits", "hints"),
+    [
+        (1, 16, 64, (32, 64, 256), 1, Hints()),
+        (19, 80, 704, (32, 64, 256), 3, Hints()),
+        (33, 48, 1792, (32, 64, 256), 7, Hints()),
+        (5, 64, 1152, (32, 64, 512), 1, Hints()),
+        (35, 48, 1088, (16, 16, 256), 2, HINTS),
+        (70, 208, 1280, (64, 64, 512), 2, HINTS),
+        (150, 272, 768, (128, 128, 256), 2, HINTS),
+    ],
 )
-def test_the_gemm_at_awkward_sizes(m, n, k, block_k, splits, fused, scaled):
-    case, config = (
-        A4w4Case(A4w4Shape(m, n, k), WIDE, Settings()),
-        GemmConfig(32, 64, block_k, splits, fused, scaled, 4, 2),
-    )
+def test_the_gemm_at_awkward_sizes(m, n, k, tile, splits, hints, fused, scaled):
+    case = A4w4Case(A4w4Shape(m, n, k), WIDE, Settings())
+    config = GemmConfig(*tile, splits, fused, scaled, 4, 2, hints)
 
     def op(a, b, b_scale):
         return gemm(a if fused else quantise_activations(a, bool(scaled)), b, b_scale, config)
@@ -80,12 +90,20 @@ def test_the_gemm_at_awkward_sizes(m, n, k, block_k, splits, fused, scaled):
 
 @pytest.mark.parametrize("scaled", SCALED)
 @pytest.mark.parametrize(
-    ("inter_dim", "ksplit", "tiles", "pads"), [(64, 1, 2, (0, 0)), (320, 2, 1, (0, 0)), (128, 1, 1, (96, 32))]
+    ("inter_dim", "ksplit", "tiles", "pads", "tile1", "hints"),
+    [
+        (64, 1, 2, (0, 0), (16, 128), Hints()),
+        (320, 2, 1, (0, 0), (16, 128), Hints()),
+        (128, 1, 1, (96, 32), (16, 128), Hints()),
+        (256, 1, 2, (0, 0), (32, 64), HINTS),
+        (192, 1, 1, (0, 0), (16, 256), HINTS),
+        (512, 1, 1, (0, 0), (64, 128), HINTS),
+    ],
 )
-def test_the_moe_with_splits_padding_and_unused_slots(inter_dim, ksplit, tiles, pads, scaled):
+def test_the_moe_with_splits_padding_and_unused_slots(inter_dim, ksplit, tiles, pads, tile1, hints, scaled):
     *tensors, ids = MoeCase(MoeShape(19, 320, inter_dim, 3, 2), WIDE, Settings()).args
-    ids[3, 0] = -1
-    config = MoeConfig(16, ksplit, 128, 256, 4, 2, 128, 256, 4, 2, tiles, scaled)
+    ids[0, 0] = ids[3, 0] = -1
+    config = MoeConfig(tile1[0], ksplit, tile1[1], 256, 4, 2, 128, 256, 4, 2, tiles, scaled, hints)
     out = run_guarded(lambda *args: fused_moe(*args, *pads, config=config), (*tensors, ids), NAN_BYTE)
     expected = moe_reference(*tensors, ids, ("triton", "triton"), *pads).value
     assert (out - expected).norm() < 0.02 * expected.norm()

@@ -11,7 +11,7 @@ class Figures(NamedTuple):
     byte_wide: int  # instructions, anywhere in the kernel, that move one byte a thread to or from LDS
     lds: int  # bytes
     registers: int  # vector ones, for each thread
-    spills: int  # vector registers that go to memory
+    spilled: int  # bytes of memory, for each thread, that hold what its registers cannot
 
 
 def figures(kernel: Any) -> Figures:
@@ -23,7 +23,7 @@ def figures(kernel: Any) -> Figures:
         byte_wide=sum(bool(_BYTE_WIDE_LDS.match(operation)) for operation in operations),
         lds=kernel.metadata.shared,
         registers=_metadata(text, "vgpr_count"),
-        spills=_metadata(text, "vgpr_spill_count"),
+        spilled=_metadata(text, "private_segment_fixed_size"),
     )
 
 

@@ -53,7 +53,10 @@ def _place(
     row = tl.sum((earlier + block_m - 1) // block_m) * block_m
     lanes = tl.arange(0, CHUNK)
     for start in range(0, total, CHUNK):
-        hits = tl.load(ids_ptr + start + lanes, mask=start + lanes < total, other=-1) == expert
+        inside, ptrs = start + lanes < total, ids_ptr + start + lanes
+        if BACKEND == "hip":  # with neighbours in one thread, the stores' masks would pass through LDS as bytes
+            ptrs = tl.max_contiguous(ptrs, 1)
+        hits = tl.load(ptrs, mask=inside, other=-1) == expert
         rows = row + tl.cumsum(hits.to(tl.int32)) - 1
         tl.store(slots_ptr + rows, start + lanes, mask=hits)
         tl.store(experts_ptr + rows // block_m, expert, mask=hits & (rows % block_m == 0))

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tuner.kernels.launch import INTERPRETED, Launch
+from tuner.kernels.launch import INTERPRETED, Launch, launch_options
 from tuner.kernels.tiles import begin, store_activations
 from tuner.quant.sizes import shuffled_scale_shape
 
@@ -49,7 +49,8 @@ def activation_buffers(
 
 @lru_cache(maxsize=4096)
 def _plan(m: int, k: int, scaled: bool, shuffled: bool, pad: int) -> Launch:
-    block_m = 64 if INTERPRETED else 4 if m <= 1024 else 32
+    fewest = 8 if launch_options()["BACKEND"] == "hip" else 4  # rows that give each thread a load of 16 bytes
+    block_m = 64 if INTERPRETED else fewest if m <= 1024 else 32
     grid = (triton.cdiv(m, block_m), triton.cdiv(k, 256))
     return Launch(_quantise, grid, m, k, k - pad, BLOCK_M=block_m, SCALED=scaled, SHUFFLED=shuffled)
 
