@@ -47,8 +47,10 @@ class Family(ABC, Generic[ShapeType]):
     table: ClassVar[TableFormat]  # of its operation
     parameters: ClassVar[tuple[str, ...]]  # what its search space lists
     allowed: ClassVar[Space] = {}  # for each parameter that has limits, the values that can work
+    optional: ClassVar[tuple[str, ...]] = ()  # the parameters that a space or a candidate may leave out
     compiles: ClassVar[bool] = False  # whether launching in a process without a GPU fills Triton's cache
     compile_s: ClassVar[float] = 1.5  # roughly what compiling a candidate takes, for --dry-run
+    may_spill: ClassVar[bool] = True  # whether a candidate is still timed when it compiles to spills
     in_aiter: ClassVar[bool] = False  # whether a row in aiter's table makes aiter launch it
     fixed_cells: ClassVar[Cells] = {}  # what every row of this family holds, such as the name of its library
     config_pattern: ClassVar[str] = ""  # matches the names of the files that `config_files` makes

@@ -1,10 +1,12 @@
-"""What the Triton families share about tiles."""
+"""What the Triton families share about tiles and launch hints."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import product
 
 from tuner.candidate import Value
 from tuner.machine import Device
+from tuner.ops.family import Space
 
 TILES_M = (16, 32, 64, 128, 256)
 TILES_N = (16, 32, 64, 128, 256, 512)
@@ -12,6 +14,14 @@ TILES_K = (256, 512, 1024)
 WARPS = (1, 2, 4, 8, 16)
 STAGES = range(1, 9)
 SPLITS = range(1, 65)
+# The fields of `tuner.kernels.hints.Hints`.
+HINTS: Space = {
+    "matrix_instr_nonkdim": (0, 16, 32),
+    "waves_per_eu": range(9),
+    "cache_modifier": ("none", ".cg"),
+    "NUM_XCDS": range(1, 9),
+}
+LDS_BYTES = {"gfx90a": 64 * 1024, "gfx942": 64 * 1024, "gfx950": 160 * 1024}
 
 
 def has_fp4_units(device: Device) -> bool:
@@ -21,6 +31,25 @@ def has_fp4_units(device: Device) -> bool:
 def default_stages(device: Device) -> int:
     """Three need more shared memory than other GPUs have."""
     return 3 if device.gfx == "sm90" else 2
+
+
+def default_hints(device: Device) -> dict[str, Value]:
+    """On gfx950, the instruction size and waves that most of aiter's shipped configurations have."""
+    if not has_fp4_units(device):
+        return {}
+    return {"matrix_instr_nonkdim": 16, "waves_per_eu": 2, "cache_modifier": "none", "NUM_XCDS": 8}
+
+
+def widest_default(device: Device) -> int:
+    """The most weight rows in a default's tile. Decoded, 128 of them fill an LDS of 64 KiB by themselves."""
+    return 64 if LDS_BYTES.get(device.gfx) == 64 * 1024 else 128
+
+
+def split_hints(space: Space) -> tuple[Space, list[dict[str, Value]]]:
+    """The space without its hints, and every combination of those. Where it lists none, that is one empty one."""
+    names = [name for name in space if name in HINTS]
+    hints = [dict(zip(names, values, strict=True)) for values in product(*(space[name] for name in names))]
+    return {name: values for name, values in space.items() if name not in HINTS}, hints
 
 
 def useful_tiles(choices: Sequence[Value], size: int) -> list[int]:
@@ -47,3 +76,21 @@ def fits_registers(device: Device, block_m: int, block_n: int, block_k: int, war
     threads = warps * device.warp_size
     weights_per_register = 8 if scaled and has_fp4_units(device) else 2
     return (block_m * block_n + block_n * block_k // weights_per_register) / threads <= 200
+
+
+def is_worth_compiling(
+    device: Device, tile: tuple[int, int, int], warps: int, scaled: int, hints: Mapping[str, Value], fused: int = 0
+) -> bool:
+    """Whether our product runs with this tile as it is given, and may fit in registers. Compiling it tells for sure."""
+    block_m, block_n, block_k = tile
+    if scaled and block_n < 32:  # it would run as 32
+        return False
+    if min(block_m, block_n) < int(hints.get("matrix_instr_nonkdim", 0)):
+        return False
+    if not (scaled and has_fp4_units(device)):
+        return fits_registers(device, *tile, warps, scaled)
+    # The factors follow what Triton allocates. Each of a CU's four SIMDs has 512 registers for its waves to share.
+    sums, weights = block_m * block_n, 3 * block_n * block_k // 8
+    activations = 4 * block_m * block_k if fused else block_m * block_k // 4
+    waves = max(int(hints.get("waves_per_eu", 0)), warps // 4, 1)
+    return (sums + weights + activations) / (warps * device.warp_size) <= 512 / waves

@@ -12,9 +12,12 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from tuner.candidate import Candidate
+from tuner.kernels.assembly import figures
 from tuner.machine import Device, Machine
 from tuner.ops.family import Family
 from tuner.ops.registry import families_on, op_of
+from tuner.ops.triton_limits import LDS_BYTES
+from tuner.outcomes import Failed, Fault
 from tuner.shape import Shape
 
 
@@ -38,18 +41,34 @@ def blank_args(shape: Shape) -> tuple[Tensor, ...]:
     )
 
 
+def _misfit(kernels: Sequence[Any], device: Device, may_spill: bool) -> str | None:
+    """Why kernels that were compiled for an AMD GPU are not worth a trial."""
+    if device.gfx not in LDS_BYTES:
+        return None
+    for kernel in kernels:
+        found = figures(kernel)
+        if found.lds > LDS_BYTES[device.gfx]:
+            return f"{kernel.name} needs {found.lds} bytes of LDS, and {device.gfx} has {LDS_BYTES[device.gfx]}"
+        if found.spilled and not may_spill:
+            return f"{kernel.name} spills {found.spilled} bytes of registers in each thread"
+    return None
+
+
 class Compiler:
     def __init__(self, family_types: Sequence[type[Family]]) -> None:
         self._family_types = family_types
         self._families: dict[str, Family] = {}
         triton.runtime.cache.triton_key()  # a second of hashing, best spent while the GPU is being opened
 
-    def compile(self, machine: Machine, shape: Shape, candidate: Candidate) -> float:
-        """Seconds taken. An error is left for the trial to meet and report."""
+    def compile(self, machine: Machine, shape: Shape, candidate: Candidate) -> float | Failed:
+        """Seconds taken, or why the kernels do not fit. An error is left for the trial to meet and report."""
         if not self._families:
             self._families, self._compiled = (families_on(machine, self._family_types), compile_only(machine.device))
-        started = time.perf_counter()
+        family, started = self._families[candidate.family], time.perf_counter()
         with suppress(Exception):
-            self._families[candidate.family].bind(shape, candidate)(*blank_args(shape))
+            family.bind(shape, candidate)(*blank_args(shape))
+        # The default is what the others are compared with, so it is timed even if it spills.
+        misfit = _misfit(self._compiled, machine.device, family.may_spill or candidate == family.default(shape))
         self._compiled.clear()
-        return time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        return Failed(Fault.OUT_OF_RESOURCES, misfit, compile_s=round(seconds, 3)) if misfit else seconds

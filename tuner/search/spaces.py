@@ -1,5 +1,6 @@
 """Search spaces: a TOML file for each family, listing the values of its parameters."""
 
+import logging
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,8 @@ from tuner.schema import read_toml
 MAX_COMBINATIONS = 200_000
 _DEVICE = re.compile(r"gfx\d{2,3}[0-9a-f]|sm\d{2,3}|cpu")
 _SECTIONS = "values stand under [parameters], or under a device such as [gfx950], [sm90] or [cpu]"
+
+log = logging.getLogger(__name__)
 
 
 def _choices(listed: Any) -> list[Value]:
@@ -55,13 +58,23 @@ def load_spaces(families: Mapping[str, Family], overrides: Iterable[Path] = ()) 
         try:
             family = _family(file.family or path.stem, file, families)
             on_device = file.sections().get(family.machine.device.gfx, {})
-            spaces[family.name] = space = {**spaces[family.name], **file.parameters, **on_device}
+            listed = {**file.parameters, **on_device}
+            space = {**spaces[family.name], **listed}
             _require_allowed(family, space)
-            if math.prod(map(len, space.values())) > MAX_COMBINATIONS:
+            unlisted = [key for key in family.optional if key in space and key not in listed]
+            if _combinations(space) > MAX_COMBINATIONS and unlisted:
+                log.warning("%s: to fit the limit, only the first value is tried of %s", path, ", ".join(unlisted))
+                space |= {key: space[key][:1] for key in unlisted}
+            if _combinations(space) > MAX_COMBINATIONS:
                 raise ValueError(f"more than the limit of {MAX_COMBINATIONS:,} combinations")
+            spaces[family.name] = space
         except ValueError as error:
             raise InputError(f"{path}: {error}") from None
     return spaces
+
+
+def _combinations(space: Space) -> int:
+    return math.prod(map(len, space.values()))
 
 
 def _family(name: str, file: _SpaceFile, families: Mapping[str, Family]) -> Family:
@@ -75,6 +88,6 @@ def _family(name: str, file: _SpaceFile, families: Mapping[str, Family]) -> Fami
 
 def _require_allowed(family: Family, space: Space) -> None:
     for key, choices in family.allowed.items():
-        if wrong := [value for value in space[key] if value not in choices]:
+        if wrong := [value for value in space.get(key, ()) if value not in choices]:
             shown = ", ".join(map(str, choices)) if len(choices) <= 8 else f"{choices[0]} to {choices[-1]}"
             raise ValueError(f"{key} cannot be {wrong[0]!r}; it takes {shown}")

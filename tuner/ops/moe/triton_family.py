@@ -20,6 +20,7 @@ _ALLOWED: Space = {
     "num_stages2": limits.STAGES,
     "TILES2": range(1, 65),
     "DOT_SCALED": (0, 1),
+    **limits.HINTS,
 }
 
 
@@ -30,7 +31,9 @@ class TritonMoe(Family[MoeShape]):
     table = MOE_TABLE
     parameters = tuple(_ALLOWED)
     allowed = _ALLOWED
+    optional = tuple(limits.HINTS)
     compiles = True
+    may_spill = False
 
     def candidates(self, shape: MoeShape, space: Space) -> list[Candidate]:
         sizes = {
@@ -41,24 +44,28 @@ class TritonMoe(Family[MoeShape]):
             "BLOCK_K2": shape.inter_dim,
         }
         space = {**space, **{key: limits.useful_tiles(space[key], size) for key, size in sizes.items()}}
-        fits = partial(limits.fits_registers, self.machine.device)
+        tiles, hints = limits.split_hints(space)
+        is_worth = partial(limits.is_worth_compiling, self.machine.device)
         return [
-            Candidate.of(self.name, p)
-            for p in grid(space)
+            Candidate.of(self.name, {**p, **hint})
+            for p in grid(tiles)
             if limits.splits_exactly(shape.model_dim, p["BLOCK_K1"], p["ksplit"])
             and (p["TILES2"] == 1 or shape.inter_dim <= p["BLOCK_K2"])
             and (p["TILES2"] - 1) * p["BLOCK_N2"] < shape.model_dim
             and (p["ksplit"] - 1) * shape.token * shape.topk * shape.inter_dim <= 2**23
-            and fits(p["block_m"], p["BLOCK_N1"], p["BLOCK_K1"], p["num_warps1"], p["DOT_SCALED"])
-            and fits(p["block_m"], p["BLOCK_N2"], p["BLOCK_K2"], p["num_warps2"], p["DOT_SCALED"])
+            for hint in hints
+            if is_worth((p["block_m"], p["BLOCK_N1"], p["BLOCK_K1"]), p["num_warps1"], p["DOT_SCALED"], hint)
+            and is_worth((p["block_m"], p["BLOCK_N2"], p["BLOCK_K2"]), p["num_warps2"], p["DOT_SCALED"], hint)
         ]
 
     def default(self, shape: MoeShape) -> Candidate:
         per_expert = -(-shape.token * shape.topk // shape.expert)
         block_m = min(max(next_power_of_two(per_expert), 16), 64)
-        stages = limits.default_stages(self.machine.device)
+        device = self.machine.device
+        block_n1, stages = limits.widest_default(device), limits.default_stages(device)
+        warps1 = 4 if limits.has_fp4_units(device) else block_n1 // 16
         block_k2 = 512 if 256 < shape.inter_dim <= 512 else 256
-        first = {"BLOCK_N1": 128, "BLOCK_K1": 256, "num_warps1": 8, "num_stages1": stages}
+        first = {"BLOCK_N1": block_n1, "BLOCK_K1": 256, "num_warps1": warps1, "num_stages1": stages}
         second = {"BLOCK_N2": 64, "BLOCK_K2": block_k2, "num_warps2": 4, "num_stages2": 2}
         return Candidate.of(
             self.name,
@@ -66,13 +73,16 @@ class TritonMoe(Family[MoeShape]):
                 "block_m": block_m,
                 "ksplit": 1,
                 "TILES2": 8 if shape.inter_dim <= block_k2 else 1,
-                "DOT_SCALED": int(limits.has_fp4_units(self.machine.device)),
+                "DOT_SCALED": int(limits.has_fp4_units(device)),
                 **first,
                 **second,
+                **limits.default_hints(device),
             },
         )
 
     def bind(self, shape: MoeShape, candidate: Candidate) -> Launcher:
+        from tuner.kernels.hints import group_hints
         from tuner.kernels.moe import MoeConfig, fused_moe
 
-        return Launcher(partial(fused_moe, config=MoeConfig(**candidate.integers())), (("triton", "triton"),))
+        config = MoeConfig(**group_hints(candidate.values()))
+        return Launcher(partial(fused_moe, config=config), (("triton", "triton"),))
