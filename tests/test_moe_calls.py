@@ -51,20 +51,23 @@ def experts(sources, tree=None, **serving):
 
 def test_a_model_under_expert_parallelism_gives_the_key_that_aiter_logs(lowering):
     model, log = CASES / "01-ep-topk.json", CASES / "01-ep-topk.log"
-    plain, fused = experts([model], lowering, tp=4, ep=4, max_tokens=1)
+    plain, fused, spared = experts([model], lowering, tp=4, ep=4, max_tokens=1)
     assert (plain.sizes, fused.sizes) == ((1, 4096, 1024, 16, 5), (1, 4096, 1024, 17, 6))
     assert plain.call_cells() == {"global_experts": "64", "choices": "6"}
     (logged,) = experts([log], lowering, ep=4)
     assert (logged, logged.call) == (fused, fused.call) and logged.choices == 7
-    assert [shape.topk for shape in experts([model], aiter_with("other"), tp=4, ep=4, max_tokens=1)] == [6, 7]
+    assert [shape.topk for shape in experts([model], aiter_with("other"), tp=4, ep=4, max_tokens=1)] == [6, 7, 8]
     spare = experts([model], lowering, tp=4, ep=4, max_tokens=1, call=(("spare_slot", "1"),))
+    assert (spared, spared.call) == (spare[1], spare[1].call)
     assert [(shape.topk, shape.choices) for shape in spare] == [(6, 7), (7, 8)]
 
 
 def test_real_releases_lower_topk_exactly_where_they_say_so(real):
     tree = AiterTree(real[0])
     shapes = experts([CASES / "01-ep-topk.json"], tree, tp=4, ep=4, max_tokens=1)
-    assert [shape.topk for shape in shapes] == ([5, 6] if tree.mentions("aiter/fused_moe.py", "is_ep") else [6, 7])
+    assert [shape.topk for shape in shapes] == (
+        [5, 6, 7] if tree.mentions("aiter/fused_moe.py", "is_ep") else [6, 7, 8]
+    )
 
 
 def test_a_key_that_looks_expert_parallel_is_pointed_out_unless_ep_is_given():

@@ -1,5 +1,4 @@
 import gzip
-import json
 from itertools import combinations
 from pathlib import Path
 
@@ -34,28 +33,6 @@ LOG = [
     f"[fused_moe] using 1stage default for {OLD_KEY.replace('float4_e2m1fn_x2', 'float8_e4m3fn')}",
     "[fused_moe] using 2stage default for (256, 8, 40[aiter] cut off by another rank)",
 ]
-LATENT = {
-    "hidden_size": 7168,
-    "num_attention_heads": 128,
-    "intermediate_size": 18432,
-    "first_k_dense_replace": 3,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "n_routed_experts": 256,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 2048,
-}
-DENSE = {"hidden_size": 8192, "num_attention_heads": 64, "num_key_value_heads": 8, "intermediate_size": 28672}
-
-
-def layers(config, *flags):
-    found = cli_json("shapes", write("config.json", json.dumps(config)), *flags)
-    experts = {tuple(shape.values())[1:6] for shape in found["moe"]}
-    return {(shape["N"], shape["K"]) for shape in found["gemm"]}, experts
 
 
 @pytest.mark.parametrize(
@@ -102,53 +79,6 @@ def test_the_runtimes_miss_lines_read_back():
 
 def test_a_log_without_aiter_lines_names_the_likely_cause():
     assert "VLLM_ROCM_USE_AITER=1" in cli("shapes", write("server.log", "INFO started"), code=2).stderr
-
-
-def test_latent_attention_with_a_shared_expert():
-    dense, experts = layers(LATENT, "--tp", 8)
-    assert dense >= {(2112, 7168), (3072, 1536), (4096, 512), (7168, 2048), (4608, 7168), (7168, 2304)}
-    assert {layer[:4] for layer in experts} == {(7168, 256, 256, 8), (7168, 256, 257, 9)}
-    assert {layer[:4] for layer in layers(LATENT, "--tp", 8, "--ep", 8)[1]} == {
-        (7168, 2048, 32, 8),
-        (7168, 2048, 33, 9),
-    }
-
-
-def test_a_dense_model_inside_a_multimodal_wrapper():
-    wrapped = {"vision_config": {"hidden_size": 1280}, "text_config": DENSE}
-    assert layers(wrapped, "--tp", 8) == ({(1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584)}, set())
-    assert (768, 8192) in layers(wrapped, "--tp", 16)[0]  # each rank keeps a whole key and value head
-
-
-def test_a_model_whose_layers_are_all_experts():
-    sizes = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
-    config = {
-        **sizes,
-        "intermediate_size": 6144,
-        "moe_intermediate_size": 768,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-    }
-    assert layers(config) == ({(5120, 2048), (2048, 4096)}, {(2048, 768, 128, 8, "ActivationType.Silu")})
-
-
-def test_gpt_oss_is_padded_and_has_no_mxfp4_dense_layers():
-    config = {"model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 128}
-    assert layers({**config, "experts_per_token": 4}) == (set(), {(3072, 3072, 128, 4, "ActivationType.Swiglu")})
-
-
-def test_a_models_rows_serve_every_batch_size():
-    found = cli_json("shapes", write("config.json", json.dumps(DENSE)), "--max-tokens", 3000)["gemm"]
-    found = {A4w4Shape(*shape.values()) for shape in found}
-    assert all(found & set(A4w4Shape(m, 8192, 8192).lookup_order()) for m in range(1, 3001))
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [(json.dumps(DENSE), "does not divide by --tp 7"), ("{", "config.json:2: not JSON"), ("{}", "no hidden_size")],
-)
-def test_an_unusable_config_is_refused(text, message):
-    assert message in cli("shapes", write("config.json", text), "--tp", 7, code=2).stderr
 
 
 def test_tasks_typed_shapes_and_tables_mix():

@@ -1,8 +1,9 @@
-"""The layers of a Hugging Face config.json, as vLLM and SGLang fuse and shard them."""
+"""What we are told of a model: its Hugging Face config.json, and how it is served."""
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,22 @@ from tuner.files import read_text
 from tuner.machine import Device
 from tuner.models.devices import MI355X
 from tuner.models.engines import Engine
-from tuner.models.layers import Experts, Layer, Linear, Quant
-from tuner.padding import round_up
+from tuner.models.layers import Quant
 
 _WRAPPED = ("text_config", "language_config", "llm_config", "thinker_config")
-_EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts")
-_TOPK = ("num_experts_per_tok", "experts_per_token", "num_experts_per_token")
+_INHERITED = ("quantization_config", "torch_dtype", "dtype")
+_LARGEST = 2**24
+# Fields that look as if they decide a layer's size or type, and those of them that do not.
+_DECISIVE = re.compile(
+    r".*(size|dims?|rank|heads|width|groups|experts|_dtype|pattern|types|block_type|configs?"
+    r"|_gate|k_eq_v|wide_mlp|shared_layers)"
+)
+_HARMLESS = re.compile(
+    r"(.*_)?(chunk_size|block_size|window_size|kernel_dim|kernel_size|rotary_dim|beam_groups|batch_size)"
+    r"|(mtp|mamba|ssm|time_step|vision|visual|audio|image|video|rope|task|generation)_.*"
+    r"|ep_size|n_groups|qk_head_dim|head_dim|num_key_value_heads|intermediate_size|moe_router_dtype|torch_dtype"
+    r"|attention_head_dim|quantization_config|expert_dtype|index_topk_pattern"
+)
 
 
 @dataclass(frozen=True)
@@ -32,11 +43,10 @@ class Serving:
     quant: Quant | None = None  # in place of the model's own
     device: Device = MI355X
 
-
-@dataclass(frozen=True)
-class Model:
-    layers: list[Layer]
-    notes: list[str]
+    @property
+    def engines(self) -> list[Engine]:
+        """The named one, or else all."""
+        return [self.engine] if self.engine else list(Engine)
 
 
 def call_options(pairs: Iterable[str] | None = None, **named: object) -> tuple[tuple[str, str], ...]:
@@ -50,125 +60,85 @@ def call_options(pairs: Iterable[str] | None = None, **named: object) -> tuple[t
     return tuple(sorted(options.items()))
 
 
-class _Config:
+class Unknown(Exception):
+    """The config does not tell us enough about some layers. The others can still be read."""
+
+
+class Config:
+    """The fields of a config.json. It remembers which were asked for. A field of the wrong type raises ValueError."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = values
+        self._values, self._asked = values, set[str]()
 
-    def get(self, *names: str) -> int:
-        """The first of them that is set, or 0."""
-        name = next((name for name in names if self.values.get(name)), None)
-        if name and (type(self.values[name]) is not int or self.values[name] < 0):
-            raise ValueError(f"{name} must be a positive whole number, not {self.values[name]!r}")
-        return int(self.values[name]) if name else 0
+    @classmethod
+    def read(cls, path: Path) -> "Config":
+        """Of the language model, where the file wraps one."""
+        text = read_text(path)
+        try:
+            values = json.loads(text)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}:{error.lineno}: not JSON: {error.msg}") from None
+        except (RecursionError, ValueError):
+            raise InputError(f"{path}: too deeply nested, or with too long a number, to be a config.json") from None
+        if not isinstance(values, dict):
+            raise InputError(f"{path}: not a JSON object, as a config.json is")
+        while inner := next((values[name] for name in _WRAPPED if isinstance(values.get(name), dict)), None):
+            values = {
+                **inner,
+                **{name: values[name] for name in _INHERITED if values.get(name) and not inner.get(name)},
+            }
+        return cls(values)
 
-    def need(self, *names: str) -> int:
-        if not (value := self.get(*names)):
-            raise ValueError(f"it has no {names[0]}, so it is not the config.json of a transformer that we know")
+    def value(self, *names: str) -> Any:
+        """The first of them that is set, or None."""
+        self._asked.update(names)
+        return next((self._values[name] for name in names if self._values.get(name)), None)
+
+    def _typed(self, names: tuple[str, ...], types: tuple[type, ...], expected: str) -> Any:
+        value = self.value(*names)
+        is_number = type(value) in (int, float)
+        if value is not None and (type(value) not in types or (is_number and not 0 < value < math.inf)):
+            name = next(name for name in names if self._values.get(name))
+            raise ValueError(f"{name} must be {expected}, not {repr(value)[:40]}")
         return value
 
-    def limit(self) -> float:
-        """The clamp in the experts' activation, or 0."""
-        limit = self.values.get("swiglu_limit") or 0
-        if type(limit) not in (int, float) or not 0 <= limit < math.inf:
-            raise ValueError(f"swiglu_limit must be a positive number, not {limit!r}")
-        return float(limit)
+    def get(self, *names: str) -> int:
+        """A size, or 0."""
+        size: int = self._typed(names, (int,), "a positive whole number") or 0
+        if size > _LARGEST:
+            raise ValueError(f"{names[0]} is larger than the limit of {_LARGEST:,}")
+        return size
 
+    def need(self, *names: str) -> int:
+        if not (size := self.get(*names)):
+            raise Unknown(f"it has no {names[0]}")
+        return size
 
-def read_model(path: Path, serving: Serving) -> Model:
-    text = read_text(path)
-    try:
-        config = _Config(_language_model(json.loads(text)))
-        is_gpt_oss = config.values.get("model_type") == "gpt_oss"
-        dense = [] if is_gpt_oss else [*_attention(config, serving.tp), *_mlps(config, serving.tp)]
-        layers: list[Layer] = [*(Linear("dense", n, k) for n, k in dense), *_experts(config, serving, is_gpt_oss)]
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{error.lineno}: not JSON: {error.msg}") from None
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from None
-    notes = ["its dense layers are bf16, and its experts use Swiglu with a bias"] if is_gpt_oss else []
-    return Model(list(dict.fromkeys(layers)), notes)
+    def number(self, name: str) -> float:
+        return float(self._typed((name,), (int, float), "a positive number") or 0)
 
+    def text(self, *names: str) -> str:
+        return str(self._typed(names, (str,), "text") or "").lower()
 
-def _language_model(config: object) -> Mapping[str, Any]:
-    if not isinstance(config, dict):
-        raise ValueError("not a JSON object, as a config.json is")
-    inner = next((config[name] for name in _WRAPPED if isinstance(config.get(name), dict)), None)
-    return _language_model(inner) if inner else config
+    def items(self, *names: str) -> list[Any]:
+        return list(self._typed(names, (list,), "a list") or ())
 
+    def part(self, *names: str) -> "Config":
+        return Config(self._typed(names, (dict,), "an object") or {})
 
-def _share(size: int, parts: int, what: str, flag: str = "--tp") -> int:
-    if size % parts:
-        raise ValueError(f"{what} = {size} does not divide by {flag} {parts}")
-    return size // parts
+    def entry(self, name: str, index: int) -> Any:
+        """What a list with an entry for each block says of this one, or None if there is no such list."""
+        entries = self.value(name)
+        if not isinstance(entries, list | str):
+            return None
+        if index >= len(entries):
+            raise ValueError(f"{name} has {len(entries)} entries, which is fewer than num_hidden_layers")
+        return entries[index]
 
+    def names(self) -> list[str]:
+        return list(self._values)
 
-def _attention(config: _Config, tp: int) -> Iterator[tuple[int, int]]:
-    """(N, K) of each projection."""
-    hidden, all_heads = config.need("hidden_size"), config.need("num_attention_heads")
-    heads = _share(all_heads, tp, "num_attention_heads")
-    if kv_rank := config.get("kv_lora_rank"):  # latent attention, whose first projections are not sharded
-        q_rank, rope = config.get("q_lora_rank"), config.need("qk_rope_head_dim")
-        plain, value = config.need("qk_nope_head_dim"), config.need("v_head_dim")
-        yield q_rank + kv_rank + rope, hidden
-        yield heads * (plain + rope), q_rank or hidden
-        yield heads * (plain + value), kv_rank
-        yield hidden, heads * value
-        return
-    head = config.get("head_dim") or hidden // all_heads
-    kv_heads = config.get("num_key_value_heads") or all_heads
-    kv_heads = _share(kv_heads, tp, "num_key_value_heads") if kv_heads > tp else 1
-    is_gated = config.values.get("attn_output_gate") or config.values.get("model_type") == "qwen3_next"
-    yield ((2 if is_gated else 1) * heads + 2 * kv_heads) * head, hidden
-    yield hidden, heads * head
-    if value_heads := config.get("linear_num_value_heads"):  # the gated delta layers between them
-        values = value_heads * config.need("linear_value_head_dim")
-        keys = config.need("linear_num_key_heads") * config.need("linear_key_head_dim")
-        yield _share(2 * (keys + values), tp, "the width of linear attention"), hidden
-        yield hidden, values // tp
-
-
-def _expert_width(config: _Config) -> int:
-    return config.need("moe_intermediate_size", "intermediate_size")
-
-
-def _shared_width(config: _Config) -> int:
-    count = config.get("n_shared_experts", "num_shared_experts") or int("intermediate_size_mlp" in config.values)
-    return config.get("shared_expert_intermediate_size") or count * _expert_width(config)
-
-
-def _mlps(config: _Config, tp: int) -> Iterator[tuple[int, int]]:
-    """Gate with up, and down, of the dense layers and of shared experts that run on their own."""
-    is_moe = bool(config.get(*_EXPERTS))
-    has_dense_layers = (
-        not is_moe
-        or config.get("first_k_dense_replace")
-        or config.values.get("mlp_only_layers")
-        or config.get("decoder_sparse_step", "interleave_moe_layer_step") > 1
-    )
-    dense = config.need("intermediate_size_mlp", "intermediate_size") if has_dense_layers else 0
-    for width in filter(None, (dense, is_moe and _shared_width(config))):
-        share = _share(width, tp, "intermediate_size")
-        yield 2 * share, config.need("hidden_size")
-        yield config.need("hidden_size"), share
-
-
-def _experts(config: _Config, serving: Serving, is_gpt_oss: bool) -> Iterator[Experts]:
-    if not (count := config.get(*_EXPERTS)):
-        return
-    local, topk = _share(count, serving.ep, "the number of experts", "--ep"), config.need(*_TOPK)
-    # Ranks that hold different experts do not also split each one.
-    ranks = _share(serving.tp, serving.ep, "--tp", "--ep") if serving.tp > serving.ep else 1
-    hidden, width = config.need("hidden_size"), _share(_expert_width(config), ranks, "the experts' width")
-    if is_gpt_oss:
-        model_dim, inter_dim = round_up(hidden, 256), round_up(width, 256)
-        pads: dict[str, Any] = {"model_pad": model_dim - hidden, "inter_pad": inter_dim - width}
-        yield Experts(
-            "experts", model_dim, inter_dim, local, topk, activation="Swiglu", bias=True, limit=config.limit(), **pads
-        )
-        return
-    yield Experts("experts", hidden, round_up(width, 64), local, topk, limit=config.limit())
-    shared, rest = divmod(_shared_width(config), _expert_width(config))
-    if shared and not rest:  # servers can run them as further experts that every token gets
-        yield Experts(
-            "experts", hidden, round_up(width, 64), local + shared, topk + shared, shared=shared, limit=config.limit()
-        )
+    def unread(self) -> list[str]:
+        """The fields that nobody asked for, though they seem to decide a size or a type."""
+        rest = (name for name, value in self._values.items() if value and name not in self._asked)
+        return [name for name in rest if _DECISIVE.fullmatch(name) and not _HARMLESS.fullmatch(name)]

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import ClassVar
 
 
 class Quant(str, Enum):
@@ -35,8 +34,6 @@ class Phase(Enum):
 class Linear:
     """A weight matrix of [n, k]. An engine's rules fill in the fields after `dtype`, for one batch size."""
 
-    IS_ESSENTIAL: ClassVar[bool] = False
-
     name: str
     n: int
     k: int
@@ -52,8 +49,6 @@ class Linear:
 @dataclass(frozen=True)
 class Experts:
     """One rank's experts. The sizes include their padding, and the counts the shared experts."""
-
-    IS_ESSENTIAL: ClassVar[bool] = True
 
     name: str
     model_dim: int

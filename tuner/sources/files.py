@@ -8,13 +8,13 @@ import yaml
 from tuner.csv_files import Cells, read_csv
 from tuner.errors import InputError
 from tuner.files import bundled, read_text
-from tuner.models.config import Serving, read_model
+from tuner.models.config import Serving
 from tuner.ops.identity import identify, known_columns
 from tuner.ops.operation import Operation
 from tuner.ops.registry import bare_operations, op_of, sole, stored_shape
-from tuner.padding import next_power_of_two
 from tuner.shape import OP_COLUMN, Shape
 from tuner.sources.logs import read_log
+from tuner.sources.models import add_model
 from tuner.sources.reading import Reading, Refusal, Request
 from tuner.sources.typed import typed_shape
 
@@ -35,7 +35,7 @@ def read_sources(sources: Iterable[str], serving: Serving | None = None, ops: Co
         elif suffix in (".csv", ".tsv"):
             _read_csv(path, named, reading)
         elif suffix == ".json":
-            _read_model(path, reading.serving, ops or bare_operations(), reading)
+            add_model(path, reading)
         elif suffix in (".yml", ".yaml"):
             _read_task(path, named, reading)
         else:
@@ -91,20 +91,6 @@ def _read_csv(path: Path, named: Operation | None, reading: Reading) -> None:
             reading.requests.append(Request(shape_of(record.cells), origin))
         except ValueError as error:
             reading.refusals.append(Refusal(origin, str(error)))
-
-
-def _read_model(path: Path, serving: Serving, ops: Collection[Operation], reading: Reading) -> None:
-    model = read_model(path, serving)
-    reading.notes += [f"{path}: {note}" for note in model.notes]
-    ladder = [2**power for power in range(next_power_of_two(serving.max_tokens).bit_length())]
-    for layer in model.layers:
-        for call in filter(None, (op.from_layer(layer) for op in ops)):
-            if not layer.IS_ESSENTIAL and (fault := call.fault()):
-                reading.notes.append(f"{path}: the layer {call.layer} is left out: {fault}")
-            else:
-                reading.requests += [
-                    Request(call.with_batch(batch), str(path), is_call=True, is_model=True) for batch in ladder
-                ]
 
 
 def _read_task(path: Path, named: Operation | None, reading: Reading) -> None:

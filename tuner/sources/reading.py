@@ -1,13 +1,17 @@
 """What a source of shapes yields."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from tuner.aiter.tree import AiterTree
 from tuner.models.config import Serving
+from tuner.models.model import Model
 from tuner.ops.registry import op_of
 from tuner.padding import fewest_rows
 from tuner.shape import Shape
+from tuner.sources.decode_rows import TRITON_RANGES, closer_rows
+from tuner.sources.outranking import contradicted
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +21,14 @@ class Request:
     is_call: bool = False  # seen in serving, so a padded row will do; else the row itself was asked for
     is_served: bool = False  # a row was found for it, and used
     is_model: bool = False  # worked out from a model, so its key may depend on the aiter
+    # The rest is known only from a model. A row has it from the model's calls that it serves.
+    per_step: int = 0  # how often it runs in a forward step
+    is_decode: bool = False  # whether it is one of the engine's graph sizes
+    via_triton: bool = False  # every engine in question sends it to aiter's Triton GEMM, and reads no table
+
+    @property
+    def is_logged(self) -> bool:
+        return self.is_call and not self.is_model
 
 
 @dataclass(frozen=True)
@@ -37,20 +49,29 @@ class Reading:
     others: Counter[str] = field(default_factory=Counter)  # distinct shapes of other kernel families
     notes: list[str] = field(default_factory=list)
     serving: Serving = field(default_factory=Serving)
+    models: list[Model] = field(default_factory=list)
+    is_for_amd: bool = True  # else no row of aiter's own is ever found before ours
 
-    def settled(self, tree: AiterTree | None) -> list[Request]:
-        """The requests as this aiter looks them up, each with its call. A model's call holds for all of its layer."""
-        requests = [
+    def as_looked_up(self, tree: AiterTree | None) -> list[Request]:
+        """The requests as this aiter looks them up, each with its call."""
+        return [
             replace(request, shape=shape)
             for request in self.requests
             for shape in op_of(request.shape).settle(request.shape, self.serving, request.is_model, tree)
         ]
-        calls = {r.shape.with_batch(0): r.shape.call_cells() for r in requests if r.is_model and r.shape.call_cells()}
-        if not calls:
+
+    def settled(self, tree: AiterTree | None) -> list[Request]:
+        """The same, less a model's layers that a log contradicts. A model's first call holds for its whole layer."""
+        requests = self.as_looked_up(tree)
+        if not (modelled := [request for request in requests if request.is_model]):
             return requests
+        logged = {request.shape.with_batch(1) for request in requests if request.is_logged}
+        dropped = contradicted(((request.shape, request.via_triton) for request in modelled), logged)
+        calls = {r.shape.with_batch(1): r.shape.call_cells() for r in reversed(modelled) if r.shape.call_cells()}
         return [
-            replace(r, shape=r.shape.with_call(calls.get(r.shape.with_batch(0), r.shape.call_cells())))
+            replace(r, shape=r.shape.with_call(calls.get(r.shape.with_batch(1), r.shape.call_cells())))
             for r in requests
+            if not (r.is_model and r.shape.with_batch(1) in dropped)
         ]
 
     def rows(self, tree: AiterTree | None) -> list[Request]:
@@ -62,4 +83,27 @@ class Reading:
         calls = [r for r in wanted if r.is_call and not any(key in rows for key in r.shape.lookup_order(tree))]
         origins = {key: call.origin for call in reversed(calls) for key in call.shape.lookup_order(tree)}
         rows |= {row: origins[row] for row in fewest_rows((call.shape for call in calls), tree)}
-        return [Request(shape, origin) for shape, origin in rows.items()]
+        modelled = [request for request in wanted if request.is_model]
+        if self.is_for_amd:
+            rows |= self._decode_rows([call for call in modelled if call.is_decode], rows, tree)
+        served: dict[Shape, list[Request]] = {row: [] for row in rows}
+        for call in modelled:
+            served[next(key for key in call.shape.lookup_order(tree) if key in rows)].append(call)
+        return [_row(shape, origin, served[shape]) for shape, origin in rows.items()]
+
+    def _decode_rows(self, calls: list[Request], rows: Collection[Shape], tree: AiterTree | None) -> dict[Shape, str]:
+        """The further rows that these calls need, with their origins."""
+        origins = {key: call.origin for call in calls for key in call.shape.lookup_order(tree)}
+        closer = closer_rows((call.shape for call in calls if not call.via_triton), rows, self.serving.device, tree)
+        ranges = (call.shape for call in calls if call.via_triton and call.shape.batch in TRITON_RANGES)
+        return {row: origins[row] for row in (*closer, *ranges)}
+
+
+def _row(shape: Shape, origin: str, calls: list[Request]) -> Request:
+    return Request(
+        shape,
+        origin,
+        per_step=max((call.per_step for call in calls), default=0),
+        is_decode=any(call.is_decode for call in calls),
+        via_triton=bool(calls) and all(call.via_triton for call in calls),
+    )

@@ -38,7 +38,10 @@ class GemmOperation(Operation[Gemm]):
         return ""
 
     def from_layer(self, layer: Layer) -> Gemm | None:
-        return self._shape({"M": "1", "N": str(layer.n), "K": str(layer.k)}) if isinstance(layer, Linear) else None
+        if not isinstance(layer, Linear) or layer.op != self.name:
+            return None
+        types = {"bias": str(layer.bias), "dtype": layer.dtype, "q_dtype_w": layer.dtype}  # each table takes its own
+        return self._shape({"M": "1", "N": str(layer.n), "K": str(layer.k), **types})
 
     def from_task(self, sizes: Mapping[str, int]) -> Gemm | None:
         if not sizes.keys() >= {"m", "n", "k"}:

@@ -7,25 +7,46 @@ from functools import cache
 from tuner.aiter.tree import AiterTree
 from tuner.errors import InputError
 from tuner.models.config import Serving
-from tuner.models.layers import Experts
+from tuner.models.layers import Experts, Quant
 from tuner.ops.moe.call import OPTIONS, PLAIN, MoeCall
-from tuner.ops.moe.formats import BF16, FP4, FP8, INTERLEAVE, MXFP4
+from tuner.ops.moe.formats import BF16, FP4, FP8, INT4, INTERLEAVE, MXFP4, PER_32
 from tuner.ops.moe.shape import MOE_OP, MoeShape, pad_tokens
 
 _BF16_BOUND = 256  # tokens below which a current aiter leaves activations in bf16, where it chooses by the count
+_FP8_SCALES = {
+    Quant.FP8: "QuantType.per_1x128",
+    Quant.FP8_CHANNEL: "QuantType.per_Token",
+    Quant.FP8_TENSOR: "QuantType.per_Tensor",
+    Quant.MXFP8: PER_32,
+}
 
 
 def layer_shape(layer: Experts) -> MoeShape:
     """The call for one token, with the model's own topk."""
+    beta, linear_beta = layer.betas or (PLAIN.beta, PLAIN.linear_beta)
     call = MoeCall(
+        gate_mode=INTERLEAVE if layer.is_interleaved else PLAIN.gate_mode,
         bias=layer.bias,
         swiglu_limit=layer.limit,
+        beta=beta,
+        linear_beta=linear_beta,
         hidden_pad=layer.model_pad,
         intermediate_pad=layer.inter_pad,
         shared_experts=layer.shared,
+        spare_slot=layer.spare_slot,
     )
+    fp8 = f"torch.{layer.fp8}"
+    formats = {
+        Quant.BF16: (BF16, BF16, "QuantType.No"),
+        Quant.INT4: (BF16, INT4, PER_32),
+        Quant.MXFP4: (FP4, FP4, PER_32),
+        Quant.MXFP4_WEIGHTS: (FP4, FP4, PER_32),  # until `settled` knows the token count
+        Quant.MXFP4_FP8: (fp8, FP4, PER_32),
+        **{quant: (fp8, fp8, scales) for quant, scales in _FP8_SCALES.items()},
+    }
     sizes = (layer.model_dim, layer.inter_dim, layer.count, layer.topk)
-    return MoeShape(1, *sizes, f"ActivationType.{layer.activation}", call=call)
+    types = (f"ActivationType.{layer.activation}", BF16, *formats[layer.quant])
+    return MoeShape(1, *sizes, *types, int(layer.is_gated), int(layer.weighs_input), call)
 
 
 def settled(shape: MoeShape, serving: Serving, is_model: bool, tree: AiterTree | None) -> list[MoeShape]:
@@ -39,7 +60,7 @@ def settled(shape: MoeShape, serving: Serving, is_model: bool, tree: AiterTree |
         return [replace(shape, call=replace(shape.call, gate_mode=PLAIN.gate_mode))]
     if shape.activation == "Swiglu" and tree and not tree.mentions(MOE_OP, "gate_mode"):
         shape = replace(shape, call=replace(shape.call, gate_mode=INTERLEAVE))  # the only layout that it knows
-    if not is_model:
+    if not is_model or shape.q_dtype_a != FP4:
         return [shape]
     # The real token count chooses the format, so the calls that pad to one count can have two keys.
     fewest = shape.token // 2 + 1 if pad_tokens(shape.token, tree) == shape.token else shape.token

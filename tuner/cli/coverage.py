@@ -1,0 +1,176 @@
+"""`coverage`."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from tuner.aiter.tree import AiterTree
+from tuner.cli import common
+from tuner.errors import InputError
+from tuner.machine import Device
+from tuner.models.config import Serving, call_options
+from tuner.ops.identity import open_table
+from tuner.ops.operation import Operation
+from tuner.ops.registry import op_of, operations, sole
+from tuner.padding import next_power_of_two
+from tuner.report.summary import reading_notes
+from tuner.report.text import columns
+from tuner.sources.files import read_sources
+from tuner.sources.models import model_notes, on_device
+from tuner.sources.reading import Request
+from tuner.tables.coverage import Cover, cover, missing_buckets
+from tuner.tables.shipped import CONFIGS, merge_over_shipped
+from tuner.tables.table import Table
+
+_TUNED_HEADER = re.compile(rb"""(^|[,;|\t])[ "]*(cu[_ ]?num|kernel[_ ]?name1?)[ "]*([,;|\t]|\r?$)""", re.I | re.M)
+_CU_NUM = {"gfx942": 304}  # where no row tells; else 256
+_MODELS = "model_configs"
+
+
+def coverage(
+    sources: Annotated[
+        list[str],
+        Argument(
+            metavar="[TABLE] SOURCE...",
+            help=f"A tuned table or a directory of them; without one, aiter's own rows. Then {common.SOURCES_HELP}",
+        ),
+    ],
+    gfx: Annotated[
+        str | None, Option(help="Whose rows count. Default: gfx950 if it has any, else the commonest.")
+    ] = None,
+    op: common.Ops = None,
+    tp: common.Tp = 1,
+    ep: common.Ep = 1,
+    max_tokens: common.MaxTokens = Serving.max_tokens,
+    engine: common.EngineName = None,
+    quant: common.QuantName = None,
+    gate_mode: common.GateMode = None,
+    call: common.Call = None,
+    aiter: common.Aiter = None,
+    as_json: common.Json = False,
+) -> None:
+    """Say for each shape whether aiter finds a row. A miss exits 1."""
+    ops, tree = common.all_named(op), AiterTree.at(aiter)
+    table = Path(sources.pop(0)) if len(sources) > 1 and _holds_tables(Path(sources[0])) else None
+    if not (table or tree):
+        raise InputError("no tuned table is named, and no aiter is installed whose rows could count; use --aiter DIR")
+    own = _own_tables(table, ops) if table else {}
+    serving = Serving(tp, ep, max_tokens, call_options(call, gate_mode=gate_mode), engine, quant)
+    reading = read_sources(sources, serving, ops)
+    device = _device(own, gfx)
+    reading = on_device(reading, device, ops)
+    calls = list(dict.fromkeys(request.shape for request in reading.settled(tree) if _is_listed(request)))
+    tables = _as_served(table, own, dict.fromkeys(map(op_of, calls)), tree)
+    judged = [shape for shape in calls if op_of(shape) in tables]
+    common.tell([*reading_notes(reading), *model_notes(reading, tree)])
+    if not judged:
+        cause = f"{table}: the sources have no shapes for a table here" if table else "the sources look up no table"
+        raise InputError("\n".join([cause, *map(str, reading.refusals)]))
+
+    covers = [
+        c
+        for each in operations()
+        if each in tables
+        for c in cover(tables[each], device.gfx, device.cu_num, (s for s in judged if op_of(s) is each), tree)
+    ]
+    layers = dict.fromkeys(c.shape.with_batch(1) for c in covers if c.shape.buckets(tree))
+    gaps = {layer: missing_buckets(tables[op_of(layer)], device.gfx, device.cu_num, layer, tree) for layer in layers}
+    counts = Counter(c.result for c in covers)
+    lines = [
+        columns(("shape", "result", "row"), ((c.shape, c.result, _about(c)) for c in covers)),
+        *(
+            f"{op_of(layer).label} {layer.layer} has no row for tokens {', '.join(map(str, tokens))}"
+            for layer, tokens in gaps.items()
+            if tokens
+        ),
+        f"On {device.gfx}: {counts['exact']} exact, {counts['padded']} padded, {counts['miss']} missed",
+    ]
+    if len(calls) > len(judged):
+        common.tell([f"{len(calls) - len(judged)} shapes belong in other tables"])
+    common.tell(reading.refusals, "skipped")
+    common.show(
+        as_json,
+        {
+            "gfx": device.gfx,
+            "shapes": list(map(_described, covers)),
+            "missing_tokens": {layer.layer: tokens for layer, tokens in gaps.items()},
+        },
+        "\n".join(lines),
+    )
+    raise typer.Exit(int(bool(counts["miss"] or reading.refusals)))
+
+
+def _holds_tables(path: Path) -> bool:
+    """Whether the first argument is the table, and not a source. A pipe cannot be looked into, so it is the table."""
+    if path.is_dir():
+        return not (path / "config.json").exists()
+    if not path.is_file():
+        return path.exists()
+    with path.open("rb") as file:
+        return bool(_TUNED_HEADER.search(file.read(2**14).removeprefix(b"\xef\xbb\xbf").replace(b"\0", b"")))
+
+
+def _is_listed(request: Request) -> bool:
+    """A model's other sizes fall back on the next power of two, so they miss only where that does."""
+    batch = request.shape.batch
+    return not request.is_model or (batch == next_power_of_two(batch) and not request.via_triton)
+
+
+def _configs(directory: Path) -> Path:
+    return directory / CONFIGS if (directory / CONFIGS).is_dir() else directory
+
+
+def _own_tables(path: Path, ops: Collection[Operation]) -> dict[Operation, Table]:
+    """Of a directory, each table with its per-model files, merged as aiter merges them."""
+    if not path.is_dir():
+        return common.read_tables(path, sole(ops))
+    tables, directory = {}, _configs(path)
+    for op in ops or operations():
+        found = (file for folder in (directory, directory / _MODELS) for file in folder.glob(f"*{op.table.stem}*.csv"))
+        files = sorted((f for f in found if "untuned" not in f.name), key=lambda f: (f.name != op.table.file_name, f))
+        if files:
+            tables[op] = Table(op.table, tuple(row for file in files for row in open_table(file, op).rows)).fastest()
+    if not tables:
+        raise InputError(f"{path}: no tuned table here{' for this --op' if ops else ''}, and no config.json")
+    return tables
+
+
+def _as_served(
+    path: Path | None, own: dict[Operation, Table], used: Collection[Operation], tree: AiterTree | None
+) -> dict[Operation, Table]:
+    """A run's env.sh adds aiter's own rows to ours. A single file, or another aiter's directory, stands alone."""
+    if not tree or (path and (not path.is_dir() or (_configs(path) / _MODELS).is_dir())):
+        return own
+    return {op: merge_over_shipped([own.get(op, Table(op.table))], tree).table for op in used}
+
+
+def _device(own: Mapping[Operation, Table], gfx: str | None) -> Device:
+    wanted = (gfx or "gfx950").lower()
+    devices = [device for device, _ in Counter(row.key[:2] for t in own.values() for row in t.rows).most_common()]
+    fitting = [device for device in devices if device[0] == wanted] or ([] if gfx else devices)
+    return Device(*next(iter(fitting), (wanted, _CU_NUM.get(wanted, 256))))
+
+
+def _about(c: Cover) -> str:
+    if not c.row:
+        return "the table is empty"
+    differences = ", ".join(f"{column} is {has}, not {asked}" for column, (asked, has) in c.differences.items())
+    return (
+        f"nearest is {c.row.key.shape} at {c.row.origin}: {differences}"
+        if differences
+        else f"{c.row.key.shape} at {c.row.origin}"
+    )
+
+
+def _described(c: Cover) -> dict[str, Any]:
+    return {
+        "shape": str(c.shape),
+        "result": c.result,
+        "row": c.row and {"origin": c.row.origin, **c.row.key.cells()},
+        "differs": {column: {"asked": asked, "row": has} for column, (asked, has) in c.differences.items()},
+    }

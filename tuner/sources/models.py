@@ -1,0 +1,183 @@
+"""From a model's layers to the calls that a server makes."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tuner.aiter.tree import AiterTree
+from tuner.machine import Device
+from tuner.models.config import Serving
+from tuner.models.engines import LARGEST_DECODE, RULES, Engine
+from tuner.models.layers import Layer, Linear, Phase
+from tuner.models.model import Model, model_name, read_model
+from tuner.ops.operation import Operation
+from tuner.ops.registry import op_of, operations
+from tuner.padding import next_power_of_two
+from tuner.shape import Shape
+from tuner.sources.outranking import contradicted
+from tuner.sources.reading import Reading, Request
+
+__all__ = ["StepLayer", "add_model", "engine_steps", "model_name", "model_notes", "model_step", "on_device"]
+
+_SKIPPED = {
+    Phase.PREFILL: "it runs only in prefill",
+    Phase.DECODE: "in prefill it sees only the last token of each prompt",
+}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StepLayer:
+    """One kind of layer in a forward step."""
+
+    name: str
+    count: int  # how often it runs in the step
+    shape: Shape | None  # the call, whose batch is not padded
+    via_triton: bool = False  # to one of aiter's Triton GEMMs, which reads a JSON file and no table
+    reason: str = ""  # why there is no shape
+
+
+def model_step(path: Path, serving: Serving, batch: int, tree: AiterTree | None) -> list[StepLayer]:
+    """The layers of one step, in the order of their first use, for the first of `serving.engines`.
+
+    Up to LARGEST_DECODE tokens it is a decode step, and above that a prefill.
+    """
+    engine, step = serving.engines[0], []
+    model = read_model(path, replace(serving, engine=engine))
+    _warn(model)
+    absent = Phase.PREFILL if batch <= LARGEST_DECODE else Phase.DECODE
+    for layer, count in model.layers[engine].items():
+        called = _called(layer, count, engine, batch, serving.device)
+        if isinstance(layer, Linear) and layer.phase is absent:
+            called = StepLayer(layer.name, count, None, reason=_SKIPPED[absent])
+        elif called.shape:
+            shape = op_of(called.shape).settle(called.shape, serving, True, tree)[-1]
+            fault = shape.fault() or ""
+            called = replace(called, shape=None if fault else shape, reason=fault)
+        step.append(called)
+    return step
+
+
+def _called(layer: Layer, count: int, engine: Engine, batch: int, device: Device) -> StepLayer:
+    layer = RULES[engine].routed(layer, batch, device)
+    if layer.reason:
+        return StepLayer(layer.name, count, None, reason=layer.reason)
+    shape = next(filter(None, (op.from_layer(layer) for op in operations()))).with_batch(batch)
+    if not isinstance(layer, Linear):
+        return StepLayer(layer.name, count, shape)
+    if fault := shape.fault():  # models have small odd layers, which servers leave unquantised
+        return StepLayer(layer.name, count, None, reason=fault)
+    return StepLayer(layer.name, count, shape, layer.via_triton)
+
+
+def _batches(layer: Layer, engine: Engine, max_tokens: int) -> dict[int, bool]:
+    """The sizes that the layer is called with, and whether each is a decode size. Powers of two stand for prefill."""
+    ladder = [2**power for power in range(next_power_of_two(max_tokens).bit_length())]
+    decode = [size for size in RULES[engine].graph_sizes if size <= ladder[-1]]
+    phase = layer.phase if isinstance(layer, Linear) else Phase.ALL
+    batches = {} if phase is Phase.DECODE else dict.fromkeys(ladder, False)
+    return batches if phase is Phase.PREFILL else batches | dict.fromkeys(decode, True)
+
+
+def _requests(model: Model, serving: Serving) -> list[Request]:
+    """Each call once. Where engines differ in how often they make it, the highest count holds."""
+    requests: dict[tuple[Shape, str], Request] = {}
+    for engine, layers in model.layers.items():
+        counts: Counter[Shape] = Counter()
+        for layer, count in layers.items():
+            for batch, is_decode in sorted(_batches(layer, engine, serving.max_tokens).items()):
+                called = _called(layer, count, engine, batch, serving.device)
+                if not (shape := called.shape):
+                    continue
+                counts[shape] += count
+                fresh = Request(shape, str(model.path), is_call=True, is_model=True, via_triton=called.via_triton)
+                earlier = requests.get(key := (shape, str(shape.call_cells())), fresh)
+                requests[key] = replace(
+                    earlier,
+                    per_step=max(earlier.per_step, counts[shape]),
+                    is_decode=earlier.is_decode or is_decode,
+                    via_triton=earlier.via_triton and called.via_triton,
+                )
+    return list(requests.values())
+
+
+def _warn(model: Model) -> None:
+    for warning in model.warnings:
+        log.warning("%s: %s", model.path, warning)
+
+
+def add_model(path: Path, reading: Reading) -> None:
+    model = read_model(path, reading.serving)
+    _warn(model)
+    reading.models.append(model)
+    reading.notes += [f"{path}: {note}" for note in model.notes]
+    if not reading.serving.engine:
+        reading.notes.append(f"{path}: no --engine, so the shapes of vLLM, SGLang and ATOM are all covered")
+    reading.requests += _requests(model, reading.serving)
+
+
+def on_device(reading: Reading, device: Device, ops: Collection[Operation] = ()) -> Reading:
+    """The reading, with its models' calls as they are on this device. One that is not AMD's takes them as they were."""
+    serving = replace(reading.serving, device=device)
+    if not (reading.models and device.is_amd):
+        return replace(reading, is_for_amd=device.is_amd)
+    calls = (request for model in reading.models for request in _requests(model, serving))
+    others = (request for request in reading.requests if not request.is_model)
+    return replace(
+        reading, serving=serving, requests=[*others, *(r for r in calls if not ops or op_of(r.shape) in ops)]
+    )
+
+
+def model_notes(reading: Reading, tree: AiterTree | None) -> list[str]:
+    """What depends on the device and on the aiter: layers without a shape, and where the sources disagree."""
+    if not reading.models:
+        return []
+    notes = [f"{model.path}: {note}" for model in reading.models for note in _unread(model, reading.serving)]
+    requests = reading.as_looked_up(tree)
+    modelled = [request for request in requests if request.is_model]
+    logged = {request.shape.with_batch(1) for request in requests if request.is_logged}
+    if dropped := contradicted(((r.shape, r.via_triton) for r in modelled), logged):
+        notes.append(f"the log outranks the model, so these layers of the model are left out: {_listed(dropped)}")
+    if extra := logged - {request.shape.with_batch(1) for request in modelled}:
+        notes.append(f"the log has layers that the model does not give; check --tp, --ep and --quant: {_listed(extra)}")
+    calls: dict[Shape, set[str]] = {}
+    for request in modelled:
+        calls.setdefault(request.shape.with_batch(1), set()).add(str(request.shape.call_cells()))
+    if shared := {layer for layer, kinds in calls.items() if len(kinds) > 1} - dropped:
+        advice = "" if reading.serving.engine else ", so name your --engine"
+        notes.append(f"calls that differ share a key, whose row is tuned for the first only{advice}: {_listed(shared)}")
+    return notes
+
+
+def _listed(layers: Iterable[Shape]) -> str:
+    return ", ".join(sorted(layer.layer for layer in layers))
+
+
+def _unread(model: Model, serving: Serving) -> list[str]:
+    """Of several engines, only the layers for which none reads a table."""
+    names: dict[str, dict[str, None]] = {}
+    tabled = set()
+    for engine, layers in model.layers.items():
+        triton = f"{RULES[engine].label} runs aiter's Triton GEMM, whose JSON file is what counts"
+        for layer in layers:
+            for batch in _batches(layer, engine, serving.max_tokens):
+                called = _called(layer, 1, engine, batch, serving.device)
+                if called.reason or called.via_triton:
+                    names.setdefault(called.reason or triton, {})[layer.name] = None
+                elif not serving.engine:
+                    tabled.add(layer.name)
+    left = {reason: [name for name in layers if name not in tabled] for reason, layers in names.items()}
+    return [f"for {', '.join(layers)}, no table is read: {reason}" for reason, layers in left.items() if layers]
+
+
+def engine_steps(engine: Engine | None, ops: Collection[Operation]) -> list[str]:
+    """The lines that end a run: what this engine, or else each, needs in order to use these operations' results."""
+    lines = [] if engine else ["No --engine was named, so the shapes of vLLM, SGLang and ATOM are all covered."]
+    for rules in (RULES[engine],) if engine else RULES.values():
+        steps = [f"set {rules.switch}"] if rules.switch else []
+        steps += [step for name, step in rules.steps.items() if any(op.name == name for op in ops)]
+        lines += [f"{rules.label}: {step}" for step in steps]
+    return lines
