@@ -1,86 +1,155 @@
-"""The MoE adapter and cfg_2stages.py, over the stand-in aiter and over each real one of AITER_SRC."""
+"""The MoE adapter and cfg_2stages.py, running the stand-in aiter and each real one of AITER_SRC."""
 
 import ast
+import json
+import pickle
 from pathlib import Path
 
 import pytest
+from test_moe_catalogue import DEEPSEEK, family_of, offered, typed
 
 import standins
-from support import FP4, FP8, MOE_HEADER, MOE_KEY, MOE_TABLE, cli, moe_row, python, rows, run, write
-from tuner.aiter.tree import AiterTree
-from tuner.machine import Device, Machine
+from support import CK_PAIR, FP4, FP8, MOE_HEADER, MOE_KEY, MOE_TABLE, cli, moe_row, python, rows, run, write
+from tuner.candidate import Candidate
 from tuner.ops.moe import table as moe_table
-from tuner.ops.moe.aiter_family import AiterMoe
-from tuner.ops.moe.catalogue import forces_flydsl, stage_kernels
-from tuner.ops.moe.shape import MoeShape
-from tuner.search.spaces import load_spaces
+from tuner.ops.moe.shape import MOE_OP, MoeShape
 from tuner.tables.table import Key, Row, Table
 
-ASKED = """
-    import importlib, os, runpy
-    from tuner.ops.moe import calls
-    from tuner.ops.moe.shape import MoeShape
-    def ask(*tokens):
-        return [list(vars(calls.launched(MoeShape(t, 7168, 256, 257, 9))).values()) for t in tokens]
+TINY = MoeShape(4, 512, 256, 4, 2)
+BLOCKS = {"q_dtype_a": "fp8", "q_dtype_w": "fp8", "q_type": "per_1x128"}
+# What aiter chooses for the DeepSeek layer, for each token count and type.
+ASK = """
+    import importlib, os, runpy, aiter, torch
+    from tuner.ops.moe.stages import Stages
+    def ask(*calls):
+        moe, answers = importlib.import_module("aiter.fused_moe"), []
+        for token, dtype, kind in calls:
+            types = (torch.bfloat16, *[getattr(torch, dtype)] * 2, getattr(aiter.QuantType, kind))
+            rest = (True, aiter.ActivationType.Silu, False, 0, 0, True)
+            chosen = moe.get_2stage_cfgs(token, 7168, 256, 257, 9, *types, *rest)
+            answers.append(list(vars(Stages.of(chosen)).values()))
+        return answers
+"""
+# The outcome of a trial of each pair of a shape and a candidate.
+TRIALS = """
+    import pickle
+    from tuner.measure.device_worker import DeviceWorker
+    from tuner.ops.moe.aiter_family import AiterMoe
+    from tuner.settings import Settings
+    worker = DeviceWorker([AiterMoe], Settings(iters=1), 0)
+    outcomes = [worker.run(shape, candidate, None) for shape, candidate in pickle.load(open("trials.pickle", "rb"))]
+    print(json.dumps([f"{o.fault.value}: {o.detail}" if hasattr(o, "fault") else "ok" for o in outcomes]))
 """
 
 
-def family_of(tree):
-    family = AiterMoe(Machine(Device("gfx950", 256), aiter=AiterTree(tree), has_flydsl=True))
-    return family, load_spaces({family.name: family})[family.name]
+def asked_for(shape):
+    return shape.token, shape.q_dtype_w.removeprefix("torch."), shape.q_type.removeprefix("QuantType.")
 
 
-def our_rows(tree, env):
-    """A CK pair, the ksplit path and, where it can run, a FlyDSL pair; and what aiter should then report."""
-    family, space = family_of(tree)
-    shape = MoeShape(16, 7168, 256, 257, 9)
-    every = [candidate.values() for candidate in family.candidates(shape, space)]
-    chosen = [
-        next(v for v in every if v["block_m"] == 128 and "_ck2" in v["kernelName1"] and "_ck2" in v["kernelName2"]),
-        next(v for v in every if v["ksplit"] == 7),
+def write_rows(path, chosen):
+    keys = {Key("gfx950", 256, shape): values for shape, values in chosen.items()}
+    table = tuple(Row(key, {**key.cells(), **{k: str(x) for k, x in v.items()}}) for key, v in keys.items())
+    write(path, Table(moe_table.MOE_TABLE, table).render().strip())
+
+
+def stages_of(values):
+    second = "" if "run_1stage" in values else values["kernelName2"]
+    return [values["block_m"], values["ksplit"], values["kernelName1"], second]
+
+
+def trial_outcomes(trials, env):
+    Path("trials.pickle").write_bytes(pickle.dumps([(s, Candidate.of("aiter_moe", values)) for s, values in trials]))
+    return python(TRIALS, env)
+
+
+def one_of_each_kind(values):
+    """A candidate for each pairing of backends, and each way in which they hand over."""
+
+    def kind(name):
+        words = ("layout", "mxmoe", "flydsl", "opus", "cktile", "ck2", "stage1", "Bf16", "_ZN")
+        return *(word for word in words if word in name), name.endswith(("_fp4", "_fp8"))
+
+    kinds = {(kind(v["kernelName1"]), kind(v["kernelName2"]), bool(v["ksplit"]), v.get("flat")): v for v in values}
+    return list(kinds.values())
+
+
+def every_type(tree, gfx="gfx950"):
+    """A tiny shape of each type that the tree has kernels for. No two differ only in the activation."""
+    fp8 = "fp8" if gfx == "gfx950" else "fp8_fnuz"
+    kinds = [
+        *((act, a, "fp4", "per_1x32", 0) for act in ("Silu", "Swiglu", "Situv2") for a in ("fp4", fp8, "bf16")),
+        *((act, fp8, fp8, quant, 0) for act in ("Silu", "Gelu") for quant in ("per_1x128", "per_Token")),
+        *((act, fp8, fp8, "per_1x32", 0) for act in ("Silu", "Swiglu")),
+        ("Silu", fp8, fp8, "per_Token", 1),
+        ("Silu", fp8, fp8, "per_Tensor", 0),
+        ("Silu", "bf16", "int4", "per_1x32", 0),
+        ("Silu", "bf16", "bf16", "No", 0),
+        ("Gelu", "bf16", "bf16", "No", 1),
     ]
-    if python("from tuner.aiter import imported; print(json.dumps(imported.has_flydsl()))", env):
-        chosen.append([v for v in every if v["block_m"] == 64 and "flydsl_moe2_a" in v["kernelName2"]][-1])
-    keys = [Key("gfx950", 256, shape.with_batch(token)) for token in (16, 32, 64)]
-    table = tuple(
-        Row(key, {**key.cells(), **{k: str(x) for k, x in v.items()}}) for key, v in zip(keys, chosen, strict=False)
-    )
-    write(f"out/{MOE_TABLE}", Table(moe_table.MOE_TABLE, table).render().strip())
-    return [[v["block_m"], v["ksplit"], v["kernelName1"], v["kernelName2"]] for v in chosen]
+    columns = ("act_type", "q_dtype_a", "q_dtype_w", "q_type", "doweight_stage1")
+    experts = {"Silu": "4", "Gelu": "6", "Swiglu": "8", "Situv2": "10"}
+    shapes = (typed(TINY, expert=experts[kind[0]], **dict(zip(columns, map(str, kind), strict=True))) for kind in kinds)
+    family = family_of(tree, gfx, 256 if gfx == "gfx950" else 304)
+    return [shape for shape in shapes if not family.refusal(shape)]
 
 
 def test_aiter_chooses_our_rows_from_the_table_and_from_apply(any_aiter):
     tree, env = any_aiter
-    expected = our_rows(tree, env)
-    tokens = [13, 32, 64][: len(expected)]
-    activated = f"from tuner import runtime; runtime.activate('out'); print(json.dumps(ask(*{tokens})))"
-    assert python(f"{ASKED}    {activated}", env) == expected
-
+    family, blocks = family_of(tree), typed(**BLOCKS)
+    chosen = {
+        DEEPSEEK: [v for v in offered(family) if v["block_m"] == 64 and "flydsl_moe2_a" in v["kernelName2"]][-1:],
+        blocks: [v for v in offered(family, blocks) if "run_1stage" in v][:1],
+        blocks.with_batch(32): [v for v in offered(family, blocks) if v["kernelName1"].startswith("_ZN")][-1:],
+    }
+    if family.tree.mentions(MOE_OP, "bypass tuned results"):  # it reads no row for small batches of block FP8
+        chosen = {shape.with_batch(8 * shape.token): values for shape, values in chosen.items()}
+    chosen = {shape: values[0] for shape, values in chosen.items() if values}
+    write_rows(f"out/{MOE_TABLE}", chosen)
+    calls, expected = [asked_for(shape) for shape in chosen], [stages_of(values) for values in chosen.values()]
     cli("export", f"out/{MOE_TABLE}", "--out", "cfg_2stages.py")
     cli("merge", write("none.csv", MOE_HEADER), "--aiter", tree, "--out", "shipped.csv")
-    for first in ("pass", f"ask(*{tokens})"):
-        asked, kept = python(
-            f"""{ASKED}    {first}
-    apply = runpy.run_path("cfg_2stages.py")["apply"]
-    apply(), apply()
-    tables = importlib.import_module("aiter.fused_moe").cfg_2stages
-    others = [key for key in (tables[0] if isinstance(tables, tuple) else tables) if 257 not in key]
-    print(json.dumps([ask(*{tokens}), len(others)]))""",
-            {**env, moe_table.MOE_TABLE.variable: "shipped.csv"},
-        )
-        assert asked == expected
-        assert kept >= 2
+    applied, kept, applied_again, activated = python(
+        f"""{ASK}    apply = runpy.run_path("cfg_2stages.py")["apply"]
+    apply()
+    results, tables = [ask(*{calls})], importlib.import_module("aiter.fused_moe").cfg_2stages
+    results.append(sum(257 not in key for key in (tables[0] if isinstance(tables, tuple) else tables)))
+    from tuner.ops.registry import forget_tables
+    forget_tables(), ask(*{calls}), apply(), apply()
+    results.append(ask(*{calls}))
+    from tuner import runtime
+    runtime.activate("out")
+    print(json.dumps([*results, ask(*{calls})]))""",
+        {**env, moe_table.MOE_TABLE.variable: "shipped.csv"},
+    )
+    assert len(expected) >= 2 and applied == applied_again == activated == expected
+    assert kept >= 2
 
 
-@pytest.mark.parametrize("form", ["dict", "pair enum", "pair gfx"])
+def test_apply_keeps_a_ck_pair_for_its_own_key_alone(any_aiter):
+    tree, env = any_aiter
+    pair = next(v for v in offered(family_of(tree, has_flydsl=False)) if v["kernelName1"].startswith("moe_ck"))
+    write_rows("t.csv", {DEEPSEEK: pair})
+    cli("export", "t.csv", "--out", "cfg_2stages.py")
+    calls = [asked_for(DEEPSEEK.with_batch(token)) for token in (16, 1)]
+    before, after, variable = python(
+        f"""{ASK}    before = ask(*{calls})
+    runpy.run_path("cfg_2stages.py")["apply"]()
+    print(json.dumps([before, ask(*{calls}), os.environ.get("AITER_FLYDSL_FORCE")]))""",
+        {**env, moe_table.MOE_TABLE.variable: str(write("none.csv", f"{MOE_HEADER},_tag"))},
+    )
+    assert after == [stages_of(pair), before[1]] and variable is None
+
+
+@pytest.mark.parametrize("form", ["dict", "pair gfx"])
 def test_apply_works_on_the_other_forms_of_the_table(form):
-    write("t.csv", MOE_HEADER, moe_row(16), moe_row(32, ksplit=2, names="cktile,cktile"))
+    write("t.csv", MOE_HEADER, moe_row(16), moe_row(32, names=CK_PAIR))
     cli("export", "t.csv", "--out", "cfg_2stages.py")
     env = standins.environment("gfx950", standins.AITER_TREE, STANDIN_FORM=form)
+    calls = [asked_for(DEEPSEEK.with_batch(token)) for token in (16, 32)]
     asked = python(
-        f"{ASKED}    ask(16); exec(open('cfg_2stages.py').read()); apply(); print(json.dumps(ask(16, 32)))", env
+        f"{ASK}    ask(*{calls}); exec(open('cfg_2stages.py').read()); apply(); print(json.dumps(ask(*{calls})))", env
     )
-    assert [(ksplit, name[:6]) for _, ksplit, name, _ in asked] == [(0, "flydsl"), (2, "cktile")]
+    assert [name[:6] for _, _, name, _ in asked] == ["flydsl", "moe_ck"]
 
 
 def test_a_kernel_name_stays_text_in_the_overrides():
@@ -91,41 +160,81 @@ def test_a_kernel_name_stays_text_in_the_overrides():
 
 
 def test_tune_ranks_the_whole_call_and_keeps_other_rows(any_aiter):
-    tree, env = any_aiter
-    untuned = write("untuned.csv", MOE_KEY, f"3,512,256,3,2,{FP4}", f"16,512,256,3,2,{FP8}")
-    write(f"out/{MOE_TABLE}", MOE_HEADER, moe_row(16, "512,256,3,2", FP8))
+    _, env = any_aiter
+    no_kernel = FP4.replace("Silu", "Gelu").replace("float4_e2m1fn_x2", "float8_e4m3fn", 1)
+    untuned = write(
+        "untuned.csv", MOE_KEY, f"3,512,256,3,2,{FP4}", *(f"{t},512,256,3,2,{no_kernel}" for t in (1, 2, 4))
+    )
+    write(f"out/{MOE_TABLE}", MOE_HEADER, moe_row(16, "512,256,3,2", FP8, names=CK_PAIR.replace("FP4X2", "F8")))
     (foreign,) = rows(f"out/{MOE_TABLE}")
-    space = write("aiter_moe.toml", "[parameters]", 'kernelName1 = "moe_ck*"', 'kernelName2 = "moe_ck*"')
-    fastest = "gemm1_256x128x128x128.*gemm2_256x128x128x128"
-    done = run("tune", untuned, "--family", "aiter_moe", "--space", space, env={**env, "FASTEST": fastest}, code=1)
-    assert "untuned.csv:3" in done.stderr and "unsupported" in done.stderr and "FAILED" not in done.stdout
+    patterns = ('kernelName1 = "moe_ck*"', 'kernelName2 = ["moe_ck*", "flydsl_moe2_a*_t32x*x256_atomic"]')
+    space = write("aiter_moe.toml", "[parameters]", "block_m = 32", "ksplit = 0", *patterns)
+    env = {**env, "FASTEST": "gemm1_256x32x128x128.* flydsl"}
+    done = run("tune", untuned, "--family", "aiter_moe", "--space", space, env=env, code=1)
+    assert done.stderr.count("no kernel for Gelu experts") == 1 and "FAILED" not in done.stdout
 
     ours, theirs = rows(f"out/{MOE_TABLE}")
-    assert (ours["token"], ours["block_m"], ours["ksplit"], ours["run_1stage"]) == ("4", "128", "0", "0")
-    assert "gemm2_256x128x128x128" in ours["kernelName2"]
+    assert (ours["token"], ours["block_m"], ours["ksplit"], ours["run_1stage"]) == ("4", "32", "0", "0")
+    assert "gemm1_256x32x128x128" in ours["kernelName1"] and ours["kernelName2"].startswith("flydsl_")
     assert foreign.items() <= theirs.items()
-    assert [t["status"] for t in rows("out/trials.csv") if t["ksplit"] == "2"] == ["ok"]
-    is_forced = forces_flydsl(AiterTree(tree))
-    assert ("AITER_FLYDSL_FORCE=0" in Path("out/env.sh").read_text()) == is_forced == ("FLYDSL_FORCE" in done.stdout)
+    assert {trial["status"] for trial in rows("out/trials.csv")} == {"ok"}
+    assert "FLYDSL_FORCE" not in Path("out/env.sh").read_text() + done.stdout
     assert len(rows(f"out/deploy/{MOE_TABLE}")) > 3
 
 
-def test_verify_sees_a_row_that_aiter_replaces():
-    names = "moe_ck2stages_gemm1_256x32x128x128_FP4X2,moe_ck2stages_gemm2_256x32x128x128_FP4X2"
-    write(f"out/{MOE_TABLE}", MOE_HEADER, moe_row(4, "512,256,3,2", names=names))
-    cli("deploy", "out", "--aiter", standins.AITER_TREE)
-    script = Path("out/env.sh")
-    script.write_text(script.read_text().replace("export AITER_FLYDSL_FORCE=0\n", ""))
+@pytest.mark.parametrize(("gfx", "ranks"), [("gfx950", 1), ("gfx950", 2), ("gfx942", 2)])
+def test_each_type_tunes_and_its_row_is_launched(real, gfx, ranks):
+    tree, env = real
+    shapes = [shape.with_batch(128 if "1x128" in shape.q_type else 4) for shape in every_type(tree, gfx)]
+    if ranks > 1:
+        shapes = [shape for shape in shapes if (shape.activation, shape.q_dtype_a) != ("Situv2", "torch.bfloat16")]
+    assert len(shapes) >= 8
+    env = {**env, "FASTEST": ".", "STANDIN_DEVICE": f"{gfx}:{256 if gfx == 'gfx950' else 304}"}
+    run("tune", *shapes, "--family", "aiter_moe", "--trials", 4, "--iters", 1, "--ep", ranks, env=env)
+    assert {MoeShape.from_cells(row) for row in rows(f"out/{MOE_TABLE}")} == set(shapes)
+    entries = json.loads(Path("out/manifest.json").read_text())["shapes"]
+    assert len(entries) == len(shapes) and all(entry["complete"] and not entry.get("unverified") for entry in entries)
+
+
+def test_every_pairing_of_backends_is_launched_and_right(real):
+    tree, env = real
+    family, trials = family_of(tree), []
+    for shape in every_type(tree):
+        if shape.activation == "Silu" and shape.q_dtype_a != "torch.bfloat16":
+            shape = shape.with_batch(128 if "1x128" in shape.q_type else 4)
+            trials += [(shape, values) for values in one_of_each_kind(offered(family, shape))]
+    outcomes = trial_outcomes(trials, env)
+    failed = [(str(shape), v, outcome) for (shape, v), outcome in zip(trials, outcomes, strict=True) if outcome != "ok"]
+    # From v0.1.14 the CKTile path misreads separated weights.
+    assert len(trials) > 15 and [entry for entry in failed if entry[1]["kernelName1"] != "cktile"] == []
+
+
+@pytest.mark.parametrize("call", [{"bias": "1"}, {"swiglu_limit": "3"}], ids=["bias", "clamp"])
+def test_kernels_that_drop_a_part_of_the_call_are_rejected(any_aiter, call):
+    tree, env = any_aiter
+    shape = TINY.with_call(call)
+    kinds = one_of_each_kind(offered(family_of(tree), shape))
+    outcomes = trial_outcomes([(shape, values) for values in kinds], env)
+    stages = ("kernelName1", "kernelName2") if "bias" in call else ("kernelName1",)
+    is_whole = [all(v[stage].startswith("flydsl_") for stage in stages) for v in kinds]
+    assert not all(is_whole) and [o.partition(":")[0] for o in outcomes] == ["ok" if w else "wrong" for w in is_whole]
+
+
+def test_a_row_that_aiter_replaces_fails_its_trial_and_verify():
     env = standins.environment("gfx950", standins.AITER_TREE, AITER_FLYDSL_FORCE="0")
+    write(f"out/{MOE_TABLE}", MOE_HEADER, moe_row(4, "512,256,3,2", names=CK_PAIR))
+    cli("deploy", "out", "--aiter", standins.AITER_TREE)
     assert "ignored: the heuristic kernel" in run("verify", "out", env=env, code=1).stdout
+    pair = dict(zip(("kernelName1", "kernelName2"), CK_PAIR.split(","), strict=True), block_m=32, ksplit=0)
+    assert trial_outcomes([(TINY, pair)], env)[0].startswith("unsupported: aiter ran the heuristic kernel")
 
 
-def test_only_stage_kernels_of_the_rows_block_m_are_paired(any_aiter):
-    family, space = family_of(any_aiter[0])
-    pairs = [c for c in family.candidates(MoeShape(16, 7168, 256, 257, 9), space) if not c.values()["ksplit"]]
-    assert any("flydsl" in str(candidate) for candidate in pairs)
-    assert len(set(pairs)) == len(pairs)
-    kernels = stage_kernels(family.tree)
-    for values in map(dict, (candidate.params for candidate in pairs)):
-        assert kernels[values["kernelName1"]].block_m == kernels[values["kernelName2"]].block_m == values["block_m"]
-        assert f"{values['block_m']}x" in values["kernelName1"]
+def test_flydsl_counts_as_present_where_aiter_no_longer_asks():
+    write("flydsl/__init__.py")
+    source = """
+        import aiter.fused_moe, sys
+        from tuner.aiter.imported import has_flydsl
+        del sys.modules["aiter.fused_moe"].is_flydsl_available
+        print(json.dumps(has_flydsl()))
+    """
+    assert python(source, standins.environment("gfx950", standins.AITER_TREE))

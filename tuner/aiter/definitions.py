@@ -7,21 +7,46 @@ catalogues themselves are plain code, so we run just the statements that they ar
 import ast
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 
-def load_definitions(path: Path, names: Iterable[str], given: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Those of `names` that the file defines. `given` stands for names it imports from outside the standard library."""
-    statements = [s for s in ast.parse(path.read_text(encoding="utf-8")).body if _is_portable(s)]
+def load_definitions(
+    path: Path, names: Iterable[str], given: dict[str, Any] | None = None, root: Path | None = None
+) -> dict[str, Any]:
+    """Those of `names` that the file defines. `given` stands for names it imports from outside the standard library.
+
+    With `root`, the directory that holds aiter/, what they import from aiter's other files is loaded in the same way.
+    """
+    body = _parsed(path.read_text(encoding="utf-8"))
+    statements = {statement: _bound_by(statement) for statement in body if _is_portable(statement)}
     names = set(names)
-    needed, chosen = set(names), set()
-    while fresh := [s for s in statements if s not in chosen and _bound_by(s) & needed]:
+    needed, chosen = names | {"annotations"}, set()  # the import from __future__
+    while fresh := [s for s, bound in statements.items() if s not in chosen and bound & needed]:
         chosen.update(fresh)
         needed |= {node.id for s in fresh for node in ast.walk(s) if isinstance(node, ast.Name)}
     namespace = {"__name__": __name__, **(given or {})}
+    for statement in body:
+        if root and isinstance(statement, ast.ImportFrom) and (other := _imported_file(statement, path, root)):
+            wanted = {a.name: a.asname or a.name for a in statement.names if (a.asname or a.name) in needed}
+            if wanted := {name: alias for name, alias in wanted.items() if alias not in namespace}:
+                namespace |= {
+                    wanted[name]: value for name, value in load_definitions(other, wanted, given, root).items()
+                }
     exec(compile(ast.Module([s for s in statements if s in chosen], []), str(path), "exec"), namespace)
     return {name: namespace[name] for name in names if name in namespace}
+
+
+@lru_cache(maxsize=16)
+def _parsed(source: str) -> list[ast.stmt]:
+    return ast.parse(source).body
+
+
+def _imported_file(statement: ast.ImportFrom, importer: Path, root: Path) -> Path | None:
+    base = importer.parents[statement.level - 1] if statement.level else root
+    path = base / f"{(statement.module or '').replace('.', '/')}.py"
+    return path if path.is_file() else None
 
 
 def _is_portable(statement: ast.stmt) -> bool:

@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 
 
 def forget_table_paths() -> None:
@@ -13,4 +14,6 @@ def forget_table_paths() -> None:
 def has_flydsl() -> bool:
     """Whether aiter can use the installed FlyDSL. This imports aiter."""
     module = import_module("aiter.fused_moe")
-    return hasattr(module, "is_flydsl_available") and bool(module.is_flydsl_available())
+    if hasattr(module, "is_flydsl_available"):
+        return bool(module.is_flydsl_available())
+    return find_spec("flydsl") is not None  # where it is a required dependency, aiter no longer asks

@@ -60,10 +60,13 @@ class AiterTree:
 
     def version(self) -> str:
         """The release where the tree records one, and a digest that changes when its kernels do."""
-        digest = hashlib.sha256(b"".join(self._contents(_VERSIONED).values()))
         stamp = self.path("aiter/_version.py")
         release = re.search(r"\d+\.\d+[\w.+]*", stamp.read_text()) if stamp.is_file() else None
-        return f"{release[0] if release else 'source'} ({digest.hexdigest()[:10]})"
+        return f"{release[0] if release else 'source'} ({self.digest(_VERSIONED)})"
+
+    def digest(self, patterns: Iterable[str]) -> str:
+        """A short text that changes when one of these files does."""
+        return hashlib.sha256(b"".join(self._contents(patterns).values())).hexdigest()[:10]
 
     def snapshot(self, patterns: Iterable[str]) -> dict[str, bytes]:
         """These files and those of the version, for a coordinator on another machine."""

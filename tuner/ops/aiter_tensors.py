@@ -1,4 +1,6 @@
-"""Our uint8 MXFP4 tensors, typed and marked as aiter's ops want them."""
+"""Our tensors, typed and marked as aiter's ops want them."""
+
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -6,11 +8,18 @@ from torch import Tensor
 from tuner.kernels.tensor_cache import TensorCache
 
 
-def _shuffled_fp4(weights: Tensor) -> Tensor:
-    view = weights.view(torch.float4_e2m1fn_x2)
-    view.is_shuffled = True  # type: ignore[attr-defined]  # without it, aiter dispatches as for plain weights
-    return view
+@cache
+def shuffled_as(dtype_name: str) -> TensorCache:
+    """Gives views of weights in this type, such as "torch.int4" for packed bytes."""
+    dtype = getattr(torch, dtype_name.removeprefix("torch."))
+
+    def marked(weights: Tensor) -> Tensor:
+        view = weights.view(dtype)
+        view.is_shuffled = True  # type: ignore[attr-defined]  # without it, aiter dispatches as for plain weights
+        return view
+
+    return TensorCache(marked)
 
 
-as_weights = TensorCache(_shuffled_fp4)
+as_weights = shuffled_as("torch.float4_e2m1fn_x2")
 as_scales = TensorCache(lambda scales: scales.view(torch.float8_e8m0fnu))

@@ -50,7 +50,9 @@ def share_held(machine: Machine, rows: Sequence[Row], is_quick: bool = False) ->
     spaces = load_spaces(by_name)
 
     def is_held(shape: Shape, winner: Candidate | None) -> bool:
-        return winner is not None and by_name[winner.family].offers(shape, spaces[winner.family], winner)
+        if winner is None or shape.unsupported():
+            return False
+        return by_name[winner.family].offers(shape, spaces[winner.family], winner)
 
     verdicts: dict[object, bool] = {}
     lacking = []

@@ -1,86 +1,162 @@
-"""aiter's two-stage MoE: pairs of CK and FlyDSL stage kernels, and the CKTile path behind `ksplit`."""
+"""aiter's MoE kernels: pairs of stages from CK, CKTile, ASM, FlyDSL and Opus, and one-stage ASM."""
 
-from collections.abc import Iterator
-from itertools import product
-from typing import ClassVar
+import os
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar
 
-from tuner.candidate import Candidate, parse_value
+from tuner.candidate import Candidate
 from tuner.csv_files import Cells
 from tuner.machine import Machine
-from tuner.ops.aiter_family import AiterFamily, matches
+from tuner.ops.aiter_family import AiterFamily
 from tuner.ops.family import Launcher, Space
-from tuner.ops.moe.catalogue import CKTILE, StageKernel, can_follow, forces_flydsl, needs_flydsl_off, stage_kernels
-from tuner.ops.moe.shape import MoeShape
+from tuner.ops.moe.catalogue import KERNEL_SOURCES, catalogue_of
+from tuner.ops.moe.catalogue.kernel import FP8_OF, Types
+from tuner.ops.moe.choice import FAMILY, Choice, shipped_choices
+from tuner.ops.moe.formats import FP8, FP8_FNUZ
+from tuner.ops.moe.menu import BLOCKS, Menu
+from tuner.ops.moe.selection import needed_variables
+from tuner.ops.moe.shape import MOE_OP, MoeShape
 from tuner.ops.moe.table import MOE_TABLE
-from tuner.tables.table import Row
+from tuner.tables.table import Key, Row
 
-_ONE_STAGE = ("run_1stage", "xbf16", "flat")
+AHEAD_OF_TIME = "aiter/aot/flydsl/moe.py"  # its compiler for the FlyDSL kernels that a table names
+# aiter launches other kernels for the same row under these.
+_VARIANTS = ("AITER_MXFP4_INTERMEDIATE", "AITER_FLYDSL_STAGE2_FP8", "AITER_FLYDSL_FORCE_REDUCE")
+_PLAIN_MXMOE = re.compile(r"flydsl_mxmoe_g\d_a4w4_\d+x256x256(?:_(?:f16in|nt|atomic|cshuffle|swiglu|situv2))*")
+_EVERYTHING: Space = {"block_m": BLOCKS, "ksplit": (0, 2), "kernelName1": ("*",), "kernelName2": ("*",)}
+_ROOMY_SIZES = {"model_dim": 7168, "inter_dim": 1536}  # which kernels of every type divide
 
 
 class AiterMoe(AiterFamily[MoeShape]):
-    name = "aiter_moe"
+    name = FAMILY
     table = MOE_TABLE
+    devices = tuple(FP8_OF)
     parameters = ("block_m", "ksplit", "kernelName1", "kernelName2")
-    allowed: ClassVar[Space] = {"block_m": (16, 32, 64, 128), "ksplit": range(65)}
+    allowed: ClassVar[Space] = {"block_m": BLOCKS, "ksplit": range(65)}
+    compile_s = 20.0  # two FlyDSL kernels
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
-        self._pairs: dict[object, list[Candidate]] = {}  # tens of thousands, the same for every token count
+        self._menus: dict[object, Menu] = {}
+        self._listed: dict[Menu, list[Candidate]] = {}  # tens of thousands, the same for every token count
+
+    def warnings(self) -> list[str]:
+        gfx = self.machine.device.gfx
+        every = {Types.of(gfx, MoeShape(1, 1, 1, 1, 1)), *shipped_choices(self.tree)}
+        faults = {
+            label: fault
+            for types in sorted(types for types in every if types and types.gfx == gfx)
+            for label, fault in catalogue_of(self.tree, types).faults.items()
+        }
+        warnings = [
+            f"aiter's list of {label} MoE kernels could not be read ({fault}), so of those only the ones in its own "
+            "tables are tried; please report this"
+            for label, fault in faults.items()
+        ]
+        if gfx == "gfx950" and self.tree.mentions(MOE_OP, "flydsl_") and not self.machine.has_flydsl:
+            warnings.append("aiter cannot use FlyDSL here, which has most of its MXFP4 MoE kernels; install flydsl")
+        return warnings
+
+    def refusal(self, shape: MoeShape) -> str | None:
+        if shape.unsupported():
+            return None
+        gfx = self.machine.device.gfx
+        kind = f"{shape.activation} experts in {shape.format.label}"
+        kind += " with doweight_stage1" if shape.doweight_stage1 else ""
+        if not (types := Types.of(gfx, shape)):
+            other = FP8 if FP8_OF[gfx] == FP8_FNUZ else FP8_FNUZ
+            return f"aiter never looks up {kind} as {other} on {gfx}, whose FP8 is {FP8_OF[gfx]}"
+        is_limited = (types.activation, types.a, types.w) == ("situv2", "bf16", "fp4")
+        if (
+            is_limited
+            and (shape.is_masked or shape.call.bias)
+            and self.tree.mentions(MOE_OP, "expert-parallel masking")
+        ):
+            return f"aiter raises on {kind} with an expert mask or biases; tune q_dtype_a = fp8 or fp4 instead"
+        roomy = MoeShape.from_cells(shape.cells() | {name: str(size) for name, size in _ROOMY_SIZES.items()})
+        if catalogue_of(self.tree, types).faults or self._has_any(roomy, types, self.machine.has_flydsl):
+            return None
+        without = " without FlyDSL, which it cannot use here" if self._has_any(roomy, types, True) else ""
+        return f"this aiter has no kernel for {kind} on {gfx}{without}"
+
+    def _has_any(self, shape: MoeShape, types: Types, has_flydsl: bool) -> bool:
+        menu = self._menu(shape, types, _EVERYTHING, has_flydsl)
+        return any(menu.cktile_choices(shape.token)) or any(menu.choices())
+
+    def conditions(self) -> dict[str, str]:
+        variants = {name: os.environ[name] for name in _VARIANTS if name in os.environ}
+        return {"the source of aiter's MoE kernels": self._source_digest, **variants}
+
+    @cached_property
+    def _source_digest(self) -> str:
+        return self.tree.digest(KERNEL_SOURCES)
 
     def candidates(self, shape: MoeShape, space: Space) -> list[Candidate]:
-        key = (shape.model_dim, shape.inter_dim, str(space))
-        if key not in self._pairs:
-            self._pairs[key] = list(self._stage_pairs(shape, space))
-        block_m = 16 if shape.token < 2048 else 32 if shape.token < 16384 else 64  # aiter's choice with ksplit
-        splits = [int(s) for s in space["ksplit"] if int(s) > 1 and shape.model_dim % (256 * int(s)) == 0]
-        return [*(self._candidate(block_m, s, CKTILE, CKTILE) for s in splits), *self._pairs[key]]
+        if not (types := Types.of(self.machine.device.gfx, shape)):
+            return []
+        menu = self._menu(shape, types, space, self.machine.has_flydsl)
+        if menu not in self._listed:
+            self._listed[menu] = [choice.candidate() for choice in menu.choices()]
+        return [*(choice.candidate() for choice in menu.cktile_choices(shape.token)), *self._listed[menu]]
 
-    def _stage_pairs(self, shape: MoeShape, space: Space) -> Iterator[Candidate]:
-        if not {0, 1} & set(space["ksplit"]):
-            return
+    def offers(self, shape: MoeShape, space: Space, candidate: Candidate) -> bool:
+        if not (types := Types.of(self.machine.device.gfx, shape)) or not candidate.params:
+            return False
+        choice = Choice.of(self.to_cells(candidate))
+        return self._menu(shape, types, space, self.machine.has_flydsl).holds(choice, shape.token)
 
-        def stage(number: int) -> list[StageKernel]:
-            return [
-                kernel
-                for kernel in stage_kernels(self.tree).values()
-                if kernel.stage == number
-                and kernel.block_m in space["block_m"]
-                and kernel.fits(shape.model_dim, shape.inter_dim)
-                and matches(kernel.name, space[f"kernelName{number}"])
-                and (kernel.kind == "ck" or self.machine.has_flydsl)
-            ]
+    def _menu(self, shape: MoeShape, types: Types, space: Space, has_flydsl: bool) -> Menu:
+        key = (shape.with_batch(1), shape.call, str(space), has_flydsl)
+        if key not in self._menus:
+            self._menus[key] = Menu(self.tree, has_flydsl, types, shape, space)
+        return self._menus[key]
 
-        for first, second in product(stage(1), stage(2)):
-            if can_follow(first, second):
-                yield self._candidate(first.block_m, 0, first.name, second.name)
+    def always_tried(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """The one-stage kernels, and mxmoe's pairs without their finer variants."""
 
-    def _candidate(self, block_m: int, ksplit: int, first: str, second: str) -> Candidate:
-        values = (block_m, first, second, ksplit)
-        return Candidate(self.name, tuple(zip(sorted(self.parameters), values, strict=True)))
+        def is_few(values: dict[str, Any]) -> bool:
+            names = (values["kernelName1"], values["kernelName2"])
+            return "run_1stage" in values or all(_PLAIN_MXMOE.fullmatch(name) for name in names)
+
+        return [candidate for candidate in candidates if is_few(candidate.values())]
 
     def default(self, shape: MoeShape) -> Candidate:
         return Candidate(self.name)
 
-    def bind(self, shape: MoeShape, candidate: Candidate) -> Launcher:
-        from tuner.ops.moe.calls import PinnedMoe
+    def needs_compiling(self, candidate: Candidate) -> bool:
+        names_flydsl = any(str(value).startswith("flydsl_") for _, value in candidate.params)
+        return names_flydsl and self._can_compile_ahead
 
-        return PinnedMoe.with_row(self.machine.device, shape, self.to_cells(candidate)).launcher
+    @cached_property
+    def _can_compile_ahead(self) -> bool:
+        return self.tree.mentions(AHEAD_OF_TIME, "def compile_one_config")
+
+    def compile_ahead(self, shape: MoeShape, candidate: Candidate, blank_args: Sequence[Any]) -> None:
+        from tuner.ops.moe.flydsl_compiler import compile_row
+
+        compile_row(self._row(shape, candidate), shape.call.bias)
+
+    def bind(self, shape: MoeShape, candidate: Candidate) -> Launcher:
+        from tuner.ops.moe.calls import pinned
+
+        return pinned(shape, self._row(shape, candidate) if candidate.params else None)
+
+    def _row(self, shape: MoeShape, candidate: Candidate) -> Row:
+        key = Key(self.machine.device.gfx, self.machine.device.cu_num, shape)
+        return Row(key, {**key.cells(), **self.to_cells(candidate)})
 
     def to_cells(self, candidate: Candidate) -> dict[str, str]:
         return {key: str(value) for key, value in candidate.params}
 
     def from_cells(self, cells: Cells) -> Candidate | None:
-        if "/" in cells["kernelName1"]:
-            return None
-        chosen = {key: parse_value(cells.get(key, "0")) for key in self.parameters}
-        if cells.get("run_1stage", "0") != "0":
-            chosen |= {key: int(cells[key]) for key in _ONE_STAGE if key in cells}
-        return Candidate.of(self.name, chosen)
+        return None if "/" in cells["kernelName1"] else Choice.of(cells).candidate()
 
     def deployment_note(self, row: Row) -> str | None:
-        if forces_flydsl(self.tree) and needs_flydsl_off(row):
-            return (
-                "the winner needs AITER_FLYDSL_FORCE=0, which env.sh, activate() and cfg_2stages.py set; "
-                "untuned shapes then default to CK too"
-            )
-        return None
+        shape = row.key.shape
+        assert isinstance(shape, MoeShape)
+        if not (variables := needed_variables(shape, row.key.gfx, self.machine.aiter)):
+            return None
+        settings = " ".join(f"{name}={value}" for name, value in variables.items())
+        return f"aiter looks this row up only where the server sets {settings}, as the trials did"

@@ -1,56 +1,38 @@
-"""Runs aiter's public `fused_moe`, and asks aiter what it launches."""
+"""Runs aiter's public `fused_moe` as a server would call it, and sees what it launches."""
 
 import importlib
 import os
+import re
 import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import aiter
-import torch
 from torch import Tensor
 
 from tuner.aiter.imported import forget_table_paths
-from tuner.csv_files import Cells
-from tuner.machine import Device
-from tuner.ops.aiter_tensors import as_scales, as_weights
-from tuner.ops.family import Launcher, Unsupported
-from tuner.ops.moe.catalogue import CKTILE, FLYDSL_OFF
-from tuner.ops.moe.shape import MoeShape
+from tuner.aiter.tree import AiterTree
+from tuner.ops.aiter_tensors import as_scales, shuffled_as
+from tuner.ops.family import Arithmetic, Launcher, Unsupported
+from tuner.ops.moe import arithmetics
+from tuner.ops.moe.choice import WHOLE_IMPLEMENTATION, Choice
+from tuner.ops.moe.formats import FP4, PER_32, SEPARATED
+from tuner.ops.moe.operands import Namer
+from tuner.ops.moe.selection import SWIGLU_BOUND, needed_variables, selecting_variables
+from tuner.ops.moe.shape import MOE_OP, MoeShape
+from tuner.ops.moe.stages import Stages
 from tuner.ops.moe.table import MOE_TABLE, forget_rows
-from tuner.quant.mxfp4 import RULES
-from tuner.tables.table import Key, Row, Table
+from tuner.ops.operation import Launched
+from tuner.patching import replaced, variables_set
+from tuner.tables.table import Row, Table
 
 _moe = importlib.import_module("aiter.fused_moe")
+_tree = AiterTree(Path(aiter.__file__).parents[1])
+# First stages that quantise their own output: FlyDSL's with a suffix, mxmoe, Opus, and ASM's for block scales.
+_REQUANTISES = re.compile(r"^flydsl_moe1_.*x\d+.*_(fp4|fp8|fq)|^flydsl_mxmoe_|^opus_|_blockscale_")
 _INTERFERING = ("AITER_BYPASS_TUNE_CONFIG", "AITER_KSPLIT", "AITER_ONLINE_TUNE", "AITER_FLYDSL_FORCE")
-
-
-def public_moe(
-    hidden: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    w1_scale: Tensor,
-    w2_scale: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    hidden_pad: int = 0,
-    intermediate_pad: int = 0,
-) -> Tensor:
-    """Whatever aiter's active table chooses."""
-    return fused_moe(
-        *(hidden, as_weights(w1), as_weights(w2), weights, ids),
-        w1_scale=as_scales(w1_scale),
-        w2_scale=as_scales(w2_scale),
-        hidden_pad=hidden_pad,
-        intermediate_pad=intermediate_pad,
-    )
-
-
-# Which quantiser runs before a stage depends on the release, the token count and the kernel.
-PUBLIC = Launcher(public_moe, tuple(sorted(product(RULES, repeat=2), key=lambda rules: rules[0] != rules[1])))
 
 
 def fused_moe(*args: Any, **options: Any) -> Tensor:
@@ -60,90 +42,144 @@ def fused_moe(*args: Any, **options: Any) -> Tensor:
     return out
 
 
-@dataclass(frozen=True)
-class Stages:
-    """The kernels that aiter has chosen."""
-
-    block_m: int
-    ksplit: int
-    kernelName1: str
-    kernelName2: str
-
-    def __str__(self) -> str:
-        return f"{self.kernelName1} and {self.kernelName2} with block_m={self.block_m}, ksplit={self.ksplit}"
-
-    def obeys(self, cells: Cells) -> bool:
-        if self.kernelName1 == CKTILE:  # the row's names and block_m are ignored on this path
-            return self.ksplit == int(cells["ksplit"]) > 1
-        one_stage = cells.get("run_1stage", "0") != "0"
-        return (
-            self.block_m == int(cells["block_m"])
-            and self.kernelName1 == cells["kernelName1"]
-            and (one_stage or self.kernelName2 == cells["kernelName2"])
-        )
+def public(shape: MoeShape) -> Launcher:
+    """Whatever aiter's active table chooses."""
+    return Launcher(_Call(shape, needed_variables(shape, _moe.get_gfx(), _tree)), _arithmetics(shape, None))
 
 
-def launched(shape: MoeShape) -> Stages:
-    """What aiter would run now. Its log is no guide: it prints a row even when it then replaces it."""
-    fp4 = torch.float4_e2m1fn_x2
-    sizes = (_moe.get_padded_M(shape.token), shape.model_dim, shape.inter_dim, shape.expert, shape.topk)
-    kind = (torch.bfloat16, fp4, fp4, aiter.QuantType.per_1x32, True, aiter.ActivationType.Silu, False)
-    chosen = _moe.get_2stage_cfgs(*sizes, *kind, 0, 0, True)  # no padding, and shuffled weights
-    return Stages(int(chosen.block_m), int(chosen.ksplit), _kernel_name(chosen.stage1), _kernel_name(chosen.stage2))
+def pinned(shape: MoeShape, row: Row | None) -> Launcher:
+    """Under a table that holds this one row, or none. A call raises Unsupported if aiter launches something else."""
+    choice = Choice.of(row.cells) if row else None
+    call = _PinnedCall(shape, Table(MOE_TABLE, (row,) if row else ()).render(), {}, choice)
+    return Launcher(call, _arithmetics(shape, choice))
 
 
-def _kernel_name(stage: Callable[..., Any] | None) -> str:
-    function = getattr(getattr(stage, "func", stage), "__name__", "")
-    if function.startswith(CKTILE):
-        return CKTILE
-    names = [str(value) for key, value in getattr(stage, "keywords", {}).items() if key.startswith("kernelName")]
-    name = names[0] if names else ""
-    # Without FlyDSL, aiter hands a FlyDSL name to CK, which ignores it.
-    ignored = name.startswith("flydsl_") and not any(word in function for word in ("flydsl", "mxfp4"))
-    return name if name and not ignored else "the heuristic kernel"
+def launched(row: Row, args: Sequence[Tensor], environment: Mapping[str, str]) -> Launched:
+    """What a real call starts under these variables."""
+    shape = row.key.shape
+    assert isinstance(shape, MoeShape)
+    choice, table = Choice.of(row.cells), Path(environment[MOE_TABLE.variable]).read_text()
+    call = _PinnedCall(shape, table, {name: environment[name] for name in _INTERFERING if name in environment})
+    call(*args)
+    return Launched(Launcher(call, _arithmetics(shape, choice)), call.described(), call.obeys(choice))
 
 
-class PinnedMoe:
-    """`fused_moe` under one table and one set of variables, whatever else has run in between."""
+class _Call:
+    """`fused_moe` with the options of a shape's call, on a launcher's arguments."""
 
-    _active: ClassVar["PinnedMoe | None"] = None
+    def __init__(self, shape: MoeShape, selecting: Mapping[str, str]) -> None:
+        self._named, self._options, self._selecting = Namer(shape), _options(shape), selecting
+        self._as_weights = shuffled_as(shape.q_dtype_w)
+        self._has_e8m0 = shape.format.storage.scale_dtype == "uint8"
 
-    def __init__(self, shape: MoeShape, table: str, variables: Mapping[str, str]) -> None:
-        self._shape, self._table, self._variables = shape, table, variables
-        self.stages = self._activate()
+    def __call__(self, *args: Tensor) -> Tensor:
+        tensors = self._named(*args)
+        optional = ("w1_scale", "w2_scale", "bias1", "bias2", "expert_mask")
+        given = {name: tensor for name in optional if (tensor := getattr(tensors, name)) is not None}
+        if self._has_e8m0:
+            given |= {name: as_scales(given[name]) for name in ("w1_scale", "w2_scale")}
+        weights = (self._as_weights(tensors.w1), self._as_weights(tensors.w2))
+        with _selected(self._selecting):
+            return fused_moe(tensors.hidden, *weights, tensors.topk_weights, tensors.topk_ids, **given, **self._options)
 
-    @classmethod
-    def with_row(cls, device: Device, shape: MoeShape, cells: Cells) -> "PinnedMoe":
-        """Under a table that holds this one row, or no row if `cells` is empty."""
-        key = Key(device.gfx, device.cu_num, shape)
-        table = Table(MOE_TABLE, (Row(key, {**key.cells(), **cells}),) if cells else ())
-        pinned = cls(shape, table.render(), FLYDSL_OFF if cells else {})
-        if cells and not pinned.stages.obeys(cells):
-            raise Unsupported(f"aiter ran {pinned.stages} instead")
-        return pinned
 
-    @classmethod
-    def as_deployed(cls, shape: MoeShape, environment: Mapping[str, str]) -> "PinnedMoe":
-        table = Path(environment[MOE_TABLE.variable]).read_text()
-        return cls(shape, table, {name: environment[name] for name in _INTERFERING if name in environment})
+class _PinnedCall:
+    """The same under one table and one set of variables, whatever else has run in between."""
 
-    @property
-    def launcher(self) -> Launcher:
-        return Launcher(self, PUBLIC.arithmetics if self.stages.ksplit <= 1 else ((None, None),))
+    def __init__(self, shape: MoeShape, table: str, variables: Mapping[str, str], choice: Choice | None = None) -> None:
+        self._call, self._table, self._variables = _Call(shape, selecting_variables(shape)), table, variables
+        self._choice = choice
+        self._stages: Stages | None = None
+        self._loaded: object = self  # what aiter made of the table; it holds something else once another has run
+        self._seen: set[int] = set()
 
-    def _activate(self) -> Stages:
+    def __call__(self, *args: Tensor) -> Tensor:
+        if _moe.cfg_2stages is self._loaded and len(args[0]) in self._seen:
+            return self._call(*args)
+        if _moe.cfg_2stages is not self._loaded:
+            forget_rows()
+            self._seen.clear()
+        with self._in_force(), _lookups() as results:
+            out = self._call(*args)
+        # Only the last lookup counts, since aiter can drop a row that it has chosen and look again.
+        self._stages = Stages.of(results[-1]) if results else None
+        if self._choice and not self.obeys(self._choice):
+            raise Unsupported(f"aiter ran {self.described()} instead")
+        self._loaded = _moe.cfg_2stages or self
+        self._seen.add(len(args[0]))
+        return out
+
+    def obeys(self, choice: Choice) -> bool:
+        return self._stages is not None and self._stages.obeys(choice)
+
+    def described(self) -> str:
+        return str(self._stages or "a kernel that no table chooses")
+
+    @contextmanager
+    def _in_force(self) -> Iterator[None]:
+        """aiter reads the file and the variables only in a lookup, and caches each."""
         for variable in _INTERFERING:
             os.environ.pop(variable, None)
-        with tempfile.TemporaryDirectory() as directory:
+        with tempfile.TemporaryDirectory() as directory, ExitStack() as stack:
             path = Path(directory, MOE_TABLE.file_name)
             path.write_text(self._table)
-            os.environ.update({**self._variables, MOE_TABLE.variable: str(path)})
+            stack.enter_context(variables_set({**self._variables, MOE_TABLE.variable: str(path)}))
+            stack.callback(forget_table_paths)
             forget_table_paths()
-            forget_rows()
-            PinnedMoe._active = self
-            return launched(self._shape)  # this also makes aiter read the file, while it is there
+            yield
 
-    def __call__(self, *args: Any) -> Tensor:
-        if PinnedMoe._active is not self:
-            self._activate()
-        return public_moe(*args)
+
+@contextmanager
+def _lookups() -> Iterator[list[Any]]:
+    look_up, results = _moe.get_2stage_cfgs, []
+
+    def record(*args: Any, **options: Any) -> Any:
+        results.append(look_up(*args, **options))
+        return results[-1]
+
+    with replaced(_moe, "get_2stage_cfgs", record):
+        yield results
+
+
+@contextmanager
+def _selected(variables: Mapping[str, str]) -> Iterator[None]:
+    with variables_set(variables), ExitStack() as stack:
+        if SWIGLU_BOUND in variables and hasattr(_moe, "_SWIGLU_MXFP4_BF16_BOUND"):
+            stack.enter_context(replaced(_moe, "_SWIGLU_MXFP4_BF16_BOUND", int(variables[SWIGLU_BOUND])))
+        yield
+
+
+def _options(shape: MoeShape) -> dict[str, Any]:
+    """Only those that the call needs, since older releases lack most."""
+    call = shape.call
+    options: dict[str, Any] = {
+        "activation": getattr(aiter.ActivationType, shape.activation),
+        "quant_type": getattr(aiter.QuantType, shape.q_type.rpartition(".")[2]),
+        "doweight_stage1": bool(shape.doweight_stage1),
+        "hidden_pad": call.hidden_pad,
+        "intermediate_pad": call.intermediate_pad,
+    }
+    if shape.activation == "Situv2":
+        options |= {"beta": call.beta, "linear_beta": call.linear_beta}
+    # Releases without these two options have one layout and one limit for Swiglu. The result shows if they differ.
+    if call.swiglu_limit and _tree.mentions(MOE_OP, "swiglu_limit"):
+        options["swiglu_limit"] = call.swiglu_limit
+    if shape.gate_mode != SEPARATED and _tree.mentions(MOE_OP, "gate_mode"):
+        options["gate_mode"] = shape.gate_mode
+    return options
+
+
+def _arithmetics(shape: MoeShape, choice: Choice | None) -> tuple[Arithmetic, ...]:
+    """Those in which the choice may be right. Without one, aiter may run any kind of kernel."""
+    # With split-K, CKTile leaves FP4 activations unquantised.
+    unquantised = arithmetics.UNQUANTISED if (shape.q_dtype_a, shape.q_type) == (FP4, PER_32) else ()
+    if choice is None or choice.first.startswith(WHOLE_IMPLEMENTATION):
+        kinds = (arithmetics.two_stage(shape), arithmetics.one_stage(shape), unquantised)
+        return tuple(dict.fromkeys(arithmetic for kind in kinds for arithmetic in kind))
+    if choice.is_one_stage:
+        return arithmetics.one_stage(shape)
+    if choice.ksplit and unquantised:
+        return unquantised
+    if _REQUANTISES.search(choice.first) or "_moe2_layout_" in choice.second:
+        return arithmetics.fused(shape)
+    return arithmetics.two_stage(shape)

@@ -1,85 +1,124 @@
 """What can be wrong with the rows."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 from tuner.aiter.tree import AiterTree
-from tuner.ops.finding import RETUNE, Finding
-from tuner.ops.moe.catalogue import forces_flydsl, needs_flydsl_off, stage_kernels
+from tuner.csv_files import number
+from tuner.ops.finding import RETUNE, Finding, unjudged
+from tuner.ops.moe.catalogue.kernel import FP8_OF, Types
+from tuner.ops.moe.choice import Choice, can_be_pinned, is_replaced, takes_cktile_path
+from tuner.ops.moe.kernel_checks import kernel_findings
+from tuner.ops.moe.profiles import MOST_SOUND_ERR
+from tuner.ops.moe.serving import looks_parallel
 from tuner.ops.moe.shape import MOE_OP, MoeShape, pad_tokens
-from tuner.tables.table import Key, Row, Table
-
-_CK_TILE = re.compile(r"moe_ck2stages_gemm\d_\d+x(\d+)x")
-_FLYDSL_TILE = re.compile(r"flydsl_moe\d_\w*?_t(\d+)x\w*?(?:_sbm(\d+)\w*)?$")
-_SWIZZLE = re.compile(r"_xcd\d+")  # any of these kernels can take one
-_KNOWN_PREFIXES = ("moe_ck2stages_", "flydsl_", "cktile", "opus_", "_ZN")
+from tuner.ops.moe.table import MOE_TABLE, ignores_activation
+from tuner.tables.shipped import shipped_paths
+from tuner.tables.table import Key, Row, Table, read_table
 
 
-def shadowed_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
+def table_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
+    yield from _shadowed_findings(table, tree)
+    for row in table.rows:
+        for finding in (*_unreachable_findings(row, table, tree), *_row_findings(row, tree)):
+            # Every deployed table carries aiter's own rows, and they do no more harm there than in aiter.
+            is_aiters = finding.is_error and tree and (row.key, Choice.of(row.cells)) in _shipped(tree)
+            yield replace(finding, is_error=False) if is_aiters else finding
+
+
+@cache
+def _shipped(tree: AiterTree) -> set[tuple[Key, Choice]]:
+    paths = shipped_paths(MOE_TABLE, tree)
+    return {(row.key, Choice.of(row.cells)) for path in paths for row in read_table(path, MOE_TABLE).rows}
+
+
+def _shadowed_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
     """Rows that differ from an earlier one only in their activation."""
-    if tree and not tree.mentions(MOE_OP, "__ignore__"):
+    if tree and not ignores_activation(tree):
         return
     firsts: dict[Key, Row] = {}
     for row in table.rows:
         assert isinstance(row.key.shape, MoeShape)
         first = firsts.setdefault(row.key._replace(shape=replace(row.key.shape, act_type="")), row)
         if first is not row and table.by_key[row.key] is row:
-            cause = f"most aiter releases ignore the activation, and use {first.origin} instead"
+            who = (
+                "this aiter ignores the activation, and uses"
+                if tree
+                else "most aiter releases ignore the activation, and use"
+            )
+            cause = f"{who} {first.origin} instead"
             yield Finding(row.origin, cause, "put the row that you serve first", is_error=False)
 
 
-def unreachable_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
-    """Rows that padding never reaches. aiter ships some beside a padded row, or of other types: these only warn."""
-    for row in table.rows:
-        shape = row.key.shape
-        assert isinstance(shape, MoeShape)
-        if (padded := pad_tokens(shape.token, tree)) != shape.token:
-            is_served = row.key._replace(shape=shape.with_batch(padded)) in table.by_key
-            cause = f"token = {shape.token} is never looked up: aiter pads it to {padded}"
-            remedy = "delete the row" if is_served else f"tune token = {padded}"
-            yield Finding(row.origin, cause, remedy, not is_served and not shape.unsupported())
+def _unreachable_findings(row: Row, table: Table, tree: AiterTree | None) -> Iterator[Finding]:
+    """A row that padding never reaches. Beside the padded row, it only warns."""
+    shape = row.key.shape
+    assert isinstance(shape, MoeShape)
+    if (padded := pad_tokens(shape.token, tree)) != shape.token:
+        is_served = row.key._replace(shape=shape.with_batch(padded)) in table.by_key
+        cause = f"token = {shape.token} is never looked up: aiter pads it to {padded}"
+        remedy = "delete the row" if is_served else f"tune token = {padded}"
+        yield Finding(row.origin, cause, remedy, not is_served and not shape.unsupported())
 
 
-def row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
+def _row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     shape, cells = row.key.shape, row.cells
     assert isinstance(shape, MoeShape)
     if cells.get("_tag") and not row.key.fallback and not (tree and tree.mentions(MOE_OP, r'!= "flydsl_fallback"')):
         yield Finding(
             row.origin, f"older aiter releases hide a row with _tag = {cells['_tag']}", "clear it", bool(tree)
         )
-    if shape.unsupported() or row.key.gfx != "gfx950" or cells.get("run_1stage", "0") != "0":
-        return  # the rest is known only for SiLU with FP4 activations and weights, in two stages
+    if row.key.gfx not in FP8_OF or "/" in cells["kernelName1"]:
+        return  # a row for our own runtime
+    if not (types := Types.of(row.key.gfx, shape)):
+        yield _foreign_finding(row, shape)
+        return
+    choice = Choice.of(cells)
+    yield from _error_findings(row)
+    yield from _dispatch_findings(row, shape, choice, types, tree)
+    if takes_cktile_path(choice, types):
+        yield from _cktile_findings(row, shape, choice)
+    else:
+        yield from kernel_findings(row.origin, shape, choice, types, tree)
+    is_cktile = takes_cktile_path(choice, types) or choice.second.startswith("cktile_")
+    if is_cktile and shape.inter_dim % 256:
+        cause = f"CKTile reads the wrong scales where inter_dim is no multiple of 256, and this has {shape.inter_dim}"
+        yield Finding(row.origin, cause, RETUNE, is_error=False)
 
-    if needs_flydsl_off(row) and forces_flydsl(tree):
+
+def _foreign_finding(row: Row, shape: MoeShape) -> Finding:
+    own = FP8_OF[row.key.gfx]
+    if other := {shape.q_dtype_a, shape.q_dtype_w} & (set(FP8_OF.values()) - {own}):
+        return Finding(row.origin, f"aiter never looks up {min(other)} on {row.key.gfx}, whose FP8 is {own}", RETUNE)
+    return unjudged(row.origin, "MoE kernels are known only for gated experts in the usual formats with a bf16 output")
+
+
+def _error_findings(row: Row) -> Iterator[Finding]:
+    for stage in (1, 2):
+        try:
+            error = number(row.cells, f"err{stage}") if row.cells.get(f"err{stage}") else 0.0
+        except ValueError:
+            continue  # aiter never reads the cell
+        if error > MOST_SOUND_ERR:
+            cause = f"the row records an error of {error:.0%} in stage {stage}, so its kernel may be wrong"
+            yield Finding(row.origin, cause, "run verify, or tune the shape again", is_error=False)
+
+
+def _dispatch_findings(
+    row: Row, shape: MoeShape, choice: Choice, types: Types, tree: AiterTree | None
+) -> Iterator[Finding]:
+    if is_replaced(choice, types, tree) and not row.key.fallback:
         cause = "where FlyDSL is installed, a recent aiter logs this row and then runs other kernels"
-        yield Finding(row.origin, cause, "set AITER_FLYDSL_FORCE=0", is_error=False)
-    ksplit = int(cells.get("ksplit", 0))
-    names = {stage: cells[f"kernelName{stage}"] for stage in (1, 2)}
-    if ksplit > 1 and not any(name.startswith("flydsl_") for name in names.values()):
-        if shape.model_dim % (256 * ksplit):
-            yield Finding(row.origin, f"model_dim is not a multiple of 256 x ksplit = {256 * ksplit}", RETUNE, False)
-        if not all(names.values()):
-            yield Finding(row.origin, "most aiter releases raise on a blank kernel name", "write cktile", False)
-        return
-    for stage, name in names.items():
-        yield from _stage_findings(row, shape, stage, name, tree)
+        pin = ", or apply it through cfg_2stages.py" if can_be_pinned(choice, types) else ""
+        yield Finding(row.origin, cause, f"tune the shape again{pin}", is_error=False)
+    if choice.mask_fault and looks_parallel(shape):
+        cause = f"this key looks like one rank's share under expert parallelism, where {choice.mask_fault}"
+        yield Finding(row.origin, cause, "if it is, tune the shape again with --ep", is_error=False)
 
 
-def _stage_findings(row: Row, shape: MoeShape, stage: int, name: str, tree: AiterTree | None) -> Iterator[Finding]:
-    if not name:
-        yield Finding(row.origin, f"kernelName{stage} is blank, on which aiter raises", RETUNE)
-        return
-    block_m, listed = int(row.cells["block_m"]), _SWIZZLE.sub("", name) if "_mxmoe_" in name else name
-    kernel = stage_kernels(tree).get(listed) if tree else None
-    match = _CK_TILE.match(name) or _FLYDSL_TILE.match(name)
-    if match and (wanted := int(match[match.lastindex or 1])) != block_m:
-        cause = f"block_m = {block_m}, but {name} works on blocks of {wanted} rows"
-        # aiter's own tuner has paired FlyDSL's 16-row first stage with blocks of 32.
-        yield Finding(row.origin, cause, RETUNE, (stage, wanted, block_m) != (1, 16, 32))
-    if not name.startswith(_KNOWN_PREFIXES) or (tree and not kernel):
-        yield Finding(row.origin, f"aiter has no kernel {name} for these types", RETUNE)
-    elif kernel and kernel.stage != stage:
-        yield Finding(row.origin, f"{name} is a kernel of stage {kernel.stage}, not {stage}", RETUNE)
-    elif kernel and not kernel.fits(shape.model_dim, shape.inter_dim):
-        yield Finding(row.origin, f"the tiles of {name} do not divide this shape", "run verify", is_error=False)
+def _cktile_findings(row: Row, shape: MoeShape, choice: Choice) -> Iterator[Finding]:
+    if choice.ksplit and shape.model_dim % (256 * choice.ksplit):
+        yield Finding(row.origin, f"model_dim is not a multiple of 256 x ksplit = {256 * choice.ksplit}", RETUNE, False)
+    if not all(choice.names):
+        yield Finding(row.origin, "most aiter releases raise on a blank kernel name", "write cktile", False)

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from tuner.candidate import parse_value
-from tuner.ops.moe.catalogue import needs_flydsl_off
+from tuner.ops.moe.catalogue.kernel import Types
+from tuner.ops.moe.choice import Choice, can_be_pinned
+from tuner.ops.moe.shape import MoeShape
 from tuner.ops.moe.table import MOE_TABLE
 from tuner.tables.table import Row, Table
 
@@ -21,4 +23,6 @@ def _literal(row: Row) -> tuple[object, ...]:
     index = (key.gfx, key.cu_num, *key.shape.values())
     choice = {column: cells[column] for column in MOE_TABLE.choice_columns}
     integers = {column: parse_value(cells[column]) for column in MOE_TABLE.integer_columns if column in cells}
-    return index, {**choice, **integers}, needs_flydsl_off(row)
+    assert isinstance(key.shape, MoeShape)
+    types = Types.of(key.gfx, key.shape)
+    return index, {**choice, **integers}, types is not None and can_be_pinned(Choice.of(cells), types)

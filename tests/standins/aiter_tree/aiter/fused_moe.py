@@ -7,8 +7,14 @@ from types import SimpleNamespace
 import pandas
 import torch
 
+from aiter import ActivationType
 from aiter.jit.core import AITER_CONFIGS
-from standins import native_moe
+from standins import device, native_moe
+from tuner.ops.moe import arithmetics
+from tuner.ops.moe.call import MoeCall
+from tuner.ops.moe.operands import MoeTensors
+from tuner.ops.moe.reference import mixture
+from tuner.ops.moe.shape import MoeShape
 
 FORM = os.environ.get("STANDIN_FORM", "pair gfx enum")
 _KEY = ["gfx", "cu_num", "token", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype"]
@@ -17,11 +23,11 @@ cfg_2stages = None
 
 
 def get_gfx():
-    return "gfx950"
+    return device()[0]
 
 
 def get_cu_num():
-    return 256
+    return device()[1]
 
 
 def is_flydsl_available():
@@ -35,6 +41,7 @@ def get_padded_M(tokens):
 def ck_moe_stage(): ...
 def cktile_moe_stage(): ...
 def _flydsl_stage1_wrapper(): ...
+def fused_moe_1stage(): ...
 
 
 def _load():
@@ -55,30 +62,54 @@ def get_2stage_cfgs(token, model_dim, inter_dim, expert, topk, dtype, a, w, q_ty
 
     def key(act_type):
         types = map(str, (dtype, a, w, q_type))
-        return ("gfx950", 256, token, model_dim, inter_dim, expert, topk, act_type, *types, g1u1, doweight)[
-            -len(_KEY) :
-        ]
+        return (*device(), token, model_dim, inter_dim, expert, topk, act_type, *types, g1u1, doweight)[-len(_KEY) :]
 
     primary, fallback = cfg_2stages if "pair" in FORM else (cfg_2stages, {})
-    row = primary.get(key(activation if "enum" in FORM else str(activation))) or fallback.get(key("__ignore__"))
+    row = primary.get(key(activation if "enum" in FORM else f"{activation}")) or fallback.get(key("__ignore__"))
     names = [row["kernelName1"], row["kernelName2"]] if row else ["", ""]
-    if not any(name.startswith("flydsl_") for name in names) and os.environ.get("AITER_FLYDSL_FORCE") != "0":
+    if row and row["run_1stage"]:
+        whole = partial(fused_moe_1stage, kernelName=names[0], xbf16=row.get("xbf16"), flat=row.get("flat"))
+        return SimpleNamespace(stage1=whole, stage2=None, block_m=row["block_m"], ksplit=0)
+    is_forced = a == torch.float4_e2m1fn_x2 and os.environ.get("AITER_FLYDSL_FORCE") != "0"
+    if is_forced and not any(name.startswith("flydsl_") for name in names):
         row, names = None, ["", ""]
+    elif not row and a == torch.float4_e2m1fn_x2:
+        row = {"block_m": 16, "ksplit": 2}
     block_m, ksplit = (row["block_m"], row["ksplit"]) if row else (32, 0)
-    stages = (
-        partial(
-            cktile_moe_stage if ksplit > 1 else _flydsl_stage1_wrapper if "flydsl" in name else ck_moe_stage,
-            kernelName=name,
-        )
+    is_cktile = ksplit > 1 and w == torch.float4_e2m1fn_x2
+    launchers = (
+        cktile_moe_stage if is_cktile else _flydsl_stage1_wrapper if "flydsl" in name else ck_moe_stage
         for name in names
     )
-    return SimpleNamespace(stage1=next(stages), stage2=next(stages), block_m=block_m, ksplit=ksplit)
+    first, second = (partial(launcher, kernelName=name) for launcher, name in zip(launchers, names, strict=True))
+    return SimpleNamespace(stage1=first, stage2=second, block_m=block_m, ksplit=ksplit)
 
 
-def fused_moe(
-    hidden, w1, w2, weights, ids, activation, quant_type, w1_scale, w2_scale, hidden_pad=0, intermediate_pad=0, **more
-):
-    assert w1.is_shuffled and w1.dtype == torch.float4_e2m1fn_x2
+def fused_moe(hidden, w1, w2, weights, ids, activation, quant_type, doweight_stage1=False, expert_mask=None, **given):
+    """As in aiter, only FlyDSL's kernels take biases and a clamp, and a flat kernel never sees the mask."""
+    assert w1.is_shuffled and activation in (ActivationType.Silu, ActivationType.Swiglu)
     sizes = (get_padded_M(len(hidden)), hidden.shape[1], w1.shape[1] // 2, len(w1), ids.shape[1])
-    chosen = get_2stage_cfgs(*sizes, hidden.dtype, w1.dtype, w1.dtype, quant_type, True, activation, False)
-    return native_moe.moe(chosen, hidden, w1, w2, weights, ids, w1_scale, w2_scale, (hidden_pad, intermediate_pad))
+    types = (hidden.dtype, w1.dtype, w1.dtype, quant_type)
+    chosen = get_2stage_cfgs(*sizes, *types, True, activation, doweight_stage1)
+    stages = [stage for stage in (chosen.stage1, chosen.stage2) if stage]
+    native_moe.timed([stage.keywords["kernelName"] for stage in stages], chosen.block_m, chosen.ksplit)
+
+    first, second = (
+        stage.func is _flydsl_stage1_wrapper or not stage.keywords["kernelName"] for stage in (stages * 2)[:2]
+    )
+    pads = {name: given.get(name, 0) for name in ("hidden_pad", "intermediate_pad")}
+    call = MoeCall(swiglu_limit=given.get("swiglu_limit", 0.0) if first else 0.0, **pads)
+    shape = MoeShape(*sizes, f"{activation}", *map(str, types), 1, int(doweight_stage1), call)
+    biases = (given.get("bias1") if first else None, given.get("bias2") if second else None)
+    mask = None if chosen.stage1.keywords.get("flat") else expert_mask
+    ids = ids % len(w1) if expert_mask is not None and mask is None else ids
+    raw = (_as_we_hold_it(tensor) for tensor in (w1, w2, given.get("w1_scale"), given.get("w2_scale")))
+    tensors = MoeTensors(hidden, *raw, weights, ids, *biases, mask)
+    kinds = arithmetics.two_stage(shape) if chosen.stage2 else arithmetics.one_stage(shape)
+    arithmetic = (None, None) if chosen.stage1.func is cktile_moe_stage else kinds[0]
+    return mixture(shape, tensors, arithmetic).value.bfloat16()
+
+
+def _as_we_hold_it(tensor):
+    is_packed = tensor is not None and tensor.dtype in (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
+    return tensor.view(torch.uint8) if is_packed else tensor

@@ -1,0 +1,140 @@
+"""The kernels that are written in C++ or assembly: CK, CKTile, ASM and Opus."""
+
+import csv
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+
+from tuner.ops.moe.catalogue.kernel import WHOLE, Kernel, Source
+
+_CK = "csrc/ck_gemm_moe_2stages_codegen/gemm_moe_ck2stages_common.py"
+_CK_FORMATS = {"bf16": "b16", "fp8": "f8", "int8": "i8", "fp4": "fp4x2"}
+# For each q_type, its number in aiter's enum and the formats that CK multiplies under it.
+_CK_QUANTS = {
+    "No": (0, ("bf16",)),
+    "per_Tensor": (1, ("fp8", "int8")),
+    "per_Token": (2, ("fp8", "int8")),
+    "per_1x32": (3, ("fp4",)),
+    "per_1x128": (4, ("fp8",)),
+}
+_OPUS = "csrc/opus_moe/opus_moe_common.py"
+_OPUS_SECOND = "aiter/ops/opus/moe_stage2_a8w4_meta.py"  # until its lists moved into the first
+_ASM_FORMATS = {"fp8": "Fp8", "int8": "Int8"}
+_ASM_ACTIVATIONS = ("silu", "gelu")
+
+
+class Ck(Source):
+    label = "CK"
+    prefixes = ("moe_ck2stages_",)
+    files = (_CK,)
+
+    def listed(self) -> Iterator[Kernel]:
+        types = self.types
+        quant, formats = _CK_QUANTS.get(types.quant, (0, ()))
+        if types.a != types.w or types.a not in formats or (types.is_mx and types.gfx != "gfx950"):
+            return
+        found = self.defined(_CK, "get_gemm1_kernels_list", "get_gemm2_kernels_list", "ACT_OP_MAP")
+        has_more = "ACT_OP_MAP" in found and not types.is_mx
+        if types.activation not in (found["ACT_OP_MAP"] if has_more else ("silu", "gelu")):
+            return
+        firsts, seconds = found["get_gemm1_kernels_list"], found["get_gemm2_kernels_list"]
+        common = (_CK_FORMATS[types.a], _CK_FORMATS[types.w], "b16", False, quant)
+        first = (*common, types.activation, types.weighs_first, True)
+        for instance in firsts(*first)[1].values():
+            yield Kernel(instance.name, 1, "ck", instance.MPerBlock)
+        if types.quant == "per_1x128" and "splitk" in inspect.signature(firsts).parameters:
+            for instance in firsts(*first, splitk=True)[1].values():
+                yield Kernel(instance.name, 1, "ck", instance.MPerBlock, splits=True)
+        for instance in seconds(*common, not types.weighs_first, True)[1].values():
+            yield Kernel(instance.name, 2, "ck", instance.MPerBlock)
+
+
+class CkTile(Source):
+    """Its second stage, which can follow another backend's first. A row cannot name its first stage."""
+
+    label = "CKTile"
+    prefixes = ("cktile_",)
+    files = ()
+
+    def listed(self) -> Iterator[Kernel]:
+        types = self.types
+        if (types.gfx, types.a, types.w) == ("gfx950", "fp8", "fp4") and self.dispatches("is_cktile2"):
+            for block_m in (32, 64):
+                yield Kernel(f"cktile_a8w4_bm{block_m}", 2, "cktile", block_m, inter_multiple=256)
+
+
+class Asm(Source):
+    label = "ASM"
+    prefixes = ("_ZN",)
+    files = ("hsa/gfx9*/fmoe/*/*.csv", "hsa/gfx9*/fmoe_2stages/*.csv")
+
+    def listed(self) -> Iterator[Kernel]:
+        if self.types.a == self.types.w and self.types.activation in _ASM_ACTIVATIONS:
+            yield from self._first_stages()
+            yield from self._whole()
+
+    def _first_stages(self) -> Iterator[Kernel]:
+        types = self.types
+        if types.a not in _ASM_FORMATS or types.is_mx:
+            return
+        blocks = "_blockscale" if types.quant == "per_1x128" else ""
+        weighted = "_doweight" if types.weighs_first else ""
+        name = f"fmoe_stage1_bf16_pertoken{_ASM_FORMATS[types.a]}{blocks}{weighted}_g1u1.csv"
+        for row in self._rows("fmoe_2stages", name):
+            yield Kernel(row["knl_name"], 1, "asm", int(row["tile_m"]))
+
+    def _whole(self) -> Iterator[Kernel]:
+        types = self.types
+        quantisers = {
+            ("per_Token", "fp8"): ("pertokenFp8",),
+            ("per_Token", "int8"): ("pertokenInt8",),
+            ("per_1x128", "fp8"): ("blockscaleFp8", "blockscaleBf16"),
+            ("per_1x32", "fp4"): ("pertokenMXfp4",),
+        }
+        weighted = "_tkw1" if types.weighs_first else ""
+        for quantiser in quantisers.get((types.quant, types.a), ()):
+            name = f"{types.activation}/fmoe_bf16_{quantiser}_g1u1_{types.activation}{weighted}.csv"
+            for row in self._rows("fmoe", name):
+                flat = int(row.get("flat") or 0)
+                xbf16 = int(quantiser == "blockscaleBf16" or (types.is_mx and flat > 0))
+                is_reachable = (not xbf16 or self.dispatches("xbf16")) and (not flat or self.dispatches('"flat"'))
+                if is_reachable and not int(row["smf"]):  # the others take smoothing scales
+                    block_m, width = int(row["subGU_m"]), int(row["subGU_n"])
+                    yield Kernel(row["knl_name"], WHOLE, "asm", block_m, inter_multiple=width, xbf16=xbf16, flat=flat)
+
+    def _rows(self, directory: str, name: str) -> list[dict[str, str]]:
+        """A type may have no list. The directory of lists is always there."""
+        lists: Path = self.tree.path(f"hsa/{self.types.gfx}/{directory}")
+        if not lists.is_dir():
+            raise FileNotFoundError(f"there is no {lists}")
+        if not (lists / name).is_file():
+            return []
+        return list(csv.DictReader((lists / name).read_text().splitlines(), skipinitialspace=True))
+
+
+class Opus(Source):
+    label = "Opus"
+    prefixes = ("opus_",)
+    files = (_OPUS, _OPUS_SECOND)
+
+    def listed(self) -> Iterator[Kernel]:
+        types = self.types
+        if (types.gfx, types.a, types.w) != ("gfx950", "fp8", "fp4") or types.activation == "gelu":
+            return
+        if self.dispatches("opus_moe1_") and not types.weighs_first:
+            found = self.defined(_OPUS, "OPUS_A8W4_STAGE1_INSTANCES", "opus_a8w4_stage1_shape_requirements")
+            for instance in found["OPUS_A8W4_STAGE1_INSTANCES"]:
+                if needs := found["opus_a8w4_stage1_shape_requirements"](instance):
+                    steps, width = needs  # of 128 along model_dim; along inter_dim
+                    yield Kernel(instance.profile_name, 1, "opus", instance.block_m, 128 * steps, width, True)
+        if self.dispatches("is_opus_a8w4_stage2_kernel"):
+            yield from self._second_stages()
+
+    def _second_stages(self) -> Iterator[Kernel]:
+        file = _OPUS_SECOND if self.tree.path(_OPUS_SECOND).is_file() else _OPUS
+        kernels = self.defined(file, "get_opus_a8w4_stage2_kernels")["get_opus_a8w4_stage2_kernels"]()
+        for name, params in kernels.items():
+            tiles = (params["sort_block_m"], params.get("kernel_block_n", 256), 128)
+            yield Kernel(name, 2, "opus", *tiles)
+            if self.tree.mentions(file, "opus_moe2_layout_"):
+                yield Kernel(name.replace("opus_moe2_", "opus_moe2_layout_", 1), 2, "opus_layout", *tiles)

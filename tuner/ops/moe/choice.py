@@ -1,0 +1,115 @@
+"""What a row tells aiter to launch, and whether aiter does as it is told."""
+
+from functools import cache
+from typing import NamedTuple
+
+from tuner.aiter.tree import AiterTree
+from tuner.candidate import Candidate, Value
+from tuner.csv_files import Cells
+from tuner.ops.moe.catalogue.kernel import Types
+from tuner.ops.moe.shape import MOE_OP, MoeShape
+from tuner.ops.moe.table import MOE_TABLE
+from tuner.tables.shipped import shipped_table
+
+FAMILY = "aiter_moe"
+# Stands for both kernels of the CKTile path, where aiter ignores the names but fails on blank ones.
+CKTILE = "cktile"
+NO_KERNEL = "Null"  # as aiter's tuner names the second stage of a one-stage kernel
+WHOLE_IMPLEMENTATION = "impl__"
+
+
+class Choice(NamedTuple):
+    block_m: int
+    ksplit: int
+    first: str
+    second: str
+    is_one_stage: bool = False
+    xbf16: int = 0
+    flat: int = 0
+
+    @classmethod
+    def of(cls, cells: Cells) -> "Choice":
+        """The choice of a row, spelt as we spell it wherever aiter ignores the difference."""
+        block_m, ksplit = int(cells["block_m"]), int(cells.get("ksplit", 0))
+        first, second = cells["kernelName1"], cells["kernelName2"]
+        if cells.get("run_1stage", "0") != "0":
+            xbf16 = int(cells.get("xbf16", "blockscaleBf16" in first))
+            return cls(block_m, 0, first, NO_KERNEL, True, xbf16, int(cells.get("flat", 0)))
+        if first == second and first.endswith(f"_{CKTILE}"):
+            first = second = CKTILE
+        return cls(block_m, ksplit if ksplit > 1 else 0, first, second)
+
+    def candidate(self) -> Candidate:
+        params: tuple[tuple[str, Value], ...] = (
+            ("block_m", self.block_m),
+            ("kernelName1", self.first),
+            ("kernelName2", self.second),
+            ("ksplit", self.ksplit),
+        )
+        if not self.is_one_stage:
+            return Candidate(FAMILY, params)  # in order already, which counts for tens of thousands
+        flat = {"flat": self.flat} if self.flat else {}
+        return Candidate.of(FAMILY, {**dict(params), "run_1stage": 1, "xbf16": self.xbf16, **flat})
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.first,) if self.is_one_stage else (self.first, self.second)
+
+    @property
+    def names_flydsl(self) -> bool:
+        return any(name.startswith("flydsl_") for name in self.names)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether aiter launches it before it comes to its own rules for MX types."""
+        return self.is_one_stage or self.names_flydsl or self.first.startswith(("opus_", WHOLE_IMPLEMENTATION))
+
+    @property
+    def mask_fault(self) -> str | None:
+        """What goes wrong in a call with an expert mask."""
+        if self.first.startswith("flydsl_mxmoe_"):
+            return "aiter raises on mxmoe kernels, or in later releases drops the row"
+        if self.second.startswith("opus_") or self.first.startswith(WHOLE_IMPLEMENTATION):
+            return "aiter drops the row"
+        if self.flat:
+            return "this kernel skips the sorting, which is what applies the mask"
+        return None
+
+
+def takes_cktile_path(choice: Choice, types: Types) -> bool:
+    """Whether the row asks for CKTile in both stages. Its names and block_m then count for nothing."""
+    if choice.is_final or not types.is_mx or types.w != "fp4":
+        return False
+    return choice.ksplit > 1 or (types.activation == "swiglu" and types.a != "fp4")
+
+
+def is_replaced(choice: Choice, types: Types, tree: AiterTree | None) -> bool:
+    """Whether this aiter, or else a current one, logs the row and then runs FlyDSL kernels of its own choosing."""
+    if choice.is_final or not types.is_mx:
+        return False
+    if types.w == "int4" or types.activation == "situv2":
+        return True
+    if types.a == "bf16" or types.weighs_first or (types.activation, types.a, types.w) == ("swiglu", "fp8", "fp4"):
+        return False
+    return types.activation == "swiglu" or tree is None or tree.mentions(MOE_OP, "AITER_FLYDSL_FORCE")
+
+
+def can_be_pinned(choice: Choice, types: Types) -> bool:
+    """Whether a current aiter replaces it, and AITER_FLYDSL_FORCE=0 would bring sound kernels back.
+
+    It would bring CKTile's back too, but those misread the usual layout of the weights.
+    """
+    is_ck_pair = all(name.startswith("moe_ck2stages_") for name in choice.names) and not choice.ksplit
+    return is_ck_pair and types.activation in ("silu", "gelu") and is_replaced(choice, types, None)
+
+
+@cache
+def shipped_choices(tree: AiterTree) -> dict[Types, dict[Choice, list[MoeShape]]]:
+    """What the rows that come with this aiter choose, and for which shapes."""
+    found: dict[Types, dict[Choice, list[MoeShape]]] = {}
+    for row in shipped_table(MOE_TABLE, tree).rows:
+        shape = row.key.shape
+        assert isinstance(shape, MoeShape)
+        if not row.key.fallback and (types := Types.of(row.key.gfx, shape)):
+            found.setdefault(types, {}).setdefault(Choice.of(row.cells), []).append(shape)
+    return found
