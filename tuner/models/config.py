@@ -118,7 +118,7 @@ class Config:
         return float(self._typed((name,), (int, float), "a positive number") or 0)
 
     def text(self, *names: str) -> str:
-        return str(self._typed(names, (str,), "text") or "").lower()
+        return str(self._typed(names, (str,), "text") or "").strip().lower()
 
     def items(self, *names: str) -> list[Any]:
         return list(self._typed(names, (list,), "a list") or ())
