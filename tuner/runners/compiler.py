@@ -66,7 +66,7 @@ class Compiler:
             self._families, self._compiled = (families_on(machine, self._family_types), compile_only(machine.device))
         family, started = self._families[candidate.family], time.perf_counter()
         with suppress(Exception):
-            family.bind(shape, candidate)(*blank_args(shape))
+            family.compile_ahead(shape, candidate, blank_args(shape))
         # The default is what the others are compared with, so it is timed even if it spills.
         misfit = _misfit(self._compiled, machine.device, family.may_spill or candidate == family.default(shape))
         self._compiled.clear()

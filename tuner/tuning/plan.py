@@ -25,6 +25,7 @@ from tuner.tuning.scope import Scope
 
 _BASE_TRIALS, _TRIALS_PER_FAMILY = 48, 16
 _LEAST_PATIENCE, _MOST_PATIENCE = 12, 40
+_PREFILL_WEIGHT = 0.1
 _ENUMERABLE = 200  # candidates of a family that needs no compiling
 
 
@@ -55,7 +56,10 @@ class Plan:
 
     @property
     def weight(self) -> float:
-        return 1.0
+        """How much a second saved in this shape counts: by its calls in a step, and decode before prefill."""
+        return max(self.request.per_step, 1) * (
+            _PREFILL_WEIGHT if self.request.per_step and not self.request.is_decode else 1
+        )
 
 
 def make_plans(job: Job, requests: Sequence[Request], scope: Scope, output: Output, runner: Runner) -> list[Plan]:
