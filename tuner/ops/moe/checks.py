@@ -42,12 +42,8 @@ def _shadowed_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding
         assert isinstance(row.key.shape, MoeShape)
         first = firsts.setdefault(row.key._replace(shape=replace(row.key.shape, act_type="")), row)
         if first is not row and table.by_key[row.key] is row:
-            who = (
-                "this aiter ignores the activation, and uses"
-                if tree
-                else "most aiter releases ignore the activation, and use"
-            )
-            cause = f"{who} {first.origin} instead"
+            whose = "this aiter's lookups" if tree else "most aiter releases"
+            cause = f"{whose} ignore the activation, and use {first.origin} instead"
             yield Finding(row.origin, cause, "put the row that you serve first", is_error=False)
 
 
