@@ -12,6 +12,7 @@ from tuner.ops.registry import op_of, stored_shape
 from tuner.run_log import run_log
 from tuner.runners import Runner
 from tuner.shape import Shape
+from tuner.sources.models import on_device
 from tuner.sources.reading import Reading, Request
 from tuner.store.directory import Tuned, portable_files
 from tuner.store.writing import write_tuned
@@ -40,7 +41,7 @@ def serve(file: JobFile, once: bool = False) -> bool:
         job = survey(file, reading, runner).job
         scope = Scope(job, runner.machine, runner.families)
     with held(job.out), run_log(job.out):
-        service = _Service(replace(file, job=job), scope, reading)
+        service = _Service(replace(file, job=job), scope, on_device(reading, scope.machine.device, job.ops))
         try:
             while True:
                 service.look()
