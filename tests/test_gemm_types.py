@@ -21,6 +21,7 @@ from tuner.settings import Settings
 from tuner.sources.typed import typed_shape
 from tuner.tables.table import Key, Row, Table
 from tuner.tables.writing import write_table
+from tuner.tuning.costs import too_large
 
 # As many blocks of N as of K, and as many rows as either, so that a transposed tensor of scales still fits.
 BLOCKS, SHUFFLED_BLOCKS = BlockscaleShape(4, 512, 512), BlockscaleBpreshuffleShape(4, 512, 512)
@@ -156,6 +157,11 @@ def test_a_shape_that_an_operation_cannot_take_is_named_and_the_rest_go_on():
     assert result.stdout.split() == ["bf16:4x64x256:bias=True", "a8w8_blockscale:4x72x200"]
     for words in ("2: bias must be True or False, not 'no'", "3: dtype must be a type", "N to be a multiple of 16"):
         assert words in result.stderr
+
+
+def test_only_what_the_interpreter_runs_is_too_large_for_the_cpu():
+    refused = [text for text in ("16x2112x7168", "bf16:16x2112x7168") if too_large(typed_shape(text), cpu_device())]
+    assert refused == ["16x2112x7168"]
 
 
 def test_every_operation_is_tuned_verified_reported_and_served_live_without_aiter():

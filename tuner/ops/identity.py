@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tuner.csv_files import CsvFile, read_csv
 from tuner.errors import InputError
-from tuner.ops.kinds import NEWER, UNHANDLED, TableKind, is_newer_name
+from tuner.ops.kinds import NEWER, STRAY_COLUMNS, UNHANDLED, TableKind, is_newer_name
 from tuner.ops.operation import Operation
 from tuner.ops.registry import OPERATIONS, bare_operations, operations
 from tuner.tables.table import Table, parse_table
@@ -92,7 +92,7 @@ def _kinds() -> list[TableKind]:
 def _kind_of(op: Operation) -> TableKind:
     fmt, sizes = op.table, op.table.shape_type.SIZES
     patterns = [fmt.kernel_pattern, *(f"^{re.escape(family.name)}/" for family in op.families)]
-    columns = fmt.shape_type.COLUMNS[len(sizes) :]
+    columns = fmt.shape_type.COLUMNS[len(sizes) :] + STRAY_COLUMNS.get(op.name, ())
     return TableKind(
         op.name, fmt.variable, fmt.stem, sizes, columns, "|".join(filter(None, patterns)), fmt.kernel_columns
     )

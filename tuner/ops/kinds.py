@@ -35,9 +35,12 @@ UNHANDLED = (
         (),
         "^opus_bmm",
     ),
+    TableKind("one that aiter no longer reads", "", "asm_a8w8_gemm", _GEMM, ("bias", "outdtype")),
     TableKind("grouped MoE", "AITER_CONFIG_GROUPED_FMOE", "tuned_grouped_fmoe", _MOE, (*_MOE_TYPES, "max_m")),
     TableKind("fhmoe", "AITER_CONFIG_FHMOE", "tuned_fhmoe", _MOE, (*_MOE_TYPES, "shared_expert_id")),
 )
+# Key columns of other tables, which some of aiter's own lists for these carry and its lookup ignores.
+STRAY_COLUMNS = {"a8w8_blockscale_bpreshuffle": ("q_dtype_w",)}
 # Stands for every table that aiter has gained since this release.
 NEWER = TableKind(
     "a kind newer than this aiter-tuner",
