@@ -32,7 +32,6 @@ FOREIGN = {
     "its name": ("a8w8_tuned_batched_gemm.csv", f"B,{GEMM_HEADER}", *(f"2,{row}" for row in DUPLICATES)),
     "its columns": ("t.csv", f"B,{GEMM_HEADER}", f"2,{gemm_row(name='x')}", f"4,{gemm_row(name='x')}"),
     "its kernels": ("t.csv", GEMM_HEADER, gemm_row(name="a6w6_blockscale_256x32"), *DUPLICATES),
-    "unread": ("asm_a8w8_gemm.csv", "M,N,K,bias,outdtype,splitK,us", "128,1280,8192,True,torch.bfloat16,0,13.85"),
     "grouped": ("t.csv", f"{MOE_HEADER},max_m", f"{moe_row()},8", f"{moe_row()},16"),
     "newer": ("a6w6_blockscale_tuned_gemm.csv", GEMM_HEADER, *DUPLICATES),
     "newer a4w4": ("a4w4_mxscale_bpreshuffle_tuned_gemm.csv", GEMM_HEADER, *DUPLICATES),
@@ -93,7 +92,11 @@ def test_a_list_with_a_neutral_name_is_a4w4(name):
 def test_a_list_is_told_by_its_name_or_its_key_columns():
     stray = write("a8w8_blockscale_bpreshuffle_untuned_gemm_x.csv", "M,N,K,q_dtype_w", "4,64,256,torch.float8_e4m3fn")
     biased = write("list.csv", "M,N,K,bias", "4,64,256,True")
-    assert cli("shapes", stray, biased).stdout.split() == ["bf16:4x64x256:bias=True", "a8w8_blockscale_bpreshuffle:4x64x256"]
+    assert cli("shapes", stray, biased).stdout.split() == [
+        "bf16:4x64x256:bias=True",
+        "a8w8_blockscale_bpreshuffle:4x64x256",
+    ]
+    assert "no longer reads" in cli("shapes", biased.rename("asm_a8w8_gemm.csv"), code=2).stderr
     assert "give --op" in cli("shapes", write("list.csv", "M,N,K,q_dtype_w", "4,64,256,torch.int8"), code=2).stderr
 
 

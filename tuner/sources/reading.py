@@ -55,7 +55,7 @@ class Reading:
     def as_looked_up(self, tree: AiterTree | None) -> list[Request]:
         """The requests as this aiter looks them up, each with its call."""
         return [
-            replace(request, shape=shape)
+            request if shape is request.shape else replace(request, shape=shape)
             for request in self.requests
             for shape in op_of(request.shape).settle(request.shape, self.serving, request.is_model, tree)
         ]
@@ -80,7 +80,10 @@ class Reading:
         rows: dict[Shape, str] = {}
         for request in (request for request in wanted if not request.is_call):
             rows.setdefault(request.shape.lookup_order(tree)[0], request.origin)
-        calls = [r for r in wanted if r.is_call and not any(key in rows for key in r.shape.lookup_order(tree))]
+        calls = [request for request in wanted if request.is_call]
+        if rows:
+            calls = [call for call in calls if not any(key in rows for key in call.shape.lookup_order(tree))]
+        calls = _one_of_each(calls, tree)
         origins = {key: call.origin for call in reversed(calls) for key in call.shape.lookup_order(tree)}
         rows |= {row: origins[row] for row in fewest_rows((call.shape for call in calls), tree)}
         modelled = [request for request in wanted if request.is_model]
@@ -97,6 +100,14 @@ class Reading:
         closer = closer_rows((call.shape for call in calls if not call.via_triton), rows, self.serving.device, tree)
         ranges = (call.shape for call in calls if call.via_triton and call.shape.batch in TRITON_RANGES)
         return {row: origins[row] for row in (*closer, *ranges)}
+
+
+def _one_of_each(calls: list[Request], tree: AiterTree | None) -> list[Request]:
+    """The first of the calls that are padded alike. A log can hold thousands for one layer."""
+    first: dict[object, Request] = {}
+    for call in calls:
+        first.setdefault((call.shape.with_batch(1), call.shape.row_batches(tree)), call)
+    return list(first.values())
 
 
 def _row(shape: Shape, origin: str, calls: list[Request]) -> Request:
