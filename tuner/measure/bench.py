@@ -56,13 +56,13 @@ class Bench:
 
     def audit(self, shape: Shape, launcher: Launcher) -> None:
         """The further checks that a winner has to pass."""
-        case = self._build(shape, Draw(self._settings.seed + 1, False, self._device.kind))
+        case = self._kept(shape, Draw(self._settings.seed + 1, False, self._device.kind))
         _check(case, launcher, DIRTY_BYTE, "on another seed")
         if self._device.kind != "cpu":
             _check_replay(case, launcher, _weight_names(shape))
         del case
         for batch in served_extremes(shape, self._machine.aiter):
-            served = self._build(shape.with_batch(batch), Draw(self._settings.seed, False, self._device.kind))
+            served = self.case(shape.with_batch(batch))
             _check(served, launcher, NAN_BYTE, f"at batch size {batch}, which this row serves too")
 
     def race(self, shape: Shape, launchers: Sequence[Launcher], parts: bool = True) -> list[Measured]:
@@ -94,12 +94,15 @@ class Bench:
         return [partial(op, *args) for args in self._copies(shape)]
 
     def case(self, shape: Shape, wide: bool = False) -> Case[Any]:
-        """The shape's case. Its reference costs more than a trial, so it is kept until memory runs short."""
-        key = (shape, *shape.call_cells().items(), wide)
+        return self._kept(shape, Draw(self._settings.seed, wide, self._device.kind))
+
+    def _kept(self, shape: Shape, draw: Draw) -> Case[Any]:
+        """A case's reference costs more than a trial, so it is kept until memory runs short."""
+        key = (shape, *shape.call_cells().items(), draw)
         if key not in self._cases:
             while self._cases and self._is_crowded():
                 self._cases.popitem(last=False)
-            self._cases[key] = self._build(shape, Draw(self._settings.seed, wide, self._device.kind))
+            self._cases[key] = op_of(shape).case(shape, draw, self._settings)
         self._cases.move_to_end(key)
         return self._cases[key]
 
@@ -107,9 +110,6 @@ class Bench:
         if self._device.kind == "cpu":
             return len(self._cases) >= 64
         return torch.cuda.memory_allocated() > self._device.memory / 4
-
-    def _build(self, shape: Shape, draw: Draw) -> Case[Any]:
-        return op_of(shape).case(shape, draw, self._settings)
 
     def _copies(self, shape: Shape) -> list[tuple[Tensor, ...]]:
         """The arguments over and over, each time with weights at another address, so every call finds them cold."""
