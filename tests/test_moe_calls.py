@@ -120,6 +120,27 @@ def test_a_hit_on_a_whole_implementation_is_read():
     assert [request.is_served for request in read_sources([str(write("server.log", line))]).requests] == [True]
 
 
+def test_aiters_warning_about_unshuffled_weights_is_passed_on():
+    assert "not marked as shuffled" in cli("shapes", CASES / "10-not-shuffled.log").stderr
+
+
+def test_two_ranks_messages_in_one_line_are_both_read_and_a_torn_one_is_not():
+    first = (CASES / "01-ep-topk.log").read_text().strip()
+    second, third = (first.replace("256, 1, ", f"256, {token}, ") for token in (2, 4))
+    log = write("server.log", first + second, "[aiter] [fused_moe] using 2stage (kernelName1='a" + third)
+    assert [shape.token for shape in experts([log])] == [1, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "used"), [("", "interleave", "separated"), (":q_dtype_a=fp8", "separated", "interleave")]
+)
+def test_a_key_that_implies_its_layout_keeps_it_and_says_so(kind, given, used):
+    key = f"4x256x256x4x2{kind}"
+    assert [shape.gate_mode for shape in experts([key], call=(("gate_mode", given),))] == [used]
+    assert f"only with gate mode {used}" in cli("shapes", key, "--gate-mode", given).stderr
+    assert "gate mode" not in cli("shapes", key, "--gate-mode", used).stderr
+
+
 def test_a_key_without_a_device_is_read():
     assert experts([CASES / "15-twelve-field-key.log"]) == [MoeShape(16, 4096, 256, 64, 8)]
 

@@ -60,12 +60,21 @@ def settled(shape: MoeShape, serving: Serving, is_model: bool, tree: AiterTree |
         return [replace(shape, call=replace(shape.call, gate_mode=PLAIN.gate_mode))]
     if shape.activation == "Swiglu" and tree and not tree.mentions(MOE_OP, "gate_mode"):
         shape = replace(shape, call=replace(shape.call, gate_mode=INTERLEAVE))  # the only layout that it knows
-    if not is_model or shape.q_dtype_a != FP4:
+    if not is_model:
+        return [_as_looked_up(shape)]
+    if shape.q_dtype_a != FP4:
         return [shape]
     # The real token count chooses the format, so the calls that pad to one count can have two keys.
     fewest = shape.token // 2 + 1 if pad_tokens(shape.token, tree) == shape.token else shape.token
     formats = (activation_format(shape.with_batch(tokens), tree) for tokens in (fewest, shape.token))
     return [replace(shape, q_dtype_a=each) for each in dict.fromkeys(formats)]
+
+
+def _as_looked_up(key: MoeShape) -> MoeShape:
+    """Interleaved weights never lead aiter to FP4 activations, but with Situv2."""
+    if key.q_dtype_a == FP4 and key.activation != "Situv2":
+        return replace(key, call=replace(key.call, gate_mode=PLAIN.gate_mode))
+    return key
 
 
 def _given(call: MoeCall, serving: Serving) -> MoeCall:
@@ -135,6 +144,11 @@ def call_remarks(shape: MoeShape, serving: Serving, is_model: bool) -> list[str]
             f"{shape.expert} experts with topk = {shape.topk} look like one rank's share under expert parallelism; "
             "if so, tune with --ep, or the load is overstated and the winner may raise under the mask"
         )
+    if not is_model and "gate_mode" in given and not shape.unsupported():
+        layout = _as_looked_up(replace(shape, call=call)).gate_mode
+        if layout != call.gate_mode:
+            kind = f"{shape.activation} experts in {shape.format.label}"
+            remarks.append(f"aiter looks up {kind} only with gate mode {layout}, so they are tuned with that")
     if not is_model and shape.activation == "Swiglu" and "bias" not in given:
         remarks.append(
             "no key says whether a Swiglu call has biases, and some kernels drop them; unless its config.json is "
