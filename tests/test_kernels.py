@@ -11,13 +11,13 @@ from triton.runtime.interpreter import InterpreterBuilder
 from support import python
 from tuner.kernels.gemm import GemmConfig, gemm
 from tuner.kernels.hints import Hints
-from tuner.kernels.moe import MoeConfig, fused_moe
+from tuner.kernels.moe import MoeConfig, MoeVariant, fused_moe
 from tuner.kernels.quantise import quantise_activations
 from tuner.measure.guards import NAN_BYTE, run_guarded
 from tuner.ops.gemm.a4w4.case import A4w4Case
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.case import MoeCase
-from tuner.ops.moe.reference import moe_reference
+from tuner.ops.moe.reference import mixture
 from tuner.ops.moe.shape import MoeShape
 from tuner.quant import mxfp4
 from tuner.quant.draw import Draw
@@ -101,11 +101,12 @@ def test_the_gemm_at_awkward_sizes(m, n, k, tile, splits, hints, fused, scaled):
     ],
 )
 def test_the_moe_with_splits_padding_and_unused_slots(inter_dim, ksplit, tiles, pads, tile1, hints, scaled):
-    *tensors, ids = MoeCase(MoeShape(19, 320, inter_dim, 3, 2), WIDE, Settings()).args
-    ids[0, 0] = ids[3, 0] = -1
+    case = MoeCase(MoeShape(19, 320, inter_dim, 3, 2), WIDE, Settings())  # whose padding is not zero
+    case.tensors.topk_ids[0, 0] = case.tensors.topk_ids[3, 0] = -1
     config = MoeConfig(tile1[0], ksplit, tile1[1], 256, 4, 2, 128, 256, 4, 2, tiles, scaled, hints)
-    out = run_guarded(lambda *args: fused_moe(*args, *pads, config=config), (*tensors, ids), NAN_BYTE)
-    expected = moe_reference(*tensors, ids, ("triton", "triton"), *pads).value
+    out = run_guarded(lambda *args: fused_moe(*args, variant=MoeVariant(*pads), config=config), case.args, NAN_BYTE)
+    padded = case.shape.with_call({"hidden_pad": str(pads[0]), "intermediate_pad": str(pads[1])})
+    expected = mixture(padded, case.tensors, ("triton", "triton")).value
     assert (out - expected).norm() < 0.02 * expected.norm()
 
 

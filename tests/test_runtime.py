@@ -25,6 +25,7 @@ from tuner.ops.moe.shape import MoeShape
 from tuner.quant.draw import Draw
 from tuner.runtime import choices, misses
 from tuner.settings import Settings
+from tuner.sources.typed import typed_shape
 
 DEVICE = detect_device()
 HERE = f"{DEVICE.gfx},{DEVICE.cu_num}"
@@ -107,9 +108,74 @@ def test_arguments_that_do_not_fit_are_refused():
         ((a.float(), b, b_scale), "bf16"),
         ((a[:, :256], b, b_scale), "must be"),
         ((a, b, b_scale[:8].clone()), "padded"),
+        ((a, b, b_scale[:64].clone()), "padded"),  # as many as unshuffled ones
+        ((a, b, b_scale.T.contiguous()), "padded"),
     ):
         with pytest.raises(ValueError, match=words):
             runtime.gemm(*args)
+    assert torch.equal(runtime.gemm(a, b, b_scale[:64].view(2, 512)), runtime.gemm(a, b, b_scale))
+
+
+def served(moe, **changes):
+    """`runtime.fused_moe` on a case's tensors, as aiter's would be called."""
+    given, call = moe.tensors._asdict(), moe.shape.call
+    given |= {"activation": moe.shape.act_type, "gate_mode": call.gate_mode, "swiglu_limit": call.swiglu_limit or None}
+    given |= {"hidden_pad": call.hidden_pad, "intermediate_pad": call.intermediate_pad, **changes}
+    first = [given.pop(name) for name in ("hidden", "w1", "w2", "topk_weights", "topk_ids")]
+    return runtime.fused_moe(*first, **given)
+
+
+def moe_case(text="3x256x64x2x1", **call):
+    shape = typed_shape(text).with_call({name: str(value) for name, value in call.items()})
+    return MoeCase(shape, Draw(0, False, DEVICE.kind), Settings())
+
+
+@pytest.mark.parametrize("call", [{}, {"bias": 1}])
+def test_moe_arguments_that_do_not_fit_are_refused_after_a_call_that_did(call):
+    moe = moe_case(**call)
+    tensors = moe.tensors
+    by_expert = {"w1_scale": tensors.w1_scale.view(2, 128, 8), "w2_scale": tensors.w2_scale.view(2, -1)}
+    assert torch.equal(served(moe), served(moe, **by_expert))
+    for changes, words in (
+        ({"topk_weights": tensors.topk_ids, "topk_ids": tensors.topk_weights}, "swapped"),
+        ({"w2_scale": tensors.w2_scale[:, :2].clone()}, "scales of w2"),
+        ({"w1_scale": tensors.w2_scale, "w2_scale": tensors.w1_scale}, "scales of w1"),
+        ({"bias1": tensors.topk_weights, "bias2": None}, "together"),
+        ({"bias1": tensors.topk_weights, "bias2": tensors.topk_weights}, r"bias1 must be float32 \[2, 128\]"),
+        ({"expert_mask": tensors.topk_ids}, "expert_mask must be a vector"),
+        ({"swiglu_limit": -1}, "must be a positive number"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            served(moe, **changes)
+
+
+GPT_OSS = {"bias": 1, "hidden_pad": 64, "intermediate_pad": 24, "global_experts": 4, "choices": 2}
+
+
+@pytest.mark.parametrize(
+    ("text", "call", "family"),
+    [
+        ("3x256x64x2x2:act_type=Swiglu:q_dtype_a=bf16", GPT_OSS, "triton_moe"),
+        ("256x64x64x2x1:act_type=Swiglu", {"swiglu_limit": 5}, "triton_moe"),
+        ("256x64x64x2x1:act_type=Swiglu:q_dtype_a=fp8", {"gate_mode": "interleave", "bias": 1}, "torch_moe"),
+    ],
+)
+def test_a_moe_call_with_options_gets_the_format_that_aiter_would_choose(text, call, family):
+    moe = moe_case(text, **call)
+    rule = moe.shape.format.rules[0]
+    assert not moe.judge(served(moe), [(rule, rule)]).fault
+    assert [choice.candidate.family for choice in choices.choices.values()] == [family]
+
+
+def test_a_nan_in_the_input_spoils_its_own_row_and_no_other():
+    made = case(3)
+    calls = [(made.args[0], lambda x: runtime.gemm(x, *made.args[1:]))]
+    for moe in (moe_case(swiglu_limit=3), moe_case("3x256x64x2x1:act_type=Swiglu:q_dtype_a=bf16")):
+        calls.append((moe.tensors.hidden, lambda x, moe=moe: served(moe, hidden=x)))
+    for x, call in calls:
+        x[1, 37] = torch.nan
+        out = call(x)
+        assert not out[1].isfinite().any() and out[::2].isfinite().all()
 
 
 def test_a_derived_form_follows_its_tensor_and_dies_with_it():
@@ -137,8 +203,18 @@ def test_both_ops_compile_into_one_graph():
     mixed, out = torch.compile(layer, fullgraph=True, backend="inductor" if hidden.is_cuda else "aot_eager")(hidden)
     assert not moe.judge(mixed, [("triton", "triton")]).fault
     assert torch.equal(out, layer(hidden)[1])
-    with pytest.raises(ValueError, match="bias1 as given needs aiter"):
-        runtime.fused_moe(hidden, w1, w2, weights, ids, w1_scale=w1_scale, w2_scale=w2_scale, bias1=hidden)
+
+
+def test_a_moe_call_with_options_compiles_into_one_graph():
+    moe = moe_case("3x256x64x2x2:act_type=Swiglu:q_dtype_a=bf16", **GPT_OSS)
+    options = {name: moe.operands[name] for name in ("w1_scale", "w2_scale", "bias1", "bias2", "expert_mask")}
+    hidden, w1, w2, _, _, weights, ids, *_ = moe.args
+
+    def layer(x):
+        return runtime.fused_moe(x, w1, w2, weights, ids, activation="Swiglu", hidden_pad=64, **options)
+
+    out = torch.compile(layer, fullgraph=True, backend="inductor" if hidden.is_cuda else "aot_eager")(hidden)
+    assert not moe.judge(out, [(None, None)]).fault
 
 
 def test_moe_types_may_be_named_as_aiter_names_them():
@@ -147,7 +223,7 @@ def test_moe_types_may_be_named_as_aiter_names_them():
     call = partial(runtime.fused_moe, hidden, w1, w2, weights, ids, w1_scale=w1_scale, w2_scale=w2_scale)
     first, second = (call(activation="ActivationType.Silu", quant_type="QuantType.per_1x32") for _ in range(2))
     assert torch.equal(first, second) and not moe.judge(first, [("triton", "triton")]).fault
-    for options in ({"activation": "ActivationType.Gelu"}, {"doweight_stage1": True}, {"expert_mask": ids}):
+    for options in ({"activation": "ActivationType.Gelu"}, {"doweight_stage1": True}, {"a1_scale": ids}):
         with pytest.raises(ValueError, match="as given needs aiter"):
             call(**{"activation": "ActivationType.Silu", "quant_type": "QuantType.per_1x32", **options})
 

@@ -13,7 +13,7 @@ from tuner.measure.guards import Trespass
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.case import MoeCase
 from tuner.ops.moe.inputs import routing
-from tuner.ops.moe.reference import moe_reference
+from tuner.ops.moe.reference import mixture
 from tuner.ops.moe.shape import MoeShape
 from tuner.quant import mxfp4
 from tuner.quant.draw import Draw
@@ -67,14 +67,14 @@ def moe():
 
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
 def test_every_legitimate_moe_arithmetic_passes(moe, arithmetic):
-    out = moe_reference(*moe.args, arithmetic).value
+    out = moe.reference(arithmetic).value
     noisy = out * (1 + 0.01 * torch.randn(out.shape, generator=torch.Generator().manual_seed(0)))
     assert not moe.judge(noisy.bfloat16(), ARITHMETICS).fault
 
 
 @pytest.mark.parametrize("fault", ["dropped expert", "one dropped slot", "swapped", "unweighted", "scaled"])
 def test_a_faulty_moe_is_rejected(moe, fault):
-    hidden, w1, w2, w1_scale, w2_scale, weights, ids = (arg.clone() for arg in moe.args)
+    _, w1, _, w1_scale, _, weights, ids = (arg.clone() for arg in moe.args)
     if fault == "dropped expert":
         weights[ids == 3] = 0
     elif fault == "one dropped slot":
@@ -83,7 +83,8 @@ def test_a_faulty_moe_is_rejected(moe, fault):
         w1, w1_scale = w1.roll(128, 1), w1_scale.view(17, 256, -1).roll(128, 1).flatten(0, 1)
     elif fault == "unweighted":
         weights[:] = 1
-    out = moe_reference(hidden, w1, w2, w1_scale, w2_scale, weights, ids, ("triton", "triton")).value
+    tensors = moe.tensors._replace(w1=w1, w1_scale=w1_scale, topk_weights=weights)
+    out = mixture(moe.shape, tensors, ("triton", "triton")).value
     assert moe.judge((out * (0.9 if fault == "scaled" else 1)).bfloat16(), ARITHMETICS).fault
 
 

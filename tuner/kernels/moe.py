@@ -1,4 +1,4 @@
-"""Our fused MoE on aiter's shuffled weights: sort, gate and up with SiLU, requantise, down, weighted sum."""
+"""Our fused MoE on aiter's shuffled weights: sort, gate and up with the activation, requantise, down, weighted sum."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -31,6 +31,17 @@ class MoeConfig(NamedTuple):
     hints: Hints = Hints()
 
 
+class MoeVariant(NamedTuple):
+    """What the kernels compute, besides what the tensors tell. All but the pads are compile-time switches."""
+
+    hidden_pad: int = 0
+    intermediate_pad: int = 0
+    swiglu: bool = False  # else SiLU
+    limit: float = 0.0  # on gate and up; 0 is none
+    interleaved: bool = False
+    rounds: bool = True  # activations to MXFP4. Else they stay bf16, which needs DOT_SCALED = 0
+
+
 class _Plan(NamedTuple):
     splits: int
     gate_up: Launch
@@ -41,10 +52,15 @@ class _Plan(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _plan(
-    tokens: int, topk: int, experts: int, dims: tuple[int, int], pads: tuple[int, int], config: MoeConfig
+    sizes: tuple[int, int, int, int, int], biases: tuple[bool, bool], mask: int, variant: MoeVariant, config: MoeConfig
 ) -> _Plan:
-    (model_dim, inter_dim), total, scaled = dims, tokens * topk, bool(config.DOT_SCALED)
-    model_used, inter_used = model_dim - pads[0], inter_dim - pads[1]
+    """`mask` is the length of the expert mask, or 0."""
+    tokens, model_dim, inter_dim, experts, topk = sizes
+    total, scaled = tokens * topk, bool(config.DOT_SCALED)
+    if scaled and not variant.rounds:
+        raise ValueError("bf16 activations need DOT_SCALED = 0")
+    model_used, inter_used = model_dim - variant.hidden_pad, inter_dim - variant.intermediate_pad
+    activation = {"SCALED": scaled, "SWIGLU": variant.swiglu, "LIMIT": float(variant.limit), "ROUND": variant.rounds}
     blocks = most_blocks(total, experts, config.block_m)
     splits, steps = split_k(model_dim, config.BLOCK_K1, config.ksplit)
     gate_up = Launch(
@@ -55,14 +71,16 @@ def _plan(
         BLOCK_N=config.BLOCK_N1,
         BLOCK_K=config.BLOCK_K1,
         EVEN_K=splits * steps * config.BLOCK_K1 == model_dim,
-        SCALED=scaled,
+        INTERLEAVED=variant.interleaved,
+        BIAS=biases[0],
+        **activation,
         num_warps=config.num_warps1,
         num_stages=config.num_stages1,
         **config.hints.options(),
     )
     rows = 64 if INTERPRETED else 4
     grid = (triton.cdiv(total, rows), triton.cdiv(inter_dim, 128))
-    finish = Launch(moe_stages.finish_gate_up, grid, total, inter_dim, inter_used, splits, ROWS=rows, SCALED=scaled)
+    finish = Launch(moe_stages.finish_gate_up, grid, total, inter_dim, inter_used, splits, ROWS=rows, **activation)
     block_n2 = max(config.BLOCK_N2, 32) if scaled else config.BLOCK_N2  # at least one strip
     down = Launch(
         moe_stages.down,
@@ -73,6 +91,7 @@ def _plan(
         BLOCK_K=config.BLOCK_K2,
         EVEN_K=inter_dim % config.BLOCK_K2 == 0,
         SCALED=scaled,
+        BIAS=biases[1],
         ONE_STEP=inter_dim <= config.BLOCK_K2,
         num_warps=config.num_warps2,
         num_stages=config.num_stages2,
@@ -80,7 +99,8 @@ def _plan(
     )
     rows = 32 if INTERPRETED else 1
     grid = (triton.cdiv(tokens, rows), triton.cdiv(model_dim, 1024))
-    weighted_sum = Launch(moe_stages.weighted_sum, grid, tokens, experts, model_dim, model_used, TOPK=topk, ROWS=rows)
+    counts = (tokens, mask or experts, model_dim, model_used)
+    weighted_sum = Launch(moe_stages.weighted_sum, grid, *counts, TOPK=topk, MASKED=bool(mask), ROWS=rows)
     return _Plan(splits, gate_up, finish, down, weighted_sum)
 
 
@@ -92,27 +112,32 @@ def fused_moe(
     w2_scale: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
-    hidden_pad: int = 0,
-    intermediate_pad: int = 0,
+    bias1: Tensor | None = None,
+    bias2: Tensor | None = None,
+    expert_mask: Tensor | None = None,
     *,
+    variant: MoeVariant,
     config: MoeConfig,
 ) -> Tensor:
-    """Weights are uint8: w1 [E, 2 * inter_dim, model_dim/2], gate rows first, and w2 [E, model_dim, inter_dim/2]."""
+    """Weights are uint8: w1 [E, 2 * inter_dim, model_dim/2] and w2 [E, model_dim, inter_dim/2]. Biases are float32."""
     (tokens, topk), (experts, model_dim, half_inter), device = topk_ids.shape, w2.shape, hidden.device
     total, inter_dim, scaled = tokens * topk, 2 * half_inter, bool(config.DOT_SCALED)
-    plan = _plan(tokens, topk, experts, (model_dim, inter_dim), (hidden_pad, intermediate_pad), config)
+    biases, mask_length = (bias1 is not None, bias2 is not None), 0 if expert_mask is None else len(expert_mask)
+    plan = _plan((tokens, model_dim, inter_dim, experts, topk), biases, mask_length, variant, config)
+    # A kernel that is compiled without an option does not read the tensor in its place.
+    bias1, bias2, mask = (topk_ids if tensor is None else tensor for tensor in (bias1, bias2, expert_mask))
 
-    blocks = sort_into_blocks(topk_ids, experts, config.block_m)
-    quantised = quantise_activations(hidden, scaled, pad=hidden_pad)
+    blocks = sort_into_blocks(topk_ids, experts, config.block_m, expert_mask)
+    quantised = quantise_activations(hidden, scaled, pad=variant.hidden_pad, rounds=variant.rounds)
     activated = activation_buffers(total, inter_dim, device, scaled)
     if plan.splits == 1:
-        plan.gate_up(*quantised, w1, w1_scale, *activated, *blocks)
+        plan.gate_up(*quantised, w1, w1_scale, *activated, *blocks, bias1)
     else:
         partials = torch.empty((plan.splits, total, 2 * inter_dim), dtype=torch.float32, device=device)
-        plan.gate_up(*quantised, w1, w1_scale, partials, activated[1], *blocks)
+        plan.gate_up(*quantised, w1, w1_scale, partials, activated[1], *blocks, bias1)
         plan.finish_gate_up(partials, *activated)
     outputs = torch.empty((total, model_dim), dtype=torch.bfloat16, device=device)
-    plan.down(*activated, w2, w2_scale, outputs, *blocks)
+    plan.down(*activated, w2, w2_scale, outputs, *blocks, bias2)
     out = torch.empty((tokens, model_dim), dtype=torch.bfloat16, device=device)
-    plan.weighted_sum(outputs, topk_weights, topk_ids, out)
+    plan.weighted_sum(outputs, topk_weights, topk_ids, out, mask)
     return out

@@ -20,16 +20,35 @@ class Blocks(NamedTuple):
     used: Tensor  # how many blocks are
 
 
+@triton.jit
+def _id_of(expert: tl.tensor, mask_ptr: tl.tensor, MASK: tl.constexpr, MASK_BLOCK: tl.constexpr) -> tl.tensor:
+    """How routes name the expert at this place in the weights. MASK is the length of the expert mask, or 0."""
+    if MASK > 0:
+        ids = tl.arange(0, MASK_BLOCK)
+        is_here = (tl.load(mask_ptr + ids, mask=ids < MASK, other=0) != 0).to(tl.int32)
+        return tl.sum((tl.cumsum(is_here) <= expert).to(tl.int32))
+    else:
+        return expert
+
+
 @triton.jit(do_not_specialize=["total"])
 def _count(
-    ids_ptr: tl.tensor, counts_ptr: tl.tensor, total: tl.tensor, CHUNK: tl.constexpr, BACKEND: tl.constexpr
+    ids_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    total: tl.tensor,
+    MASK: tl.constexpr,
+    MASK_BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BACKEND: tl.constexpr,
 ) -> None:
     begin(BACKEND)
     expert = tl.program_id(0)
+    wanted = _id_of(expert, mask_ptr, MASK, MASK_BLOCK)
     hits = tl.zeros((CHUNK,), tl.int32)
     for start in range(0, total, CHUNK):
         slots = start + tl.arange(0, CHUNK)
-        hits += (tl.load(ids_ptr + slots, mask=slots < total, other=-1) == expert).to(tl.int32)
+        hits += (tl.load(ids_ptr + slots, mask=slots < total, other=-1) == wanted).to(tl.int32)
     tl.store(counts_ptr + expert, tl.sum(hits))
 
 
@@ -40,14 +59,18 @@ def _place(
     slots_ptr: tl.tensor,
     experts_ptr: tl.tensor,
     used_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
     total: tl.tensor,
     block_m: tl.tensor,
     EXPERTS: tl.constexpr,
+    MASK: tl.constexpr,
+    MASK_BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
     begin(BACKEND)
     expert = tl.program_id(0)
+    wanted = _id_of(expert, mask_ptr, MASK, MASK_BLOCK)
     others = tl.arange(0, EXPERTS)
     earlier = tl.load(counts_ptr + others, mask=others < expert, other=0)
     row = tl.sum((earlier + block_m - 1) // block_m) * block_m
@@ -56,7 +79,7 @@ def _place(
         inside, ptrs = start + lanes < total, ids_ptr + start + lanes
         if BACKEND == "hip":  # with neighbours in one thread, the stores' masks would pass through LDS as bytes
             ptrs = tl.max_contiguous(ptrs, 1)
-        hits = tl.load(ptrs, mask=inside, other=-1) == expert
+        hits = tl.load(ptrs, mask=inside, other=-1) == wanted
         rows = row + tl.cumsum(hits.to(tl.int32)) - 1
         tl.store(slots_ptr + rows, start + lanes, mask=hits)
         tl.store(experts_ptr + rows // block_m, expert, mask=hits & (rows % block_m == 0))
@@ -71,18 +94,21 @@ def most_blocks(total: int, experts: int, block_m: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _plan(total: int, experts: int, block_m: int) -> tuple[Launch, Launch]:
-    place = Launch(_place, (experts,), total, block_m, EXPERTS=triton.next_power_of_2(experts), CHUNK=1024)
-    return Launch(_count, (experts,), total, CHUNK=1024), place
+def _plan(total: int, experts: int, block_m: int, mask: int) -> tuple[Launch, Launch]:
+    shared = {"MASK": mask, "MASK_BLOCK": triton.next_power_of_2(mask), "CHUNK": 1024}
+    place = Launch(_place, (experts,), total, block_m, EXPERTS=triton.next_power_of_2(experts), **shared)
+    return Launch(_count, (experts,), total, **shared), place
 
 
-def sort_into_blocks(topk_ids: Tensor, experts: int, block_m: int) -> Blocks:
+def sort_into_blocks(topk_ids: Tensor, experts: int, block_m: int, expert_mask: Tensor | None = None) -> Blocks:
+    """Routes to experts that the mask leaves out are in no block."""
     most = most_blocks(topk_ids.numel(), experts, block_m)
     counts, *blocks = (
         torch.empty(size, dtype=torch.int32, device=topk_ids.device)
         for size in ((experts,), (most, block_m), (most,), (1,))
     )
-    count, place = _plan(topk_ids.numel(), experts, block_m)
-    count(topk_ids, counts)
-    place(topk_ids, counts, *blocks)
+    mask, length = (topk_ids, 0) if expert_mask is None else (expert_mask, len(expert_mask))
+    count, place = _plan(topk_ids.numel(), experts, block_m, length)
+    count(topk_ids, counts, mask)
+    place(topk_ids, counts, *blocks, mask)
     return Blocks(*blocks)

@@ -23,6 +23,7 @@ def _quantise(
     BLOCK_M: tl.constexpr,
     SCALED: tl.constexpr,
     SHUFFLED: tl.constexpr,
+    ROUND: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -31,7 +32,7 @@ def _quantise(
     mask = (rows < M)[:, None] & (columns < width)[None, :]
     begin(BACKEND)
     x = tl.load(x_ptr + rows.to(tl.int64)[:, None] * K + columns[None, :], mask=mask, other=0)
-    store_activations(x, values_ptr, scales_ptr, rows, rows < M, k0, K, SCALED, SHUFFLED, BACKEND)
+    store_activations(x, values_ptr, scales_ptr, rows, rows < M, k0, K, SCALED, SHUFFLED, ROUND, BACKEND)
 
 
 def activation_buffers(
@@ -48,19 +49,21 @@ def activation_buffers(
 
 
 @lru_cache(maxsize=4096)
-def _plan(m: int, k: int, scaled: bool, shuffled: bool, pad: int) -> Launch:
+def _plan(m: int, k: int, scaled: bool, shuffled: bool, pad: int, rounds: bool) -> Launch:
     fewest = 8 if launch_options()["BACKEND"] == "hip" else 4  # rows that give each thread a load of 16 bytes
     block_m = 64 if INTERPRETED else fewest if m <= 1024 else 32
     grid = (triton.cdiv(m, block_m), triton.cdiv(k, 256))
-    return Launch(_quantise, grid, m, k, k - pad, BLOCK_M=block_m, SCALED=scaled, SHUFFLED=shuffled)
+    return Launch(_quantise, grid, m, k, k - pad, BLOCK_M=block_m, SCALED=scaled, SHUFFLED=shuffled, ROUND=rounds)
 
 
-def quantise_activations(x: Tensor, scaled: bool = True, shuffled: bool = True, pad: int = 0) -> tuple[Tensor, Tensor]:
+def quantise_activations(
+    x: Tensor, scaled: bool = True, shuffled: bool = True, pad: int = 0, rounds: bool = True
+) -> tuple[Tensor, Tensor]:
     """Contiguous bf16 [M, K] to MXFP4 bytes [M, K/2] and their scales, by aiter's Triton rule.
 
-    The last `pad` columns count as zero.
+    The last `pad` columns count as zero. Without `rounds`, and so without `scaled`, the values are only reordered.
     """
     m, k = x.shape
     values, scales = activation_buffers(m, k, x.device, scaled, shuffled)
-    _plan(m, k, scaled, shuffled, pad)(x, values, scales)
+    _plan(m, k, scaled, shuffled, pad, rounds)(x, values, scales)
     return values, scales

@@ -145,7 +145,7 @@ def _step(
         a, a_scales = load_activations(a_ptr, a_scales_ptr, a_rows, a_strips, k, K, BLOCK_K, WHOLE)
     w, w_scales = load_weights(w_ptr, w_scales_ptr, w_strips, N, k, K, BLOCK_K, WHOLE, CACHE)
     if QUANTISE:  # after both loads, so that their latencies overlap
-        a, a_scales = pack_tile(widen(a, BACKEND))
+        a, a_scales = pack_tile(widen(a, BACKEND), BACKEND)
     return tl.dot_scaled(a, a_scales, "e2m1", w, w_scales, "e2m1", acc)
 
 

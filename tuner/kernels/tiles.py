@@ -31,17 +31,26 @@ def to_bf16(x: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _block_scales(blocks: tl.tensor) -> tl.tensor:
-    """float32 [R, K/32, 32] to scale bytes as int32 [R, K/32]."""
-    exponent = (tl.max(tl.abs(blocks), axis=2).to(tl.int32, bitcast=True) + 0x200000) >> 23
-    return tl.where(exponent >= 255, 254, tl.maximum(exponent - 2, 0))
+def _larger_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _round_blocks(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _block_scales(blocks: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
+    """float32 [R, K/32, 32] to scale bytes as int32 [R, K/32]. E2M1 has no NaN, so a block with one gets E8M0's."""
+    if BACKEND == "cpu":  # the interpreter is slow at reductions of our own; as an integer, a NaN is the largest
+        largest = tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=2).to(tl.float32, bitcast=True)
+    else:
+        largest = tl.reduce(tl.abs(blocks), 2, _larger_or_nan)
+    exponent = (largest.to(tl.int32, bitcast=True) + 0x200000) >> 23
+    return tl.where(largest != largest, 255, tl.where(exponent >= 255, 254, tl.maximum(exponent - 2, 0)))
+
+
+@triton.jit
+def _round_blocks(x: tl.tensor, BACKEND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """float32 [R, K] to E2M1 values as float32 [R, K/32, 32], and their scale bytes."""
     blocks = x.reshape(x.shape[0], x.shape[1] // 32, 32)
-    scale = _block_scales(blocks)
+    scale = _block_scales(blocks, BACKEND)
     inverse = tl.maximum((254 - scale) << 23, 1 << 22).to(tl.float32, bitcast=True)
     scaled = tl.minimum(tl.maximum(blocks * inverse[:, :, None], -6.0), 6.0)
     # Adding a float whose last bit is worth one E2M1 step rounds to that step, ties to even.
@@ -60,14 +69,19 @@ def _to_bytes(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pack_tile(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def pack_tile(x: tl.tensor, BACKEND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """float32 [R, K] to MXFP4 bytes [R, K/2] and scales [R, K/32]."""
-    rounded, scale = _round_blocks(x)
+    rounded, scale = _round_blocks(x, BACKEND)
     magnitude = tl.abs(rounded).reshape(x.shape).to(tl.int32, bitcast=True) >> 22
     code = tl.where(magnitude >= 254, magnitude - 252, (magnitude != 0).to(tl.int32))
     code |= (x.to(tl.int32, bitcast=True) >> 28) & 8
     even, odd = code.reshape(x.shape[0], x.shape[1] // 2, 2).split()
     return (even | odd << 4).to(tl.uint8), _to_bytes(scale)
+
+
+@triton.jit
+def _in_decoding_order(x: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    return x.reshape(ROWS, WIDTH // 32, 4, 2, 4).permute(0, 1, 4, 2, 3).reshape(ROWS, WIDTH)
 
 
 @triton.jit
@@ -77,7 +91,8 @@ def round_tile(x: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
         # The same rounding, two elements at a time and without scaling: 96 times a binade has a last bit of
         # half that binade.
         blocks = x.reshape(x.shape[0], x.shape[1] // 32, 32)
-        unit = (_block_scales(blocks.to(tl.float32)) << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)[:, :, None]
+        scale = _block_scales(blocks.to(tl.float32), BACKEND)
+        unit = (scale << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)[:, :, None]
         values = tl.inline_asm_elementwise(
             """{
             .reg .b32 x, binade, six, up, down;
@@ -96,9 +111,9 @@ def round_tile(x: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
             pack=2,
         )
     else:
-        rounded, scale = _round_blocks(widen(x, BACKEND))
+        rounded, scale = _round_blocks(widen(x, BACKEND), BACKEND)
         values = to_bf16(rounded * (scale << 23).to(tl.float32, bitcast=True)[:, :, None], BACKEND)
-    return values.reshape(x.shape[0], x.shape[1] // 32, 4, 2, 4).permute(0, 1, 4, 2, 3).reshape(x.shape)
+    return _in_decoding_order(values, x.shape[0], x.shape[1])
 
 
 @triton.jit
@@ -120,12 +135,16 @@ def store_activations(
     K: tl.tensor,
     SCALED: tl.constexpr,
     SHUFFLED: tl.constexpr,
+    ROUND: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
-    """Quantise bf16 `x` into columns from `k0` of a matrix K wide, in the form that `multiply` reads."""
+    """Quantise bf16 `x` into columns from `k0` of a matrix K wide, in the form that `multiply` reads.
+
+    Without ROUND the values stay as they are, which only the decoded product can read.
+    """
     WIDTH: tl.constexpr = x.shape[1]
     if SCALED:
-        packed, scales = pack_tile(widen(x, BACKEND))
+        packed, scales = pack_tile(widen(x, BACKEND), BACKEND)
         columns = k0 // 2 + tl.arange(0, WIDTH // 2)
         mask = valid[:, None] & (columns < K // 2)[None, :]
         tl.store(values_ptr + rows.to(tl.int64)[:, None] * (K // 2) + columns[None, :], packed, mask=mask)
@@ -138,4 +157,8 @@ def store_activations(
     else:
         columns = k0 + tl.arange(0, WIDTH)
         mask = valid[:, None] & (columns < K)[None, :]
-        tl.store(values_ptr + rows.to(tl.int64)[:, None] * K + columns[None, :], round_tile(x, BACKEND), mask=mask)
+        ptrs = values_ptr + rows.to(tl.int64)[:, None] * K + columns[None, :]
+        if ROUND:
+            tl.store(ptrs, round_tile(x, BACKEND), mask=mask)
+        else:
+            tl.store(ptrs, _in_decoding_order(x, x.shape[0], WIDTH), mask=mask)

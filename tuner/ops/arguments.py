@@ -13,9 +13,17 @@ def require_activations(name: str, x: Tensor, *others: Tensor) -> None:
         raise ValueError(f"every tensor must be on {x.device}, as {name} is")
 
 
-def require_scales(name: str, scales: Tensor, rows: int, k: int) -> None:
-    padded_rows, columns = shuffled_scale_shape(rows, k)
-    if scales.numel() < -(-rows // 32) * 32 * columns:
+def require_scales(name: str, scales: Tensor, rows: int, k: int, experts: int = 0) -> None:
+    """Passes the shapes in which aiter and its servers hold the shuffled scales of [rows, k].
+
+    A MoE's may lack the rows of padding, and may have the experts as a dimension of their own.
+    """
+    padded, columns = shuffled_scale_shape(rows, k)
+    shapes: list[tuple[int, ...]] = [(padded, columns), (padded * columns,)]
+    shapes += [(strips, 32 * columns) for strips in (padded // 32, -(-rows // 32))]  # as aiter's Triton GEMMs take them
+    if experts:
+        shapes += [(rows, columns), (experts, rows // experts, columns), (experts, rows // experts * columns)]
+    if scales.shape not in shapes:
         raise ValueError(
-            f"the scales of {name} must be shuffled and padded to [{padded_rows}, {columns}], not {list(scales.shape)}"
+            f"the scales of {name} must be shuffled and padded to [{padded}, {columns}], not {list(scales.shape)}"
         )

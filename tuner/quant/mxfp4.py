@@ -26,8 +26,10 @@ RULES = {
 def quantise(x: Tensor, rule: str = "triton") -> tuple[Tensor, Tensor]:
     """[..., K] floats to uint8 values [..., K/2] and uint8 scales [..., K/32]."""
     blocks = x.float().unflatten(-1, (-1, BLOCK))
-    exponents = (blocks.abs().amax(-1).view(torch.int32) + RULES[rule]) >> 23
+    largest = blocks.abs().amax(-1)
+    exponents = (largest.view(torch.int32) + RULES[rule]) >> 23
     scales = torch.where(exponents >= 255, 254, (exponents - 2).clamp(min=0)).to(torch.uint8)
+    scales.masked_fill_(largest.isnan(), 255)  # E2M1 has no NaN, and E8M0 has
     magnitudes = blocks.abs() / scale_values(scales)[..., None]
     codes = torch.signbit(blocks).to(torch.uint8) << 3
     for code in range(1, len(_MAGNITUDES)):

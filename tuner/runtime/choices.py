@@ -24,6 +24,7 @@ _MOST_CHOICES = 2**16
 variable: Callable[[bytes], bytes | None] = os.environ._data.get  # type: ignore[attr-defined]
 
 choices: dict[object, Callable[..., Tensor]] = {}
+left_to_aiter: set[object] = set()  # the keys of calls that it gets as they were made
 _routers: dict[object, Router] = {}
 _lock = RLock()
 
@@ -31,6 +32,7 @@ _lock = RLock()
 def forget_choices() -> None:
     with _lock:
         choices.clear()
+        left_to_aiter.clear()
         _routers.clear()
 
 

@@ -51,6 +51,7 @@ class Policy:
             if is_covered():
                 return
             command = ["tune", str(row), f"--out={self.directory}", f"--time-budget={self.online_s}s", "--mp=1"]
+            command += [f"--call={name}={value}" for name, value in row.call_cells().items()]
             done = subprocess.run(
                 [sys.executable, "-m", "tuner", *command],
                 env={**os.environ, **_only_this_gpu(), "PYTHONPATH": os.pathsep.join(sys.path)},

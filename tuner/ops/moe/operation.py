@@ -13,7 +13,8 @@ from tuner.ops.moe.in_aiter import MoeInAiter
 from tuner.ops.moe.operands import operands_of
 from tuner.ops.moe.serving import call_remarks, layer_shape, settled
 from tuner.ops.moe.shape import MoeShape
-from tuner.ops.moe.torch_family import PlainTritonMoe, TorchMoe
+from tuner.ops.moe.torch_family import TorchMoe
+from tuner.ops.moe.triton_family import TritonMoe
 from tuner.ops.operation import Lookup, Operand, rate_cells
 from tuner.padding import round_up
 from tuner.settings import Settings
@@ -34,7 +35,7 @@ _NOT_SHUFFLED = (
 
 
 class FusedMoe(MoeInAiter):
-    families = (*MoeInAiter.aiter_families, PlainTritonMoe, TorchMoe)
+    families = (*MoeInAiter.aiter_families, TritonMoe, TorchMoe)
     label = "MoE"
     json_key = "moe"
     examples = EXAMPLES

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from tuner.ops.family import Arithmetic
 from tuner.ops.moe.arithmetics import FUSED
-from tuner.ops.moe.call import MoeCall
 from tuner.ops.moe.operands import MoeTensors
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.moe.steps import activate, local_ids, quantised, without_padding
@@ -85,22 +84,3 @@ def _flips(activated: Tensor, rounded: Tensor, rule: str | None) -> Tensor:
     picked = changes.flatten(2, 3).gather(2, chosen[..., None].expand(-1, -1, -1, mxfp4.BLOCK))
     places = torch.nn.functional.one_hot(chosen % blocks.shape[2], blocks.shape[2])
     return (places[..., None] * picked[:, :, :, None]).flatten(3)
-
-
-def moe_reference(
-    hidden: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    w1_scale: Tensor,
-    w2_scale: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    arithmetic: Arithmetic,
-    hidden_pad: int = 0,
-    intermediate_pad: int = 0,
-) -> Mixture:
-    """`mixture` for SiLU on MXFP4 weights."""
-    call = MoeCall(hidden_pad=hidden_pad, intermediate_pad=intermediate_pad)
-    shape = MoeShape(len(hidden), hidden.shape[1], w1.shape[1] // 2, len(w1), topk_ids.shape[1], call=call)
-    tensors = MoeTensors(hidden, w1, w2, w1_scale, w2_scale, topk_weights, topk_ids, None, None, None)
-    return mixture(shape, tensors, arithmetic)

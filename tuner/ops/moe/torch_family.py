@@ -7,17 +7,8 @@ from tuner.ops.family import Family, Launcher, Space
 from tuner.ops.moe.operands import Namer
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.moe.table import MOE_TABLE
-from tuner.ops.moe.triton_family import TritonMoe
+from tuner.ops.moe.triton_family import has_triton_kernels
 from tuner.shape import Shape
-
-
-def has_triton_kernels(shape: MoeShape) -> bool:
-    return not shape.unusual_cells()
-
-
-class PlainTritonMoe(TritonMoe):
-    def does(self, shape: Shape) -> bool:
-        return isinstance(shape, MoeShape) and has_triton_kernels(shape) and not shape.call_cells()
 
 
 class TorchMoe(Family[MoeShape]):

@@ -1,11 +1,19 @@
+"""The family `triton_moe`."""
+
+import math
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from tuner.candidate import Candidate
 from tuner.ops import triton_limits as limits
 from tuner.ops.family import Family, Launcher, Space, grid
+from tuner.ops.moe.formats import A4W4, A16W4, INTERLEAVE
+from tuner.ops.moe.operands import Namer
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.moe.table import MOE_TABLE
 from tuner.padding import next_power_of_two
+from tuner.shape import Shape
 
 _ALLOWED: Space = {
     "block_m": limits.TILES_M,
@@ -24,6 +32,12 @@ _ALLOWED: Space = {
 }
 
 
+def has_triton_kernels(shape: MoeShape) -> bool:
+    """Whether it is SiLU or Swiglu on MXFP4 weights, with MXFP4 or bf16 activations. Any call will do."""
+    is_ours = not shape.unsupported() and shape.format in (A4W4, A16W4)
+    return is_ours and shape.activation in ("Silu", "Swiglu") and not shape.doweight_stage1
+
+
 class TritonMoe(Family[MoeShape]):
     """Our own two-stage MoE."""
 
@@ -35,6 +49,9 @@ class TritonMoe(Family[MoeShape]):
     compiles = True
     may_spill = False
 
+    def does(self, shape: Shape) -> bool:
+        return isinstance(shape, MoeShape) and has_triton_kernels(shape)
+
     def candidates(self, shape: MoeShape, space: Space) -> list[Candidate]:
         sizes = {
             "block_m": shape.token,
@@ -44,6 +61,8 @@ class TritonMoe(Family[MoeShape]):
             "BLOCK_K2": shape.inter_dim,
         }
         space = {**space, **{key: limits.useful_tiles(space[key], size) for key, size in sizes.items()}}
+        if shape.format is A16W4:  # FP4 matrix units cannot take bf16 activations
+            space["DOT_SCALED"] = [0]
         tiles, hints = limits.split_hints(space)
         is_worth = partial(limits.is_worth_compiling, self.machine.device)
         return [
@@ -52,18 +71,19 @@ class TritonMoe(Family[MoeShape]):
             if limits.splits_exactly(shape.model_dim, p["BLOCK_K1"], p["ksplit"])
             and (p["TILES2"] == 1 or shape.inter_dim <= p["BLOCK_K2"])
             and (p["TILES2"] - 1) * p["BLOCK_N2"] < shape.model_dim
-            and (p["ksplit"] - 1) * shape.token * shape.topk * shape.inter_dim <= 2**23
+            and (p["ksplit"] - 1) * shape.token * shape.choices * shape.inter_dim <= 2**23
             for hint in hints
             if is_worth((p["block_m"], p["BLOCK_N1"], p["BLOCK_K1"]), p["num_warps1"], p["DOT_SCALED"], hint)
             and is_worth((p["block_m"], p["BLOCK_N2"], p["BLOCK_K2"]), p["num_warps2"], p["DOT_SCALED"], hint)
         ]
 
     def default(self, shape: MoeShape) -> Candidate:
-        per_expert = -(-shape.token * shape.topk // shape.expert)
+        per_expert = math.ceil(shape.token * shape.local_choices / shape.expert)
         block_m = min(max(next_power_of_two(per_expert), 16), 64)
         device = self.machine.device
         block_n1, stages = limits.widest_default(device), limits.default_stages(device)
-        warps1 = 4 if limits.has_fp4_units(device) else block_n1 // 16
+        is_scaled = limits.has_fp4_units(device) and shape.format is A4W4
+        warps1 = 4 if is_scaled else block_n1 // 16
         block_k2 = 512 if 256 < shape.inter_dim <= 512 else 256
         first = {"BLOCK_N1": block_n1, "BLOCK_K1": 256, "num_warps1": warps1, "num_stages1": stages}
         second = {"BLOCK_N2": 64, "BLOCK_K2": block_k2, "num_warps2": 4, "num_stages2": 2}
@@ -73,7 +93,7 @@ class TritonMoe(Family[MoeShape]):
                 "block_m": block_m,
                 "ksplit": 1,
                 "TILES2": 8 if shape.inter_dim <= block_k2 else 1,
-                "DOT_SCALED": int(limits.has_fp4_units(device)),
+                "DOT_SCALED": int(is_scaled),
                 **first,
                 **second,
                 **limits.default_hints(device),
@@ -82,7 +102,17 @@ class TritonMoe(Family[MoeShape]):
 
     def bind(self, shape: MoeShape, candidate: Candidate) -> Launcher:
         from tuner.kernels.hints import group_hints
-        from tuner.kernels.moe import MoeConfig, fused_moe
+        from tuner.kernels.moe import MoeConfig, MoeVariant, fused_moe
 
         config = MoeConfig(**group_hints(candidate.values()))
-        return Launcher(partial(fused_moe, config=config), (("triton", "triton"),))
+        variant = MoeVariant(
+            hidden_pad=shape.call.hidden_pad,
+            intermediate_pad=shape.call.intermediate_pad,
+            swiglu=shape.activation == "Swiglu",
+            limit=shape.clamp,
+            interleaved=shape.gate_mode == INTERLEAVE,
+            rounds=shape.format is A4W4,
+        )
+        named, rule = Namer(shape), shape.format.rules[0]
+        run: Callable[..., Any] = partial(fused_moe, variant=variant, config=config)
+        return Launcher(lambda *args: run(*named(*args)), ((rule, rule),))

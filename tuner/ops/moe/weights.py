@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tuner.ops.moe.formats import INTERLEAVE, MXFP4, MXFP8
+from tuner.ops.moe.formats import INTERLEAVE, MXFP4, MXFP8, Storage
 from tuner.ops.moe.shape import MoeShape
 from tuner.quant import mxfp4
 from tuner.quant.draw import NAN_SCALE, Draw, rows_per_chunk
+from tuner.quant.sizes import shuffled_scale_shape
 
 _FP8_STD, _INT4_STD = 32.0, 2.5  # of the stored values
 
@@ -27,15 +28,16 @@ class Matrices:
         values = self.values[first : first + count]
         if self.scales is None:
             return _unshuffled(values).float()
-        scales = _of_experts(self.scales, self.values, first, len(values), self.shape.format.storage.name)
+        scales = _of_experts(self.scales, self.values, first, len(values), self.shape.format.storage)
         return _READERS[self.shape.format.storage.name](values, scales)
 
 
-def _of_experts(scales: Tensor, values: Tensor, first: int, count: int, storage: str) -> Tensor:
+def _of_experts(scales: Tensor, values: Tensor, first: int, count: int, storage: Storage) -> Tensor:
     """[count, all scales of one expert]."""
-    experts, rows, _ = values.shape
-    if storage in (MXFP4.name, MXFP8.name):  # rows of padding follow the last expert's
-        return scales[first * rows : (first + count) * rows].view(count, -1)
+    experts, rows, width = values.shape
+    if storage in (MXFP4, MXFP8):  # rows of padding follow the last expert's
+        columns = shuffled_scale_shape(rows, width * storage.per_byte)[1]
+        return scales.view(-1, columns)[first * rows : (first + count) * rows].view(count, -1)
     return scales.view(experts, -1)[first : first + count]
 
 
