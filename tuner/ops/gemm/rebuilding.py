@@ -1,9 +1,15 @@
 """What to tell a user whose aiter has to compile a module again."""
 
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
+from tuner.ops.family import Unsupported
+
+_UNBUILT = re.compile(r"not present in the compiled registry|not found in .*lookup table")
 
 
 def jit_directory(tree: AiterTree) -> Path:
@@ -14,3 +20,14 @@ def jit_directory(tree: AiterTree) -> Path:
 def rebuild_advice(tree: AiterTree, module: str) -> str:
     """aiter builds a module whose file is missing, from the table that is active then."""
     return f"delete {jit_directory(tree) / module}.so, then start once with env.sh"
+
+
+@contextmanager
+def explaining_unbuilt(advice: str) -> Iterator[None]:
+    """Turns aiter's error about a kernel that its module lacks into one that says what to do."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not _UNBUILT.search(str(error)):
+            raise
+        raise Unsupported(f"aiter was built without the row's kernel; {advice}") from error

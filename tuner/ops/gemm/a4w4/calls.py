@@ -57,13 +57,15 @@ def launcher(run: Callable[..., Tensor], log2_splits: int) -> Launcher:
 PUBLIC = launcher(public_gemm, 4)  # its table may choose any split
 
 
-def launched(a: Quantised, b: Tensor, b_scale: Tensor) -> dict[str, str]:
+def launched(a: Quantised, b: Tensor, b_scale: Tensor) -> dict[str, str] | None:
     """The table cells of the kernel that the public op starts, seen from its call into native code."""
     module = import_module("aiter.ops.gemm_op_a4w4")
     with watched(module, "gemm_a4w4_asm") as asm, watched(module, "gemm_a4w4_blockscale") as ck:
         public_gemm(a, b, b_scale)
     if asm:
         return {"kernelName": asm[-1].args[5], "splitK": str(asm[-1].options["log2_k_split"])}
+    if not ck:
+        return None
     # Older releases pass no name: their CK module has the row's kernel compiled in, or runs another.
     row: dict[str, Any] = module.get_GEMM_config(len(a[0]), len(b), 2 * b.shape[1])
     return {"kernelName": ck[-1].options.get("kernelName", row["kernelName"]), "splitK": str(ck[-1].options["splitK"])}

@@ -14,7 +14,6 @@ from tuner.ops.gemm.a4w4.catalogue import (
     CK_MODULE,
     GemmKernel,
     asm_kernels,
-    ck_goes_by_name,
     ck_kernels,
     is_asm,
     is_opus,
@@ -128,7 +127,3 @@ class AiterCk(_AiterGemm):
     def deployment_note(self, row: Row) -> str | None:
         effect = unbuilt_effect(row, self.tree)
         return effect and f"for the CK winner, {rebuild_advice(self.tree, CK_MODULE)}; until then aiter {effect}"
-
-    @property
-    def may_be_unbuilt(self) -> bool:
-        return not ck_goes_by_name(self.tree)

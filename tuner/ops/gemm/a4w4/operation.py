@@ -2,13 +2,12 @@
 
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.csv_files import Cells, CsvFile
-from tuner.ops.family import Family, Launcher, chosen_by
+from tuner.ops.family import Family, Launcher
 from tuner.ops.finding import MERGE, Finding
 from tuner.ops.gemm.a4w4.aiter_triton_families import A16wfp4Preshuffle, Afp4wfp4, Afp4wfp4Preshuffle
 from tuner.ops.gemm.a4w4.catalogue import is_asm
@@ -94,11 +93,6 @@ class A4w4(GemmOperation[A4w4Shape]):
     def launched(
         self, row: Row, case: "Case[Any]", environment: Mapping[str, str], families: Sequence[Family]
     ) -> Launched:
-        from tuner.ops.gemm.a4w4 import calls
+        from tuner.ops.gemm.a4w4.proof import launched
 
-        cells = calls.launched(calls.quantise(case.operands["a"]), case.operands["b"], case.operands["b_scale"])
-        if not (ran := chosen_by(families, replace(row, cells=cells))):
-            return Launched(calls.PUBLIC, "aiter's heuristic kernel", obeys_row=False)
-        kernel = f"{cells['kernelName']} with splitK={cells['splitK']}"
-        public = calls.launcher(calls.public_gemm, ran.integers()["splitK"])
-        return Launched(public, kernel, obeys_row=ran == chosen_by(families, row))
+        return launched(row, case.args, families)
