@@ -31,7 +31,8 @@ def after_import(name, action):
             if wanted != name:
                 return None
             sys.meta_path.remove(self)
-            spec = importlib.util.find_spec(name)
+            if not (spec := importlib.util.find_spec(name)):
+                return None
             run = spec.loader.exec_module
             spec.loader.exec_module = lambda module: (run(module), action(module))
             return spec
@@ -44,6 +45,7 @@ def install(kind):
         after_import("tuner.ops.registry", _only_the_toy)
     elif kind:
         after_import("tuner.measure.device", _pretend_the_device)
+        after_import("tuner.ops.gemm.identification", _pretend_a_profiler)
     if kind == "real_aiter":
         from standins import real_aiter
 
@@ -55,6 +57,12 @@ def _only_the_toy(registry):
 
     for op in registry.operations():
         op.families = (Toy,) if op.table is Toy.table else ()
+
+
+def _pretend_a_profiler(identification):
+    from standins import natives
+
+    identification.kernel_names = natives.profiled
 
 
 def _pretend_the_device(module):

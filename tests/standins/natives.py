@@ -3,11 +3,17 @@
 import os
 import re
 import zlib
+from functools import cache
+from pathlib import Path
 
 import torch
 
-from standins import clock
+from standins import clock, device
+from tuner.aiter.tree import AiterTree
+from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
 from tuner.quant import mxfp4
+from tuner.tables.shipped import shipped_table
+from tuner.tables.table import read_table
 
 CALLS = []
 HEURISTIC_US = 500
@@ -24,6 +30,34 @@ def spend(name, splits=1):
     wanted = os.environ.get("FASTEST")
     us = 20 if wanted and re.search(wanted, name) else 100 + zlib.crc32(name.encode()) % 100
     clock.spend(us / splits**0.25 if name else HEURISTIC_US)
+
+
+def compiled_in(fmt, shape):
+    """The cells of the row that a module holds for a shape, or None."""
+    row = _built_from(fmt).lookup(*device(), shape)
+    return row and row.cells
+
+
+def is_built(fmt, name):
+    return not os.environ.get("STANDIN_STALE") or any(row.cells["kernelName"] == name for row in _built_from(fmt).rows)
+
+
+def _built_from(fmt):
+    """Modules are fresh from the active table, or with STANDIN_STALE date from aiter's own."""
+    return _table(fmt, None if os.environ.get("STANDIN_STALE") else os.environ.get(fmt.variable))
+
+
+@cache
+def _table(fmt, path):
+    return read_table(Path(path), fmt) if path else shipped_table(fmt, AiterTree.installed())
+
+
+def profiled(call):
+    """The kernels' names. With STANDIN_PROFILER=blind there are none, and with `vague` all are alike."""
+    before = len(CALLS)
+    call()
+    names = frozenset(str(launch[0]) for launch in CALLS[before:])
+    return {"blind": frozenset(), "vague": frozenset(["kernel"])}.get(os.environ.get("STANDIN_PROFILER"), names)
 
 
 def added_atomically(a, b, slices):
@@ -49,6 +83,16 @@ def asm_gemm(a, b, a_scale, b_scale, out, name, log2_splits):
 
 
 def ck_gemm(a, b, a_scale, b_scale, out, name, log2_splits):
+    return _product(a, b, a_scale, b_scale, out, name, log2_splits)
+
+
+def serving_ck_gemm(a, b, a_scale, b_scale, out, name, log2_splits, first_kernel):
+    """Older releases pass no name, and run the row that was compiled in, or else their first kernel."""
+    if name and not is_built(A4W4_TABLE, name):
+        raise RuntimeError(f"kernel '{name}' is not present in the compiled registry")
+    if not name:
+        row = compiled_in(A4W4_TABLE, A4w4Shape(len(a), len(b), 2 * b.shape[1]))
+        name = row["kernelName"] if row and "_ZN" not in row["kernelName"] else first_kernel
     return _product(a, b, a_scale, b_scale, out, name, log2_splits)
 
 

@@ -5,7 +5,6 @@ import inspect
 import os
 import re
 import shutil
-import sys
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -43,6 +42,17 @@ def install():
     after_import("torch", _accept_old_schemas)
     after_import("aiter.jit.core", _replace_natives)
     after_import("aiter.fused_moe", lambda module: import_module("standins.native_moe").install(module))
+    for name in ("aiter.ops.gemm_op_a8w8", "aiter.ops.gemm_op_a16w16", "aiter.tuned_gemm"):
+        after_import(name, _gemm_standin("install"))
+    after_import("aiter.ops.flydsl.gemm_a8w8_bpreshuffle_8wave", _gemm_standin("install_eight_waves"))
+    for name in ("gemm_a16w16", "gemm_a8w8_blockscale"):
+        after_import(f"aiter.ops.triton.gemm.basic.{name}", _gemm_standin("install_triton"))
+    after_import("aiter.ops.flydsl", _gemm_standin("install_flydsl"))
+    after_import("opus_gemm_tune", _gemm_standin("install_opus_tuner"))
+
+
+def _gemm_standin(name):
+    return lambda module: getattr(import_module("standins.native_gemm"), name)(module)
 
 
 def _give_triton_a_target(triton):
@@ -61,6 +71,15 @@ def _complete_the_interpreter(interpreter):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tensor, "floor", lambda self: interpreter.tl.floor(self))
 
+    def widened(operand):
+        if not operand.dtype.is_bf16():
+            return operand
+        return interpreter.TensorHandle((operand.data.astype("uint32") << 16).view("float32"), interpreter.tl.float32)
+
+    builder = interpreter.InterpreterBuilder
+    dot = builder.create_dot
+    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)  # it cannot multiply bf16
+    builder.create_assume = lambda *_: None  # aiter assumes a stride that it passes as 0 to be positive
     interpreter._patch_lang_tensor = patch_further
     interpreter.ASTTransformer.visit_Module = lambda self, node: self.generic_visit(_NotOfEach().visit(node))
 
@@ -109,28 +128,23 @@ def _enums(root):
 
 
 def _replace_natives(core):
-    from standins import natives
+    from standins import native_gemm, natives
     from tuner.aiter.tree import AiterTree
     from tuner.ops.gemm.a4w4.catalogue import ck_kernels
 
     root = Path(core.__file__).parents[2]
     enums, ck_names = _enums(root), [*ck_kernels(AiterTree(root))]
 
-    def ck_name(given):
-        """Older releases compile the table's choice into the module, which we take to be freshly built."""
-        table = sys.modules["aiter.ops.gemm_op_a4w4"].get_GEMM_config
-        return (
-            given.get("kernelName") or table(len(given["XQ"]), len(given["WQ"]), 2 * given["WQ"].shape[1])["kernelName"]
-        )
-
     def call(name, given):
+        if name in native_gemm.NATIVES:
+            return native_gemm.NATIVES[name](**given)
         tensors = list(given.values())[:5]
         if name == "gemm_a4w4_asm":
             return natives.asm_gemm(*tensors, given["kernelName"], given["log2_k_split"])
         if name == "gemm_a4w4_blockscale_tune":
             return natives.ck_gemm(*tensors, ck_names[given["kernelId"]], given["splitK"])
         if name == "gemm_a4w4_blockscale":
-            return natives.ck_gemm(*tensors, ck_name(given), given["splitK"])
+            return natives.serving_ck_gemm(*tensors, given.get("kernelName"), given["splitK"], ck_names[0])
         return given.get("out", given.get("Out", given.get("Y")))
 
     def compile_ops(module, fc_name=None, *args, **options):

@@ -22,17 +22,20 @@ def get_GEMM_config(m, n, k):
     return next(filter(None, map(get_GEMM_config.gemm_dict.get, keys)), None)
 
 
+def _ck_names():
+    return list(ck_kernels(AiterTree(Path(__file__).parents[2])))
+
+
 def gemm_a4w4_asm(a, b, a_scale, b_scale, out, kernelName, bias=None, bpreshuffle=True, log2_k_split=None):
     return natives.asm_gemm(a, b, a_scale, b_scale, out, kernelName, log2_k_split)
 
 
 def gemm_a4w4_blockscale(a, b, a_scale, b_scale, out, splitK=0, kernelName=""):
-    return natives.ck_gemm(a, b, a_scale, b_scale, out, kernelName, splitK)
+    return natives.serving_ck_gemm(a, b, a_scale, b_scale, out, kernelName, splitK, _ck_names()[0])
 
 
 def gemm_a4w4_blockscale_tune(a, b, a_scale, b_scale, out, kernelId, splitK=0):
-    names = list(ck_kernels(AiterTree(Path(__file__).parents[2])))
-    return natives.ck_gemm(a, b, a_scale, b_scale, out, names[kernelId], splitK)
+    return natives.ck_gemm(a, b, a_scale, b_scale, out, _ck_names()[kernelId], splitK)
 
 
 def gemm_a4w4(a, b, a_scale, b_scale, dtype=torch.bfloat16, bpreshuffle=True):

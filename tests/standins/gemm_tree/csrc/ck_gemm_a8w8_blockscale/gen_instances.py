@@ -1,0 +1,1 @@
+options = dict(kernels_by_name=None)  # noqa: C408

@@ -1,0 +1,242 @@
+"""aiter's libraries for the bf16 and 8-bit tables: over a small stand-in, and over each real aiter of AITER_SRC."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import standins
+from support import cli, cli_json, python, rows, run, write
+from tuner.aiter.tree import AiterTree
+from tuner.checks.tables import check_table
+from tuner.machine import Device, Machine
+from tuner.ops.gemm.a8w8.tables import BlockscaleShape
+from tuner.ops.gemm.bf16.table import Bf16Shape
+from tuner.ops.gemm.complete import GEMMS
+from tuner.ops.gemm.native.libraries import LIBRARIES
+from tuner.ops.registry import families_on
+from tuner.search.shipped_winners import space_warnings
+from tuner.search.spaces import load_spaces
+from tuner.tables.shipped import shipped_paths
+
+RESULTS = "kernelId,splitK,us,kernelName"
+HEADERS = {
+    "bf16": "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,libtype,solidx,splitK,us,kernelName",
+    "a8w8_blockscale": f"gfx,cu_num,M,N,K,libtype,{RESULTS}",
+    "a8w8_blockscale_bpreshuffle": f"gfx,cu_num,M,N,K,libtype,{RESULTS}",
+    "a8w8_bpreshuffle": f"gfx,cu_num,M,N,K,q_dtype_w,libtype,{RESULTS}",
+    "a8w8": f"gfx,cu_num,M,N,K,q_dtype_w,{RESULTS}",
+}
+PLAIN, FP8 = "False,torch.bfloat16,torch.bfloat16,False,False", "torch.float8_e4m3fn"
+ASM = "_ZN5aiter_bf16gemm_{}E".format
+
+
+def overlaid(directory):
+    """The stand-in aiter, with the other GEMM tables."""
+    tree = shutil.copytree(standins.AITER_TREE, directory / "tree")
+    shutil.copytree(standins.HERE / "gemm_tree", tree, dirs_exist_ok=True)
+    with (tree / "aiter/__init__.py").open("a") as file:
+        file.write("import torch, types\nfrom aiter.ops.gemm_op_a8w8 import *\n")
+        file.write("dtypes = types.SimpleNamespace(fp8=torch.float8_e4m3fn)\n")
+    return tree
+
+
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    return overlaid(tmp_path_factory.mktemp("gemm"))
+
+
+def machine(tree, gfx="gfx950", cu_num=256):
+    return Machine(Device(gfx, cu_num), aiter=AiterTree(tree), has_flydsl=True)
+
+
+def findings(op, tree, *lines):
+    path = write(f"{op}_tuned_gemm.csv", HEADERS[op], *lines)
+    return check_table(path, tree and AiterTree(tree))[0]
+
+
+def test_a_run_tunes_deploys_and_verifies_three_tables(tree):
+    env = standins.environment("gfx950", tree, FASTEST="splitk|32x64x128")
+    shapes = ("bf16:16x64x256", "a8w8_blockscale:16x128x256", "a8w8_bpreshuffle:16x64x256")
+    done = run("tune", *shapes, "--iters", 1, env=env)
+    (bf16,), (blocks,), (shuffled,) = (rows(f"out/{shape.partition(':')[0]}_tuned_gemm.csv") for shape in shapes)
+    assert (bf16["libtype"], bf16["kernelName"], int(bf16["splitK"]) > 1) == ("asm", ASM("32x64_splitk"), True)
+    assert (blocks["libtype"], blocks["kernelId"], shuffled["kernelName"]) == ("ck", "1", "a8w8_bpreshuffle_32x64x128")
+    assert {trial["status"] for trial in rows("out/trials.csv")} == {"ok"}
+    assert "module_gemm_a8w8_blockscale.so, then start once with env.sh; until then aiter raises" in done.stdout
+    assert "module_gemm_a8w8_bpreshuffle.so, then start once with env.sh; until then aiter silently" in done.stdout
+
+    stale = run("verify", "out", env={**env, "STANDIN_STALE": "1"}, code=1).stdout
+    assert f"a8w8_bpreshuffle_16x64x128 ran instead; delete {tree}/aiter/jit/module_gemm_a8w8_bpreshuffle.so" in stale
+    assert f"built without the row's kernel; delete {tree}/aiter/jit/module_gemm_a8w8_blockscale.so" in stale
+
+
+VERDICTS = """
+    import os
+    from standins.launches import Launches
+    from tuner.ops.gemm.a4w4.table import A4w4Shape
+    from tuner.ops.gemm.a8w8.tables import BpreshuffleShape
+    from tuner.patching import variables_set
+    launches, found = Launches(), {}
+    shapes = {"aiter_a8w8_bpreshuffle_ck": BpreshuffleShape(16, 64, 256), "aiter_ck": A4w4Shape(16, 64, 256)}
+    for name, shape in shapes.items():
+        family = next(family for family in launches.families if family.name == name)
+        last = family.candidates(shape, {"kernelName": ["*"], "splitK": [0]})[-1]
+        row = launches.deploy(shape, family.to_cells(last))
+        for variables in ({}, {"STANDIN_STALE": "1"}, {"STANDIN_PROFILER": "blind"}, {"STANDIN_PROFILER": "vague"}):
+            with variables_set(variables):
+                found.setdefault(shape.OP, []).append(launches.verdict(row))
+    other = BpreshuffleShape(16, 128, 256)
+    cells = {"libtype": "ck", "kernelId": "1", "splitK": "0", "kernelName": "a8w8_bpreshuffle_32x64x128"}
+    row = launches.deploy(other, cells)
+    with variables_set({"STANDIN_STALE": "1"}):
+        found["heuristic"] = launches.verdict(row)
+    launches.deploy(other, {**cells, "splitK": "1"})
+    found["another row"] = launches.verdict(row)
+    found["another library"] = launches.verdict(launches.deploy(other, {**cells, "libtype": "cutlass"}))
+    print(json.dumps(found))
+"""
+
+
+def test_a_compiled_in_kernel_is_verified_refuted_or_in_doubt(tmp_path):
+    tree = overlaid(tmp_path)
+    loader = tree / "aiter/ops/gemm_op_a4w4.py"
+    loader.write_text(loader.read_text().replace(", kernelName=kernelName)", ")"))  # as until v0.1.14
+    found = python(VERDICTS, standins.environment("gfx950", tree))
+    for op, module in (("a8w8_bpreshuffle", "a8w8_bpreshuffle"), ("a4w4", "a4w4_blockscale")):
+        fresh, stale, blind, vague = found[op]
+        assert fresh == "verified"
+        assert stale.startswith(f"ignored: {module}_") and f"module_gemm_{module}.so" in stale
+        assert blind.startswith("cannot tell") and "saw nothing" in blind and f"module_gemm_{module}.so" in blind
+        assert vague.startswith("cannot tell") and "do not tell the kernels apart" in vague
+    assert found["heuristic"].startswith("cannot tell") and "matches no kernel" in found["heuristic"]
+    assert found["another row"].startswith("ignored: gemm_a8w8_bpreshuffle_ck(1)")
+    assert found["another library"].startswith("ignored: gemm_a8w8_bpreshuffle_ck(0)")
+
+
+@pytest.mark.parametrize(
+    ("op", "row", "level", "words"),
+    [
+        ("bf16", f"16,64,256,{PLAIN},cutlass,0,0,5,x", "error", "raises KeyError"),
+        ("bf16", f"16,64,256,{PLAIN},opus,9,0,5,x", "error", "this aiter has no library type 'opus'"),
+        ("bf16", f"16,64,256,{PLAIN},asm,0,1,5,{ASM('8x8')}", "error", "no asm kernel"),
+        ("bf16", f"16,64,256,{PLAIN},asm,0,1,5,", "error", "without a name"),
+        ("bf16", f"16,64,256,{PLAIN},asm,0,0,5,{ASM('32x64_splitk')}", "error", "needs 2 to 16 slices"),
+        ("bf16", f"16,64,256,{PLAIN},asm,0,4,5,{ASM('32x64')}", "error", "needs splitK = 1"),
+        ("bf16", f"16,96,256,{PLAIN},asm,0,1,5,{ASM('32x64')}", "error", "multiple of 64"),
+        ("bf16", f"16,64,256,{PLAIN},asm,0,1,5,{ASM('32x64_bshuffle')}", "error", "for shuffled weights"),
+        ("bf16", f"16,256,256,True{PLAIN[5:]},asm,0,1,5,{ASM('256x256')}", "error", "takes no bias"),
+        ("bf16", f"2048,2048,256,{PLAIN},asm,0,2,5,{ASM('32x64_splitk')}", "error", "above M = 1024"),
+        ("bf16", f"16,64,256,{PLAIN[:-5]}True,torch,0,0,5,native", "error", "no torch kernels for this row's types"),
+        ("a8w8_blockscale", "16,64,256,asm,0,0,5,x", "error", "fails an assertion"),
+        ("a8w8_blockscale", "16,64,256,ck,0,0,5,a8w8_blockscale_8x8", "error", "no ck kernel"),
+        ("a8w8_blockscale", "16,64,256,ck,0,16,5,a8w8_blockscale_16x64x128", "error", "log2"),
+        ("a8w8_blockscale", "16,64,256,ck,0,0,5,a8w8_blockscale_32x64x128", "warning", "raises an error until"),
+        ("a8w8_bpreshuffle", f"16,64,256,{FP8},asm,0,1,5,x", "error", "logs a hit"),
+        ("a8w8_bpreshuffle", f"16,64,256,{FP8},ck,1,0,5,a8w8_bpreshuffle_16x64x128", "error", "names another kernel"),
+        ("a8w8_bpreshuffle", f"32,64,256,{FP8},ck,0,0,5,a8w8_bpreshuffle_16x64x128", "warning", "silently runs"),
+        ("a8w8_bpreshuffle", f"16,64,256,{FP8}uz,ck,0,0,5,a8w8_bpreshuffle_16x64x128", "warning", "no call looks up"),
+    ],
+)
+def test_check_names_each_trap(tree, op, row, level, words):
+    (finding,) = findings(op, tree, f"gfx950,256,{row}")
+    assert (finding.level, words in finding.cause) == (level, True), finding
+
+
+def test_check_without_an_aiter_knows_the_tables_own_rules():
+    name = "a8w8_blockscale_bpreshuffle"
+    (ignored,) = findings(name, None, f"gfx950,256,16,128,256,ck,0,2,5,{name}_16")
+    assert "ignore splitK = 2" in ignored.cause
+    cli("check", f"{name}_tuned_gemm.csv", "--fix")
+    assert rows(f"{name}_tuned_gemm.csv")[0]["splitK"] == "0"
+
+    lines = (f"16,64,256,{FP8},0,0,5,a8w8_rowwise_a", "16,64,256,torch.int8,1,0,5,a8w8_rowwise_b")
+    shared, padded = findings(
+        "a8w8", None, *(f"gfx950,256,{x}" for x in (*lines, f"48,64,256,{FP8},0,1,5,a8w8_rowwise_a"))
+    )
+    assert "one kernel for both types" in shared.cause and "but not its kernel" in padded.cause
+    (other,) = findings("bf16", None, f"gfx1250,256,16,64,256,{PLAIN},opus,0,0,5,x")
+    assert not other.is_judged
+
+
+def test_rows_that_need_one_rebuild_share_a_warning(tree):
+    lines = (f"gfx950,256,{m},64,256,{FP8},ck,0,0,5,a8w8_bpreshuffle_16x64x128" for m in (16, 32, 64, 128))
+    (finding,) = findings("a8w8_bpreshuffle", tree, *lines)  # the first is aiter's own
+    assert finding.origin.endswith(":3") and "this and 2 more ck rows" in finding.cause
+
+
+def test_an_unreadable_catalogue_costs_only_its_own_kernels(tmp_path):
+    tree = overlaid(tmp_path)
+    write(tree / "csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_instance.py", "moved = {}")
+    families = families_on(machine(tree))
+    spaces, broken, asm = load_spaces(families), families["aiter_a8w8_blockscale_ck"], families["aiter_bf16_asm"]
+    assert "KeyError: 'candidate_kernels_dict'" in broken.warnings()[0] and not asm.warnings()
+    assert broken.candidates(BlockscaleShape(16, 64, 256), spaces[broken.name]) == []
+    assert broken.default(BlockscaleShape(16, 64, 256))
+    assert len(asm.candidates(Bf16Shape(16, 64, 256), spaces[asm.name])) == 4
+    (finding,) = findings("a8w8_blockscale", tree, "gfx950,256,16,64,256,ck,0,0,5,a8w8_blockscale_16x64x128")
+    assert not finding.is_judged
+
+
+def test_a_sweep_of_aiters_tuner_is_replayed_with_its_library_types():
+    sweep = write(
+        "bf16_tuned_gemm_profile.csv",
+        f"{HEADERS['bf16']},err_ratio",
+        f"gfx950,256,16,64,256,{PLAIN},torch,0,0,9.0,native,0.0",
+        f"gfx950,256,16,64,256,{PLAIN},asm,3,4,5.0,{ASM('32x64_splitk')},0.0",
+        f"gfx950,256,16,64,256,{PLAIN},opus,200,2,1.0,opus_gemm_a,0.5",
+        f"gfx950,256,32,64,256,{PLAIN},torch,0,0,9.0,native,0.0",
+        f"gfx950,256,32,64,256,{PLAIN},hipblaslt,7001,0,4.0,None,0.0",
+    )
+    cli_json("tune", "--replay", sweep)
+    chosen = [(row["libtype"], row["solidx"], row["splitK"]) for row in rows("out/bf16_tuned_gemm.csv")]
+    assert chosen == [("asm", "3", "4"), ("hipblaslt", "7001", "0")]
+
+
+EVERY_LIBRARY = """
+    from standins.launches import Launches
+    from tuner.ops.gemm.a8w8.tables import *
+    from tuner.ops.gemm.bf16.table import Bf16Shape
+    from tuner.ops.gemm.shape import FP32, INT8
+    launches, found = Launches(), {}
+    fp8 = BlockscaleShape(1, 1, 1).dtype_on(launches.machine.device.gfx)
+    shapes = [
+        *(Bf16Shape(4, 64, 512), Bf16Shape(32, 128, 1024, bias=True), Bf16Shape(16, 64, 512, outdtype=FP32)),
+        *(Bf16Shape(16, 64, 256, shuffled=True), Bf16Shape(16, 64, 256, dtype=fp8, scaled=True)),
+        *(BlockscaleShape(16, 256, 512), BlockscaleBpreshuffleShape(16, 256, 1024)),
+        *(kind(16, 256, 512, dtype) for kind in (BpreshuffleShape, A8w8Shape) for dtype in (fp8, INT8)),
+    ]
+    for shape in shapes:
+        launches.check_default(shape)
+        for family, candidate in launches.sample(shape):
+            found.setdefault(family.name, set()).add(launches.round_trip(family, shape, candidate))
+    print(json.dumps({name: sorted(verdicts) for name, verdicts in found.items()}))
+"""
+
+
+@pytest.mark.parametrize("device", ["gfx950:256", "gfx942:80"])
+def test_a_row_of_every_library_type_is_what_the_public_op_launches(real, device):
+    tree, gfx = AiterTree(real[0]), device.partition(":")[0]
+    found = python(EVERY_LIBRARY, {**real[1], "STANDIN_DEVICE": device})
+    expected = {library.family_name for library in LIBRARIES if gfx in library.devices and library.is_in(tree)}
+    if not tree.path(f"hsa/{gfx}/i8gemm").is_dir():
+        expected.remove("aiter_a8w8_bpreshuffle_asm")
+    assert len(expected) >= 12
+    assert found == {name: ["verified"] for name in expected}
+
+
+def test_hipblaslt_lists_its_solutions_when_asked(real):
+    space = write("aiter_bf16_hipblaslt.toml", "[parameters]", 'solidx = ["all"]')
+    run("tune", "bf16:16x512x256", "--family", "*hipblaslt", "--space", space, env={**real[1], "FASTEST": "7002"})
+    assert [(row["libtype"], row["solidx"]) for row in rows("out/bf16_tuned_gemm.csv")] == [("hipblaslt", "7002")]
+
+
+def test_aiters_own_tables_have_no_errors_and_their_winners_are_in_our_spaces(real):
+    tree = AiterTree(real[0])
+    paths = [path for op in GEMMS for path in shipped_paths(op.table, tree)]
+    assert len(paths) >= len(GEMMS)
+    assert [str(f) for path in paths for f in check_table(Path(path), tree)[0] if f.is_error] == []
+    for gfx, cu_num in (("gfx950", 256), ("gfx942", 304), ("gfx942", 80)):
+        ours = [family(machine(real[0], gfx, cu_num)) for op in GEMMS for family in op.families]
+        warnings = space_warnings(machine(real[0], gfx, cu_num), ours)
+        assert [warning for warning in warnings if "lacks" in warning] == []

@@ -1,0 +1,80 @@
+"""hipBLASLt's solutions. Only the library can list them, on the device, and their numbers hold for one build of it."""
+
+import json
+import subprocess
+import sys
+from functools import cache
+from importlib import import_module
+from typing import ClassVar
+
+from tuner.candidate import Candidate
+from tuner.csv_files import Cells
+from tuner.errors import InputError, SetupError
+from tuner.ops.family import Space
+from tuner.ops.gemm.bf16.table import Bf16Shape
+from tuner.ops.gemm.native.family import NativeFamily
+from tuner.ops.gemm.native.libraries import HIPBLASLT
+from tuner.ops.gemm.shape import GemmShape
+
+_OWN_CHOICE = -1  # leaves it to hipBLASLt's heuristic
+
+
+class Hipblaslt(NativeFamily):
+    library = HIPBLASLT
+    parameters: ClassVar[tuple[str, ...]] = ("solidx",)
+
+    def candidates(self, shape: GemmShape, space: Space) -> list[Candidate]:
+        listed = space["solidx"]
+        if wrong := [value for value in listed if value != "all" and not isinstance(value, int)]:
+            raise InputError(f'{self.name}: solidx cannot be {wrong[0]!r}; it takes whole numbers, or "all"')
+        numbers = [value for value in listed if isinstance(value, int)]
+        found = _solutions(shape) if "all" in listed else []
+        return [self._solution(number) for number in dict.fromkeys([*numbers, *found])]
+
+    def offers(self, shape: GemmShape, space: Space, candidate: Candidate) -> bool:
+        return "all" in space["solidx"] or candidate.values()["solidx"] in space["solidx"]
+
+    def default(self, shape: GemmShape) -> Candidate | None:
+        assert isinstance(shape, Bf16Shape)
+        return self._solution(_OWN_CHOICE) if shape.shuffled and self.machine.device.gfx == "gfx942" else None
+
+    def to_cells(self, candidate: Candidate) -> dict[str, str]:
+        solidx = str(candidate.values()["solidx"])
+        return {**self.fixed_cells, "solidx": solidx, "splitK": "0", "kernelName": "hipblaslt"}
+
+    def from_cells(self, cells: Cells) -> Candidate | None:
+        return self._solution(int(cells["solidx"])) if cells["libtype"] == self.library.libtype else None
+
+    def _solution(self, number: int) -> Candidate:
+        return Candidate.of(self.name, {"solidx": number})
+
+
+@cache
+def _solutions(shape: GemmShape) -> list[int]:
+    """Asks in a process of its own, so that the coordinator opens no GPU."""
+    command = [sys.executable, "-c", f"import {__name__} as module; module.print_solutions()"]
+    done = subprocess.run(command, input=json.dumps(shape.cells()), capture_output=True, text=True, check=False)
+    if done.returncode:
+        cause = "".join(done.stderr.strip().splitlines()[-1:])
+        raise SetupError(f"hipBLASLt did not list its solutions for {shape} on this machine: {cause}")
+    return [int(line.split()[1]) for line in done.stdout.splitlines() if line.startswith("solidx ")]
+
+
+def print_solutions() -> None:
+    """Those for the shape whose cells are on standard input."""
+    import torch
+
+    from tuner.ops.gemm.bf16.calls import Call, launcher
+    from tuner.ops.gemm.bf16.operation import Bf16
+
+    aiter, shape = import_module("aiter"), Bf16Shape.from_cells(json.load(sys.stdin))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    operands = [torch.ones(o.size, dtype=getattr(torch, o.dtype), device=device) for o in Bf16().operands(shape)]
+
+    def find(call: Call) -> object:
+        scales = {"scaleA": call.x_scale, "scaleB": call.w_scale}
+        return aiter.hipb_findallsols(call.x, call.w.t(), call.bias, call.otype, **scales, bpreshuffle=shape.shuffled)
+
+    aiter.hipb_create_extension()
+    for number in launcher(shape, find)(*operands):
+        print("solidx", number)
