@@ -58,7 +58,8 @@ class Compiler:
     def __init__(self, family_types: Sequence[type[Family]]) -> None:
         self._family_types = family_types
         self._families: dict[str, Family] = {}
-        triton.runtime.cache.triton_key()  # a second of hashing, best spent while the GPU is being opened
+        with suppress(AttributeError):  # Triton 3.4, with which FlyDSL kernels are still compiled, keeps it elsewhere
+            triton.runtime.cache.triton_key()  # a second of hashing, best spent while the GPU is being opened
 
     def compile(self, machine: Machine, shape: Shape, candidate: Candidate) -> float | Failed:
         """Seconds taken, or why the kernels do not fit. An error is left for the trial to meet and report."""
