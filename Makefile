@@ -24,6 +24,7 @@ lint: .venv/dev.stamp
 
 bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/dispatch.py
+	$(BIN)/python benchmarks/gfx950.py
 	$(BIN)/python benchmarks/search.py benchmarks/recordings/h200_gemm.csv docs/search.svg
 
 bench-cluster: .venv/dev.stamp

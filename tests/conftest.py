@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 import standins
+import tuner.kernels  # noqa: F401 (it chooses Triton's interpreter by a variable, which `isolated` would take back)
 from standins import real_aiter
 from tuner.aiter.tree import AiterTree
 

@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -14,7 +15,7 @@ import psutil
 import pytest
 
 from conftest import SOURCES
-from standins.builder import OLDEST_BATON, Builder
+from standins.builder import OLDEST_BATON, Builder, RealBuilder
 from support import wait_for, write
 from tuner.candidate import Candidate
 from tuner.ops.gemm.a4w4.table import A4w4Shape
@@ -113,13 +114,25 @@ def test_a_lock_of_the_dead_is_broken_and_a_strangers_is_named_and_kept(new_work
     assert worker.call(60, Builder.use, "module_b") == "module_b"
 
 
+def test_a_build_that_fails_in_aiters_own_code_is_announced_named_and_unlocked(real, caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "tuner")
+    tree, env = real
+    monkeypatch.syspath_prepend(tree)
+    with closing(Worker(RealBuilder, env, Event())) as worker:
+        first, second = (worker.call(600, RealBuilder.build, "module_gemm_a4w4_asm") for _ in range(2))
+    assert first == second and first.fault is Fault.BUILD_FAILED
+    assert "could not build module_gemm_a4w4_asm" in first.detail
+    assert caplog.text.count("building aiter's module_gemm_a4w4_asm") == 1
+    assert not list(Path(env["AITER_JIT_DIR"]).rglob("lock*"))
+
+
 def test_a_worker_dumps_no_core_and_its_flood_and_its_bug_reach_the_log_cut_short(new_worker, caplog):
     worker = new_worker()
     assert worker.call(60, Builder.dumps) == ((0, 0), "1")
     failure = worker.call(60, Builder.flood, "hunter2")
     assert (failure.fault, failure.detail) == (Fault.INTERNAL_ERROR, "KeyError: 'a bug'")
     assert all(words in caplog.text for words in ("first", "bytes left out", "last", "Traceback"))
-    assert len(caplog.text) < 2**17 and "hunter2" not in caplog.text
+    assert len(caplog.text) < 2**17 and "\0" not in caplog.text and "hunter2" not in caplog.text
 
 
 def test_before_the_search_one_trial_runs_for_each_type_and_source_of_aiters_kernels():

@@ -1,5 +1,6 @@
 """What only a real GPU can show."""
 
+import json
 import sys
 import time
 from contextlib import closing
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from conftest import SOURCES
+from support import python, run
 from tuner import runtime
 from tuner.candidate import Candidate
 from tuner.ops.gemm.a4w4.case import A4w4Case
@@ -63,6 +65,32 @@ def test_trouble_on_the_gpu_costs_one_trial():
         outcome = runner.run(SHAPE, kernel("not capturable"))
         assert status(outcome) == "ok" and outcome.timer == "profiler", outcome
         assert runner.run(SHAPE, kernel("sound")).timer == "graph"
+
+
+def test_after_a_failed_capture_the_call_goes_on_with_another_stream_and_the_worker_asks_to_be_replaced():
+    source = """
+        import torch
+        from tuner.measure import timing
+        from tuner.measure.device_worker import DeviceWorker
+        from tuner.settings import Settings
+        from tuner.worker.child import Tainted
+        worker, x = DeviceWorker([], Settings(), 0), torch.ones(2**20, device="cuda")
+        def task():
+            clocks = [timing.clocks_for([[call]], worker.machine.device)[0] for call in (lambda: x.sum().item(), x.sum)]
+            is_new = timing._capture_stream() not in timing.spoilt_streams
+            return [[clock.name for clock in clocks], all(us > 0 for (us,) in timing.interleave(clocks, 1)), is_new]
+        try:
+            worker.contained(task)
+        except Tainted as tainted:
+            print(json.dumps(tainted.result, default=str))
+    """
+    assert python(source) == [["profiler", "graph"], True, True]
+
+
+def test_selftest_passes():
+    report = json.loads(run("selftest", "--json").stdout)
+    passed = {check["name"] for check in report["checks"] if check["verdict"] == "pass"}
+    assert passed >= {"graph timer", "profiler timer", "triton_gemm", "triton_moe"}
 
 
 def test_first_calls_can_be_captured_and_never_tune_online(monkeypatch, tmp_path):

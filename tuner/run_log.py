@@ -80,7 +80,7 @@ def run_log(directory: Path) -> Iterator[None]:
         with suppress(OSError):
             file.close()
         for backlog in backlogs:
-            backlog.written_to = path if path.exists() else None
+            backlog.written_to = path
 
 
 def _is_foreign(path: Path) -> bool:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from importlib import import_module
+from inspect import signature
 from pathlib import Path
 
 from tuner.measure.blame import failure_of
@@ -71,11 +72,25 @@ class Builder:
             baton.release()
 
     def dumps(self):
+        print("looking at the limits")
         return resource.getrlimit(resource.RLIMIT_CORE), os.environ["HSA_DISABLE_COREDUMP_ON_EXCEPTION"]
 
     def flood(self, secret):
         print("first", "x" * 2**20, "last")
         raise KeyError("a bug")
+
+
+class RealBuilder:
+    def build(self, module):
+        """By aiter's own `build_module`, which fails for want of ROCm's compiler."""
+        core = import_module("aiter.jit.core")
+        given = {**core.get_args_of_build(module), "blob_gen_cmd": "", "srcs": [], "md_name": module}
+        try:
+            core.build_module(
+                **{name: given[name] for name in signature(core.build_module).parameters if name in given}
+            )
+        except Exception as error:
+            return failure_of(error)
 
 
 def _load(module):

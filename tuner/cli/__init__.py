@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tuner import __version__, interrupts
-from tuner.cli import deploy, doctor, help, jobs, selftest, sources, tables, tune
+from tuner.cli import coverage, deploy, doctor, help, jobs, selftest, sources, tables, tune
 from tuner.errors import InputError, SetupError
 from tuner.run_log import Backlog
 
@@ -55,7 +55,7 @@ def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
         try:
             _run(command, options)
         except typer.Exit as end:
-            if end.exit_code == 1 and backlog.written_to:
+            if end.exit_code == 1 and backlog.written_to and backlog.written_to.exists():
                 print(f"The workers' output and the tracebacks are in {backlog.written_to}", file=sys.stderr)
             raise
 
@@ -76,7 +76,7 @@ def _run(command: Callable[..., None], options: dict[str, Any]) -> None:
 
 
 for _command in (
-    *(tune.tune, deploy.verify, doctor.doctor, selftest.selftest, sources.shapes, sources.coverage),
+    *(tune.tune, deploy.verify, doctor.doctor, selftest.selftest, sources.shapes, coverage.coverage),
     *(tables.check, tables.diff, tables.merge, tables.export),
     *(deploy.deploy, deploy.install_triton, deploy.report),
     *(jobs.regen, jobs.serve, jobs.rollback),

@@ -9,7 +9,6 @@ from typer import Argument, Option
 
 from tuner.aiter.tree import AiterTree
 from tuner.cli import common
-from tuner.cli.coverage import coverage as coverage
 from tuner.csv_files import render_csv
 from tuner.errors import InputError
 from tuner.files import write_text

@@ -1,7 +1,7 @@
 """The checks of `selftest`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from tuner.outcomes import Failed, Fault
 from tuner.runners.gpus import gpu_variables
 from tuner.runners.local import LocalRunner
 from tuner.search.spaces import load_spaces
-from tuner.selftest.choice import MOST_CANDIDATES, confined, sample
+from tuner.selftest.choice import Sample, confined, sample
 from tuner.settings import Settings
 from tuner.shape import Shape
 from tuner.sources.reading import Request
@@ -74,25 +74,25 @@ def check_families(
     """Tunes, deploys and verifies as `tune` does. It leaves the runner with cut-down families."""
     spaces = load_spaces(runner.families)
     chosen: dict[Shape, Family] = {}
-    candidates = {}
+    samples: dict[Family, Sample] = {}
     for family in families:
         if found := sample(family, spaces[family.name], chosen):
-            shape, candidates[family] = found
-            chosen[shape] = family
+            chosen[found.shape], samples[family] = family, found
         else:
             yield Check(family.name, Verdict.UNKNOWN, "it has no candidate for any small shape")
-    runner.families = {f.name: confined(f, candidates[f], chosen.keys() - {shape}) for shape, f in chosen.items()}
-    job = Job(directory, families=tuple(runner.families), settings=settings)
-    # A family whose first candidates happen not to suit its shape gets more.
-    for trials in (1 if runner.machine.device.kind == "cpu" else 2, MOST_CANDIDATES):
+    for is_last in (False, True):
         if not chosen:
             return
-        run = Run(replace(job, trials=trials), runner, progress)
+        runner.families = {}
+        for shape, family in chosen.items():
+            few = [*samples[family].first, *(samples[family].spare if is_last else ())]
+            runner.families[family.name] = confined(family, few, chosen.keys() - {shape})
+        run = Run(Job(directory, families=tuple(runner.families), exhaustive=True, settings=settings), runner, progress)
         summary = run.tune([Request(shape, str(shape)) for shape in chosen], salvage=False)
         for result in summary.results:
             shape = result.key.shape
             tried = [trial for trial in run.output.trials if trial.key == result.key]
-            if result.entry or _mishap(tried) or trials == MOST_CANDIDATES:
+            if result.entry or _mishap(tried) or is_last:
                 proofs = [proof for proof in summary.proofs if proof.key == result.key]
                 yield Check(chosen.pop(shape).name, *_judge(result, tried, proofs), str(shape))
     for shape, family in chosen.items():
@@ -117,8 +117,8 @@ def _judge(result: Result, trials: Sequence[Trial], proofs: Sequence[Proof]) -> 
         return Verdict.FAIL, f"verify: {faults[0]}"
     if doubts := [proof.doubt for proof in proofs if proof.doubt]:
         return Verdict.UNKNOWN, f"verify: {doubts[0]}"
-    if not proofs:
-        return Verdict.UNKNOWN, "it was tuned, and there was nothing to verify"
+    if not (sources := [proof.source for proof in proofs if proof.source in ("table", "dispatch")]):
+        return Verdict.UNKNOWN, "it was tuned, and nothing was deployed that names its kernel"
     failures = [trial.outcome for trial in trials if isinstance(trial.outcome, Failed)]
     rejected = f"; {len(failures)} of {len(trials)} candidates were rejected, one as {failures[0]}" if failures else ""
-    return Verdict.PASS, f"verified by {' and '.join(proof.source for proof in proofs)}{rejected}"
+    return Verdict.PASS, f"verified by {' and '.join(sources)}{rejected}"

@@ -6,27 +6,37 @@ No two families get the same shape, so one run can tune them all, and one proces
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import fields, replace
 from itertools import product
+from typing import NamedTuple
 
 from tuner.candidate import Candidate
 from tuner.ops.family import Family, Space
 from tuner.ops.registry import OPERATIONS
 from tuner.outcomes import Outcome
 from tuner.shape import Shape
+from tuner.tuning.building import one_of_each_source
 from tuner.tuning.costs import too_large
 
-MOST_CANDIDATES = 12
+_MOST_SPARE = 10
 _BATCHES = (16, 32, 8, 4, 2, 1, 64, 48, 128, 96)
 _WIDENINGS = (1, 2, 4, 8)
 
 
-def sample(family: Family, space: Space, taken: Collection[Shape]) -> tuple[Shape, Sequence[Candidate]] | None:
-    """The first free shape that the family has candidates for, and a few from all over their list."""
+class Sample(NamedTuple):
+    shape: Shape
+    first: Sequence[Candidate]
+    spare: Sequence[Candidate]  # for when none of the first suits the shape
+
+
+def sample(family: Family, space: Space, taken: Collection[Shape]) -> Sample | None:
+    """The first free shape that the family has candidates for, and a few of them."""
     for shape in _small_shapes(family):
         if shape in taken or not family.does(shape) or family.refusal(shape):
             continue
-        candidates = family.candidates(shape, space)
-        if candidates or (not family.parameters and family.default(shape)):
-            return shape, candidates[:: len(candidates) // MOST_CANDIDATES + 1]
+        if candidates := family.candidates(shape, space):
+            usual = [c for c in (family.default(shape), family.configured(shape)) if c and c.params]
+            first = one_of_each_source(candidates) if family.in_aiter else [*usual, candidates[0]][:2]
+            is_slow = family.machine.device.kind == "cpu"
+            return Sample(shape, first[:1] if is_slow else first, candidates[:: len(candidates) // _MOST_SPARE + 1])
     return None
 
 
@@ -52,12 +62,13 @@ def confined(family: Family, few: Sequence[Candidate], others: Collection[Shape]
             return family.does(shape) and shape not in others
 
         def candidates(self, shape: Shape, space: Space) -> Sequence[Candidate]:
-            return few
+            return list(dict.fromkeys(few))
 
-        def default(self, shape: Shape) -> Candidate | None:
-            """Not a heuristic, whose win would leave no row to deploy and to verify."""
-            default = family.default(shape)
-            return default if default and (default.params or not few) else None
+        def default(self, shape: Shape) -> None:
+            """A default's win would leave nothing to deploy and to verify."""
+
+        def configured(self, shape: Shape) -> None:
+            """So that only `few` are tried."""
 
         def offers(self, shape: Shape, space: Space, candidate: Candidate) -> bool:
             return family.offers(shape, space, candidate)

@@ -14,7 +14,7 @@ from tuner.search.study import ShapeStudy
 from tuner.shape import Shape
 from tuner.tuning.progress import Step, Watcher
 
-_SOURCE = re.compile(r"\D*")  # the names of one source's kernels agree up to their first digit
+_FROM_THE_FIRST_DIGIT = re.compile(r"\d.*")  # the names of one source's kernels agree up to there
 _UNBEATABLE_US = 1e-9  # so that a trial takes its fewest samples
 
 
@@ -29,18 +29,25 @@ def _one_of_each_kind(studies: Iterable[ShapeStudy], runner: Runner) -> list[tup
     smallest: dict[object, ShapeStudy] = {}
     for study in sorted((study for study in studies if study.remaining), key=lambda study: study.shape.work().flops):
         smallest.setdefault((study.shape.OP, *study.shape.unusual_cells().items()), study)
-    trials = []
-    for study in smallest.values():
-        seen: set[tuple[str, str]] = set()
-        for candidate in chain(study.outsiders, study.candidates):
-            if runner.families[candidate.family].in_aiter and study.is_new(candidate):
-                kinds = {(candidate.family, source) for source in _sources(candidate) or [""]}
-                if kinds - seen:
-                    trials.append((study.shape, candidate))
-                    seen |= kinds
-    return trials
+    return [
+        (study.shape, candidate)
+        for study in smallest.values()
+        for candidate in one_of_each_source(
+            candidate
+            for candidate in chain(study.outsiders, study.candidates)
+            if runner.families[candidate.family].in_aiter and study.is_new(candidate)
+        )
+    ]
 
 
-def _sources(candidate: Candidate) -> list[str]:
-    names = (value for _, value in candidate.params if isinstance(value, str))
-    return [source[0] for name in names if (source := _SOURCE.match(name))]
+def one_of_each_source(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """The first that name a kernel from a new source, such as CK or FlyDSL, or are of a new family."""
+    chosen = []
+    seen: set[tuple[str, str]] = set()
+    for candidate in candidates:
+        names = [value for _, value in candidate.params if isinstance(value, str)] or [""]
+        sources = {(candidate.family, _FROM_THE_FIRST_DIGIT.sub("", name)) for name in names}
+        if sources - seen:
+            chosen.append(candidate)
+            seen |= sources
+    return chosen

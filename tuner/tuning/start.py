@@ -13,6 +13,7 @@ from tuner.runners.gpus import only_gpu_variables
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.replay import ReplayRunner
 from tuner.sources.files import read_sources
+from tuner.sources.models import model_notes, on_device
 from tuner.sources.reading import Reading, Refusal, Request
 from tuner.store import trials
 from tuner.tuning.job import Job
@@ -53,6 +54,9 @@ def read_job_sources(job: Job) -> Reading:
     reading = read_sources(job.sources, job.serving, job.ops)
     if job.sources and not reading.requests:
         causes = "".join(f"\n{refusal}" for refusal in reading.refusals)
+        causes += "".join(f"\n{note}" for note in model_notes(reading, None))
+        if reading.models and job.ops:
+            causes += "\n--op only selects among a model's shapes; --quant and --engine decide their tables"
         raise InputError(f"{', '.join(job.sources)}: no shapes that we tune{causes}")
     return reading
 
@@ -69,6 +73,9 @@ def wanted_rows(
         lists = (op.shipped_lists.get(machine.device.kind) for op in job.ops or operations())
         if not (reading := read_sources(filter(None, lists))).requests:
             raise InputError("no shapes are shipped for this operation; name a source")
+    reading = on_device(reading, machine.device, job.ops)
+    for note in model_notes(reading, machine.aiter):
+        log.info("note: %s", note)
     rows = reading.rows(machine.aiter)
     if len(rows) > MAX_SHAPES:
         raise InputError(f"{len(rows):,} shapes are more than the limit of {MAX_SHAPES:,} for one run")

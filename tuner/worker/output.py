@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 class Output:
     def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (lives as long as the process)
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as the process)
         self._passed_on = 0
         self.last_line = ""
 
@@ -33,4 +33,5 @@ class Output:
 
     def clear(self) -> None:
         self.file.truncate(0)
+        self.file.seek(0)  # the process shares this position
         self._passed_on, self.last_line = 0, ""
