@@ -2,12 +2,14 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from support import python, write
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.candidate import Candidate
+from tuner.deploy.triton_files import layer_files
 from tuner.machine import Device, Machine
 from tuner.ops.gemm.a8w8.tables import A8w8Shape, BlockscaleBpreshuffleShape, BlockscaleShape
 from tuner.ops.gemm.a8w8.triton_families import TritonA8w8, TritonBlockscale, TritonBlockscalePreshuffle
@@ -15,6 +17,8 @@ from tuner.ops.gemm.bf16.table import Bf16Shape
 from tuner.ops.gemm.bf16.triton_family import TritonA16w16
 from tuner.ops.gemm.shape import FP8, FP8_FNUZ
 from tuner.search.spaces import load_spaces
+from tuner.store.manifest import Manifest
+from tuner.tables.table import Key
 
 H100, MI355X, MI300X = Device("sm90", 132), Device("gfx950", 256, warp_size=64), Device("gfx942", 304, warp_size=64)
 TILE = {"BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 2}
@@ -92,6 +96,19 @@ def test_a_file_holds_only_keys_that_this_aiter_takes_and_keeps_the_untuned_size
     assert [bound for bound, config in configs.items() if config["num_stages"] == 7] == ["M_LEQ_32"]
     assert configs["M_LEQ_32"].keys() == {*TILE, "BLOCK_SIZE_M", "waves_per_eu", "matrix_instr_nonkdim", "kpack"}
     assert (configs["M_LEQ_8"]["BLOCK_SIZE_M"], configs["any"]["BLOCK_SIZE_M"]) == (8, 128)
+
+
+def test_each_amd_gpu_gets_the_files_that_it_measured(tree):
+    shape, entries = BlockscaleShape(32, 512, 1024), {}
+    for device, stages in ((MI300X, 5), (Device("gfx942", 80), 4), (MI355X, 6), (H100, 7)):
+        family = TritonBlockscale(Machine(device, aiter=tree))
+        tuned = Candidate.of(family.name, family.configured(shape).values() | {"num_stages": stages})
+        entries[Key(device.gfx, device.cu_num, shape)] = SimpleNamespace(triton={family.name: str(tuned)})
+    files = layer_files(Manifest(entries=entries), tree)
+    assert {name: json.loads(text)["M_LEQ_32"]["num_stages"] for name, text in files.items()} == {
+        "gemm/gfx942-GEMM-A8W8_BLOCKSCALE-N=512-K=1024.json": 5,
+        "gemm/gfx950-GEMM-A8W8_BLOCKSCALE-N=512-K=1024.json": 6,
+    }
 
 
 @pytest.mark.parametrize("device", ["gfx950:256", "gfx942:304"])

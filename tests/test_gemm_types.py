@@ -174,6 +174,8 @@ def test_every_operation_is_tuned_verified_reported_and_served_live_without_aite
     checked = cli_json("check", "out")
     assert (checked["rows"], checked["findings"]) == (5, [])
     assert "5 exact" in cli("coverage", "out", *shapes).stdout
+    cli("tune", "--replay", "out/trials.csv", "--out", "replayed")
+    assert "5 exact" in cli("coverage", "replayed", *shapes).stdout
     cli("report", "out")
     assert all(shape in Path("out/report.html").read_text() for shape in shapes)
     served = python(
