@@ -149,8 +149,9 @@ def test_it_goes_through_every_command(monkeypatch):
     assert cli_json("check", "out").items() >= {"rows": 3, "findings": []}.items()
     theirs = write("theirs.csv", "gfx,cu_num,rows,width,lanes,routine", "cpu,1,8,64,0,x", "cpu,1,9,64,0,x")
     assert "theirs.csv:3: error: no lookup reaches it" in cli("check", theirs, code=1).stdout
+    write(theirs, "gfx,cu_num,rows,width,lanes,routine", "cpu,1,8,64,0,x", "cpu,1,32,64,0,chunked/chunk=4")
     assert "wins over theirs.csv:2" in cli("merge", "out/gain_tuned.csv", theirs, "--out", "merged.csv").stdout
-    assert [row["rows"] for row in rows("merged.csv")] == ["8", "16", "9"]
+    assert [row["rows"] for row in rows("merged.csv")] == ["8", "16", "32"]
     assert "where one of gain is needed" in cli("merge", theirs, f"out/{GEMM_TABLE}", "-o", "m.csv", code=2).stderr
 
     Path("out/env.sh").unlink()
