@@ -100,6 +100,11 @@ def test_a_list_is_told_by_its_name_or_its_key_columns():
     assert "give --op" in cli("shapes", write("list.csv", "M,N,K,q_dtype_w", "4,64,256,torch.int8"), code=2).stderr
 
 
+def test_a_table_of_another_op_with_some_of_a_gemms_columns_is_not_ours():
+    table = write("t.csv", "gfx,cu_num,dtype,K,V,BT,N,us", "gfx950,256,bf16,128,128,64,1,5.0")
+    assert "it is linear attention" in cli("check", table, code=2).stderr
+
+
 def test_a_moe_table_may_have_a_gemms_types_in_its_name():
     path = write("a8w8_blockscale_untuned_fmoe_x.csv", MOE_KEY, f"4,256,64,4,2,{FP4}")
     assert cli("shapes", path).stdout == "4x256x64x4x2\n"

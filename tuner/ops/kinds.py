@@ -36,6 +36,7 @@ UNHANDLED = (
         "^opus_bmm",
     ),
     TableKind("one that aiter no longer reads", "", "asm_a8w8_gemm", _GEMM),
+    TableKind("linear attention", "", "chunk_gdn", ("K", "V", "BT")),
     TableKind("grouped MoE", "AITER_CONFIG_GROUPED_FMOE", "tuned_grouped_fmoe", _MOE, (*_MOE_TYPES, "max_m")),
     TableKind("fhmoe", "AITER_CONFIG_FHMOE", "tuned_fhmoe", _MOE, (*_MOE_TYPES, "shared_expert_id")),
 )
