@@ -8,7 +8,7 @@ import pytest
 import standins
 from support import GEMM_HEADER, GEMM_TABLE, ROOT, cli, cli_json, gemm_row, miss, python, write
 from tuner.aiter.tree import AiterTree
-from tuner.machine import Device
+from tuner.machine import Device, Machine
 from tuner.models.config import Serving
 from tuner.models.devices import named_device
 from tuner.models.engines import RULES, Engine
@@ -19,6 +19,8 @@ from tuner.ops.registry import op_named
 from tuner.sources.files import read_sources
 from tuner.sources.models import engine_steps, model_name, model_step, on_device
 from tuner.tables.shipped import shipped_table
+from tuner.tuning.job import Job
+from tuner.tuning.start import read_job_sources, wanted_rows
 
 CASES = ROOT / "tests/cases"
 VLLM, SGLANG, ATOM = Engine
@@ -329,6 +331,15 @@ def test_decode_sizes_are_retuned_exactly_where_aiter_has_a_closer_row():
     assert batches(tree, VLLM) == [1, 4, 8, 16, 32, 64]  # the ranges of a Triton JSON file
     assert batches(tree, n=7168) == batches(None, device=Device("sm90", 132)) == [16, 32, 64]
     assert batches(tree, device=named_device("gfx942")) == []
+
+
+def test_a_run_takes_a_models_keys_for_its_own_gpu():
+    job = Job(Path("out"), (str(saved(LATENT | BLOCKS)),), Serving(tp=8, max_tokens=1), (op_named("fmoe"),))
+    rows, _ = wanted_rows(job, read_job_sources(job), Machine(Device("gfx942", 304)))
+    assert [(row.shape.expert, row.shape.q_dtype_w) for row in rows] == [
+        (count, "torch.float8_e4m3fnuz") for count in (256, 257)
+    ]
+    assert "--op only selects" in cli("tune", "config.json", "--op", "a4w4", code=2).stderr
 
 
 def test_rows_serve_every_batch_size_and_say_how_often_they_run():
