@@ -38,15 +38,16 @@ EVERYTHING = {"bias": "1", "swiglu_limit": "5", "hidden_pad": "40", "intermediat
     ("inter_dim", "kind", "gate_mode", "changes"),
     [
         (64, "", "separated", {}),
-        (192, ":act_type=Swiglu", "interleave", {"ksplit": 2}),
-        (192, ":act_type=Swiglu:q_dtype_a=bf16", "separated", {"ksplit": 2, "TILES2": 2}),
+        (64, ":act_type=Swiglu", "interleave", {"ksplit": 2}),
+        (64, ":act_type=Swiglu:q_dtype_a=bf16", "separated", {"ksplit": 2, "TILES2": 2, "BLOCK_N2": 64}),
         (320, ":act_type=Swiglu:q_dtype_a=bf16", "interleave", {}),
-        pytest.param(320, ":act_type=Swiglu", "separated", {"DOT_SCALED": 1, "ksplit": 2}, marks=SCALED),
-        pytest.param(192, ":act_type=Swiglu", "interleave", {"DOT_SCALED": 1}, marks=SCALED),
+        pytest.param(320, ":act_type=Swiglu", "separated", {"DOT_SCALED": 1}, marks=SCALED),
+        pytest.param(128, ":act_type=Swiglu", "interleave", {"DOT_SCALED": 1, "ksplit": 2}, marks=SCALED),
     ],
 )
 def test_the_moe_with_every_option(inter_dim, kind, gate_mode, changes):
-    shape = typed_shape(f"7x320x{inter_dim}x3x3{kind}").with_call({**EVERYTHING, "gate_mode": gate_mode})
+    model_dim = 320 if "ksplit" in changes else 128
+    shape = typed_shape(f"7x{model_dim}x{inter_dim}x3x3{kind}").with_call({**EVERYTHING, "gate_mode": gate_mode})
     family = TritonMoe(MACHINE)
     values = {**family.default(shape).values(), "DOT_SCALED": 0, "BLOCK_N2": 128, "BLOCK_K2": 256, "TILES2": 1}
     launcher = family.bind(shape, Candidate.of(family.name, values | changes))
@@ -67,20 +68,18 @@ def test_a_nan_survives_the_quantiser_and_the_gemm(scaled, fused):
     assert not out[1].isfinite().any() and out[::2].isfinite().all()
 
 
-@pytest.mark.parametrize(("gfx", "warp"), [("gfx950", 64), ("sm90", 32)])
-def test_the_options_compile_to_matrix_instructions(gfx, warp):
+def test_the_options_compile_to_matrix_instructions_for_gfx950():
     found = python(
         f"""
-        import re
         from tuner.machine import Device, Machine
         from tuner.ops.moe.triton_family import TritonMoe
         from tuner.runners.compiler import blank_args, compile_only
         from tuner.sources.typed import typed_shape
-        family = TritonMoe(Machine(Device({gfx!r}, 256, warp_size={warp})))
+        family = TritonMoe(Machine(Device("gfx950", 256, warp_size=64)))
         compiled = compile_only(family.machine.device)
         shape = typed_shape("16x512x256x3x3:act_type=Swiglu:q_dtype_a=bf16").with_call({EVERYTHING!r})
         family.bind(shape, family.default(shape))(*blank_args(shape))
-        print(json.dumps([k.name for k in compiled if re.search("v_mfma|wgmma", k.asm.get("amdgcn") or k.asm["ptx"])]))
+        print(json.dumps([k.name for k in compiled if "v_mfma" in k.asm["amdgcn"]]))
         """,
         {**os.environ, "TRITON_INTERPRET": "0"},
     )

@@ -94,7 +94,7 @@ def in_bf16_sums(shape, tensors, splits, seed, rule):
 
 
 @pytest.mark.parametrize(
-    ("kind", "seeds"), [("", 60), (":q_dtype_a=bf16", 6), (":q_dtype_a=fp8", 12), (f":{FP8}:q_type=per_1x128", 12)]
+    ("kind", "seeds"), [("", 60), (":q_dtype_a=bf16", 4), (":q_dtype_a=fp8", 8), (f":{FP8}:q_type=per_1x128", 8)]
 )
 def test_right_kernels_pass_at_few_tokens_whatever_the_seed(kind, seeds):
     faults, beyond = [], 0

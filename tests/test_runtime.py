@@ -156,7 +156,7 @@ GPT_OSS = {"bias": 1, "hidden_pad": 64, "intermediate_pad": 24, "global_experts"
     ("text", "call", "family"),
     [
         ("3x256x64x2x2:act_type=Swiglu:q_dtype_a=bf16", GPT_OSS, "triton_moe"),
-        ("256x64x64x2x1:act_type=Swiglu", {"swiglu_limit": 5}, "triton_moe"),
+        ("256x64x64x1x1:act_type=Swiglu", {"swiglu_limit": 5}, "triton_moe"),
         ("256x64x64x2x1:act_type=Swiglu:q_dtype_a=fp8", {"gate_mode": "interleave", "bias": 1}, "torch_moe"),
     ],
 )
@@ -265,3 +265,25 @@ for rank in range(8):
 """
     printed = subprocess.check_output([sys.executable, "-c", script], env=standins.environment("", standins.AITER_TREE))
     assert printed.split() == [b"2004"] * 8
+
+
+def test_where_aiter_runs_it_gets_a_call_with_options_as_it_was_made():
+    script = """
+        from tuner import runtime
+        from tuner.ops.moe import calls
+        from tuner.ops.moe.case import MoeCase
+        from tuner.ops.moe.shape import MoeShape
+        from tuner.quant.draw import Draw
+        from tuner.settings import Settings
+        shape = MoeShape(3, 256, 64, 2, 1).with_call({"bias": "1"})
+        moe = MoeCase(shape, Draw(0, False, "cpu"), Settings())
+        hidden, w1, w2, w1_scale, w2_scale, weights, ids, bias1, bias2 = moe.args
+        seen = []
+        calls.fused_moe = lambda *args, **more: seen.append([args[1] is w1, more["hidden_pad"], "bias1" in more])
+        common = {"w1_scale": w1_scale, "w2_scale": w2_scale, "hidden_pad": 64}
+        for options in ({"bias1": bias1, "bias2": bias2}, {"bias1": bias1, "bias2": bias2}, {"bias1": bias1}, {}):
+            runtime.fused_moe(hidden, w1, w2, weights, ids, **common, **options)
+        print(json.dumps(seen))
+    """
+    seen = python(script, standins.environment("gfx950", standins.AITER_TREE))
+    assert seen == [[True, 64, True]] * 3 + [[False, 64, False]]  # a plain call's weights are marked as shuffled

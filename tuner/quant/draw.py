@@ -27,6 +27,7 @@ class Draw:
     wide: bool
     device: str
     span: int = 12  # how far wide data shifts a block, either way
+    variant: tuple[object, ...] = ()  # weights are shared only within one, so its user may change them in place
 
     def generator(self, stream: int) -> torch.Generator:
         return torch.Generator(self.device).manual_seed((self.seed * 64 + stream) % 2**63)
@@ -46,7 +47,7 @@ class Draw:
         self, stream: int, rows: int, k: int, std: float, row_shifts: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Shuffled values [rows, k/2] and scales. Shapes that differ only in batch size share them."""
-        key = (self.seed, self.device, stream, rows, k, std)
+        key = (self.seed, self.device, self.variant, stream, rows, k, std)
         scales_key = (*key, "scales", self.wide, self.span, row_shifts is None)
         values, scales = _weights.get((*key, "values")), _weights.get(scales_key)
         if values is None or scales is None:
@@ -72,7 +73,7 @@ class Draw:
 
     def shared(self, key: tuple[object, ...], make: Callable[[], Tensor]) -> Tensor:
         """What `make` gives, made once for this seed and key while any case holds it."""
-        key = (self.seed, self.device, *key)
+        key = (self.seed, self.device, self.variant, *key)
         if (tensor := _weights.get(key)) is None:
             tensor = _weights[key] = make()
         return tensor

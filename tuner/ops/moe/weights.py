@@ -1,7 +1,7 @@
 """The experts' matrices in each of aiter's layouts: drawing them, and reading them back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -107,6 +107,9 @@ def draw_matrices(
 ) -> Matrices:
     """Gaussian matrices that keep the size of their input. `used` marks the rows and columns before the padding."""
     storage, (rows, k) = shape.format.storage, map(len, used)
+    pads = (shape.call.hidden_pad, shape.call.intermediate_pad)
+    if any(pads):
+        draw = replace(draw, variant=(*pads, shape.gate_mode, shape.expert))
     scales: Tensor | None
     if storage is MXFP4:
         flat, scales = draw.weights(stream, shape.expert * rows, k, k**-0.5, row_shifts)
@@ -115,10 +118,8 @@ def draw_matrices(
         flat = draw.shared(key, lambda: _draw_values(shape, draw, stream, shape.expert * rows, k))
         scales = _draw_scales(shape, draw, stream + 1, rows, k)
     values = flat.unflatten(0, (shape.expert, rows))
-    pads = (shape.call.hidden_pad, shape.call.intermediate_pad)
     if any(pads):
-        padded = (stream, shape.q_dtype_w, values.shape, shape.gate_mode, pads)
-        return Matrices(shape, draw.shared(padded, lambda: _zero_padding(shape, values, *used)), scales)
+        _zero_padding(shape, values, *used)
     return Matrices(shape, values, scales)
 
 
@@ -151,7 +152,7 @@ def _draw_scales(shape: MoeShape, draw: Draw, stream: int, rows: int, k: int) ->
     return spread.exp2().mul(typical).to(getattr(torch, storage.scale_dtype))
 
 
-def _zero_padding(shape: MoeShape, values: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+def _zero_padding(shape: MoeShape, values: Tensor, rows: Tensor, columns: Tensor) -> None:
     bits = (rows[:, None] & columns).byte() * 255
     if shape.format.storage is MXFP4:
         mask = mxfp4.shuffle_weights(bits[:, 0::2] & 15 | bits[:, 1::2] << 4)
@@ -160,4 +161,4 @@ def _zero_padding(shape: MoeShape, values: Tensor, rows: Tensor, columns: Tensor
         mask = (low & 15 | high << 4).flatten(1)
     else:
         mask = mxfp4.shuffle_weights(bits.repeat_interleave(values.element_size(), 1))
-    return (values.view(torch.uint8) & mask).view(values.dtype)
+    values.view(torch.uint8).bitwise_and_(mask)
