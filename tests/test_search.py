@@ -68,7 +68,7 @@ def test_a_batch_holds_no_candidate_twice():
     runner = ReplayRunner(recording("r.csv"), 0.05)
     search(studies := studies_of(runner, SurrogateSampler(0, 64), 5), runner)
     studies[0].budget = 40
-    batch = {studies[0].ask() for _ in range(32)}
+    batch = {studies[0].ask()[0] for _ in range(32)}
     assert len(batch) == 32 and not batch & studies[0].outcomes.keys()
 
 

@@ -7,6 +7,7 @@ from statistics import median
 from tuner.outcomes import Measured
 
 MIN_GAIN = 1.03
+FIRST_SAMPLES, CLEARLY_LOST = 3, 1.2  # a trial ends after so many samples if all are that many times the best
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ class Encoding:
     """Gives every candidate the same parameters, with None for those that its family lacks."""
 
     def __init__(self, candidates: Iterable[Candidate]) -> None:
-        candidates = list(candidates)
+        self._candidates = candidates = list(candidates)
         seen: dict[str, set[Value | None]] = {"family": {candidate.family for candidate in candidates}}
         for name, value in {pair for candidate in candidates for pair in candidate.params}:
             seen.setdefault(name, set()).add(value)
@@ -46,3 +46,16 @@ class Encoding:
             for name, choices in self._choices.items()
         }
         return Candidate.of(values.pop("family"), {name: value for name, value in values.items() if value is not None})
+
+    def find(self, params: Mapping[str, Any]) -> Candidate | None:
+        """The candidate that someone else's parameters name. They may give long lists by index or by value."""
+        values = {
+            name: choices[params[name]]
+            if len(choices) > _MOST_CHOICES and params[name] in range(len(choices))
+            else params[name]
+            for name, choices in self._choices.items()
+            if params.get(name) is not None
+        }
+        family = values.pop("family", self._choices["family"][0] if len(self._choices["family"]) == 1 else "")
+        candidate = Candidate.of(str(family), {name: value for name, value in values.items() if value is not None})
+        return candidate if candidate in self._candidates else None

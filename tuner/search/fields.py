@@ -33,3 +33,9 @@ def _name_fields(parameter: str, name: str) -> dict[str, float]:
 
 def _scaled(value: int) -> float:
     return 1 + math.log2(1 + max(value, 0))
+
+
+def stage_kernels(candidate: Candidate) -> tuple[Candidate, Candidate]:
+    """The parts that are compiled apart. A parameter whose name ends in 1 or 2 belongs to that stage alone."""
+    first, second = (tuple(pair for pair in candidate.params if not pair[0].endswith(other)) for other in "21")
+    return Candidate(candidate.family, first), Candidate(candidate.family, second)

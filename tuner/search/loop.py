@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from tuner.candidate import Candidate
-from tuner.outcomes import Outcome
+from tuner.outcomes import Failed, Fault, Outcome
 from tuner.runners import Runner
 from tuner.search.study import ShapeStudy
 
 _FIRST_LOOK = 4  # trials that every shape gets before time goes where it pays most
+_HOPELESS = 16  # wrong results of a family, without a sound one
 _TICK_S = 0.2
 
 
@@ -42,13 +43,15 @@ def search(
         # What a search still stands to gain shrinks about as 1/n, so one more trial gains about 1/n squared.
         return max(waiting, key=lambda study: (worth(study) / study.asked**2, -study.asked))
 
+    for family in {candidate.family for study in studies for candidate in study.outcomes}:  # of an earlier run
+        _give_up_if_hopeless(studies, family)
     flying: dict[Future[Outcome], tuple[ShapeStudy, Candidate]] = {}
     with ThreadPoolExecutor(runner.slots) as threads:
         try:
             while True:
                 is_late = has_time is not None and not has_time()
                 while len(flying) < runner.slots and (study := next_study(is_late)):
-                    candidate, to_beat = study.ask(), study.best_us if stop_early else None
+                    candidate, to_beat = study.ask(stop_early)
                     flying[threads.submit(runner.run, study.shape, candidate, to_beat)] = study, candidate
                 if not flying or (is_late and all(study.best_us for study, _ in flying.values())):
                     return
@@ -56,6 +59,8 @@ def search(
                     outcome = future.result()
                     study, candidate = flying.pop(future)
                     study.tell(candidate, outcome)
+                    if isinstance(outcome, Failed):
+                        _give_up_if_hopeless(studies, candidate.family)
                     on_trial(study)
         finally:
             if flying:
@@ -67,3 +72,17 @@ def search(
                 for future, (study, candidate) in flying.items():
                     if can_store and not future.exception():
                         study.tell(candidate, future.result())
+
+
+def _give_up_if_hopeless(studies: Sequence[ShapeStudy], family: str) -> None:
+    """Ends the search of a family that has been wrong often and never sound, for the shapes that it was wrong on."""
+    wrong = []
+    for study in studies:
+        for outcome in (outcome for candidate, outcome in study.outcomes.items() if candidate.family == family):
+            if not isinstance(outcome, Failed):
+                return
+            if outcome.fault is Fault.WRONG:
+                wrong.append(study)
+    if len(wrong) >= _HOPELESS:
+        for study in dict.fromkeys(wrong):
+            study.give_up(family)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from optuna import Study
 from optuna.distributions import BaseDistribution
-from optuna.samplers import TPESampler
+from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
 from tuner.candidate import Candidate
@@ -47,32 +47,44 @@ class CandidateSampler(StudySampler):
 
 class RandomSampler(CandidateSampler):
     def choose(self, study: ShapeStudy, trial: FrozenTrial) -> Candidate:
-        return draw(study, self.rng)
+        return _draw(study, self.rng)
 
 
-class TpeSampler(CandidateSampler):
-    """Optuna's TPE on each shape alone. Its proposal becomes the nearest candidate that is legal and new."""
+class OptunaSampler(CandidateSampler):
+    """One of Optuna's samplers on each shape alone. Its proposal becomes the nearest legal and new candidate."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, sampler: BaseSampler) -> None:
         super().__init__(seed)
-        self._tpe = TPESampler(seed=seed % 2**32)
+        self._sampler = sampler
 
     def choose(self, study: ShapeStudy, trial: FrozenTrial) -> Candidate:
-        wanted = {
-            name: self._tpe.sample_independent(study.study, trial, name, distribution)
-            for name, distribution in study.encoding.distributions.items()
-        }
-        proposal = study.encoding.decode(wanted)
-        params, untried = set(proposal.params), list(filter(study.is_new, study.candidates))
+        distributions = study.encoding.distributions
+        varying = {name: distribution for name, distribution in distributions.items() if not distribution.single()}
+        wanted = study.encoding.encode(study.candidates[0]) | self._proposal(study.study, trial, varying)
+        proposal, untried = study.encoding.decode(wanted), _untried(study)
+        params = set(proposal.params)
         shared = [len(params.intersection(c.params)) + (c.family == proposal.family) for c in untried]
         return untried[np.argmax(shared + self.rng.random(len(shared)))]
 
+    def _proposal(self, study: Study, trial: FrozenTrial, space: dict[str, BaseDistribution]) -> dict[str, Any]:
+        joint = self._sampler.sample_relative(study, trial, self._sampler.infer_relative_search_space(study, trial))
+        return joint | {
+            name: self._sampler.sample_independent(study, trial, name, distribution)
+            for name, distribution in space.items()
+            if name not in joint
+        }
 
-def draw(study: ShapeStudy, rng: np.random.Generator) -> Candidate:
+
+def _untried(study: ShapeStudy) -> list[Candidate]:
+    contest = study.next_contest()
+    families = contest.families_to_try()
+    return [c for c in contest.candidates if c.family in families and contest.is_untried(c)]
+
+
+def _draw(study: ShapeStudy, rng: np.random.Generator) -> Candidate:
     """Draws a family and then a candidate, so that a large family does not crowd out a small one."""
     families: dict[str, list[Candidate]] = {}
-    for candidate in filter(study.is_new, study.candidates):
+    for candidate in _untried(study):
         families.setdefault(candidate.family, []).append(candidate)
-    names = sorted(study.untried_families() or families)
-    members = families[names[rng.integers(len(names))]]
+    members = families[sorted(families)[rng.integers(len(families))]]
     return members[rng.integers(len(members))]

@@ -1,22 +1,21 @@
 """The search for one shape."""
 
-import math
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import optuna
 from optuna.samplers import BaseSampler
-from optuna.trial import TrialState, create_trial
+from optuna.trial import FrozenTrial, TrialState
 
 from tuner import outcomes
 from tuner.candidate import Candidate
 from tuner.outcomes import Failed, Measured, Outcome
+from tuner.search import records
+from tuner.search.contest import Contest
 from tuner.search.encoding import Encoding
 from tuner.search.journal import StoredStudy
 from tuner.shape import Shape
-
-_PROGRESS = 1.01  # a smaller gain is no sign that more is to come
 
 
 def is_final(failure: Failed, candidate: Candidate, incumbents: Collection[Candidate]) -> bool:
@@ -32,7 +31,10 @@ class StudySampler(BaseSampler):
 
 
 class ShapeStudy:
-    """A shape's Optuna study. It stores only finished trials, so a kill leaves nothing half done."""
+    """A shape's Optuna study. `outcomes` and the contests are views of its trials, and are fed by nothing else.
+
+    It runs in memory, and the journal gets each trial as it ends, so a kill leaves nothing half done.
+    """
 
     def __init__(
         self,
@@ -45,39 +47,100 @@ class ShapeStudy:
         hints: Iterable[Candidate] = (),
         incumbents: Collection[Candidate] = (),
         patience: int | None = None,
+        contest_of: Callable[[str], str] = lambda family: "",
     ) -> None:
         """`first` are tried before all others, even past the budget, and need not be among the candidates.
 
-        So are the stored failures that are not final. `hints` are tried next, as far as the budget goes.
-        With `patience`, the search is settled once that many trials in a row have gained nothing.
+        So are the stored failures that are not final. `hints` are tried next, as far as the budget goes. With
+        `patience`, a contest is settled once that many trials in a row, for each of its families, have gained nothing.
         """
         self.shape, self.candidates, self.budget, self.stored = shape, candidates, budget, stored
-        trials = [trial.user_attrs for trial in (stored.trials() if stored else ()) if "candidate" in trial.user_attrs]
-        known = {Candidate.parse(trial["candidate"]): outcomes.from_json(trial["outcome"]) for trial in trials}
-        self.stored_trials = len(trials)
-        self._retried = {
-            candidate: outcome
-            for candidate, outcome in known.items()
-            if isinstance(outcome, Failed) and not is_final(outcome, candidate, incumbents)
-        }
-        self.outcomes = {candidate: outcome for candidate, outcome in known.items() if candidate not in self._retried}
+        self._patience, self._listed_first, self._contest_of = patience, set(first), contest_of
+        groups: dict[str, list[Candidate]] = {}
+        for candidate in candidates:
+            groups.setdefault(contest_of(candidate.family), []).append(candidate)
+        self.contests = {name: Contest(shape, members) for name, members in groups.items()}
+        self.outcomes: dict[Candidate, Outcome] = {}
         self.pending: dict[Candidate, optuna.Trial] = {}
-        self.best_us = min((o.us for o in self.outcomes.values() if isinstance(o, Measured)), default=None)
-        self._first = deque(filter(self.is_new, dict.fromkeys([*first, *self._retried])))
-        self._hints = deque(hints)
-        self._patience, self._listed_first = patience, set(first)
-        self._record_us, self._fruitless = math.inf, 0
-        listed = set(candidates)
-        self.outsiders = [c for c in (*self._first, *self.outcomes) if c not in listed]
-        self.encoding = Encoding([*candidates, *self.outsiders])
-        self.size = len(listed) + len(self.outsiders)
-        self._families = {candidate.family for candidate in candidates}
+        self.best_us: float | None = None
 
-        self.study = optuna.create_study(sampler=sampler)
-        for candidate, outcome in self.outcomes.items():
-            self.study.add_trial(self._finished(candidate, outcome))
-            self._count(candidate, outcome)
+        trials = stored.trials() if stored else []
+        self.stored_trials = sum(map(records.is_ours, trials))
+        ours = (Candidate.parse(trial.user_attrs["candidate"]) for trial in trials if records.is_ours(trial))
+        self._stored_order = list(ours)
+        self.outsiders = [c for c in dict.fromkeys([*first, *self._stored_order]) if c not in self._contest(c)]
+        self.encoding = Encoding([*candidates, *self.outsiders])
+        self._pruner = records.ClearlyLostPruner()
+        self.study = optuna.create_study(sampler=sampler, pruner=self._pruner)
+        self._first, self._hints = dict.fromkeys(first), deque(hints)
+        self._retried: dict[Candidate, Failed] = {}
+        self._read = 0  # the study's trials before this one are all finished, and in the views
+        self._load(trials, incumbents)
+        self._catch_up()
         sampler.enrol(self)
+
+    def _load(self, trials: Sequence[FrozenTrial], incumbents: Collection[Candidate]) -> None:
+        """Puts each candidate's last stored trial into the study. One of ours outranks any claim."""
+        last: dict[Candidate, FrozenTrial] = {}
+        for trial in sorted(trials, key=records.is_ours):
+            if not (candidate := records.candidate_of(trial, self.encoding)):
+                continue
+            if trial.state is TrialState.WAITING:
+                self._first[candidate] = None
+            elif trial.state.is_finished():
+                last[candidate] = trial
+        for candidate, trial in last.items():
+            outcome = records.outcome_of(trial) if records.is_ours(trial) else None
+            if isinstance(outcome, Failed) and not is_final(outcome, candidate, incumbents):
+                self._retried[candidate], self._first[candidate] = outcome, None
+            else:
+                self.study.add_trial(records.in_encoding(trial, candidate, self.encoding))
+
+    def _catch_up(self) -> None:
+        """Brings the views up to date with the study, whoever has added to it."""
+        for trial in self.study.get_trials(deepcopy=False)[self._read :]:
+            if not trial.state.is_finished():
+                continue
+            if trial.number == self._read:
+                self._read += 1
+            if (candidate := records.candidate_of(trial, self.encoding)) and candidate not in self.outcomes:
+                self._note(candidate, trial)
+        self._take_stock()
+
+    def _note(self, candidate: Candidate, trial: FrozenTrial) -> None:
+        contest, observation = self._contest(candidate), records.observation_of(trial, candidate)
+        if records.is_ours(trial):
+            self.outcomes[candidate] = outcome = records.outcome_of(trial)
+            self.pending.pop(candidate, None)
+            self._first.pop(candidate, None)
+            contest.observe(observation, was_sampled=candidate not in self._listed_first)
+            if isinstance(outcome, Measured):
+                self.best_us = min(outcome.us, self.best_us or outcome.us)
+        elif contest.is_untried(candidate):
+            contest.observe(observation)
+
+    def _take_stock(self) -> None:
+        contests = self.contests.values()
+        self._open = [contest for contest in contests if contest.is_open(self._patience)]
+        self._untried = sum(contest.untried for contest in contests)
+        for contest in contests:  # a claim that leads has to be measured, since only our own trials can win
+            if contest.best and self.is_new(contest.best.candidate):
+                self._first[contest.best.candidate] = None
+
+    def _contest(self, candidate: Candidate) -> Contest:
+        name = self._contest_of(candidate.family)
+        if name not in self.contests:
+            self.contests[name] = Contest(self.shape)
+        return self.contests[name]
+
+    def give_up(self, family: str) -> None:
+        """No more of its candidates are sampled."""
+        self._contest(Candidate(family)).give_up(family)
+        self._take_stock()
+
+    def next_contest(self) -> Contest:
+        """They take turns. Once all are settled, any that has candidates left will do."""
+        return min(self._open or filter(Contest.families_left, self.contests.values()), key=lambda c: c.asked)
 
     @property
     def asked(self) -> int:
@@ -85,20 +148,12 @@ class ShapeStudy:
 
     @property
     def remaining(self) -> int:
-        return max(min(self.budget, self.size) - self.asked, len(self._first))
+        return max(min(self.budget - self.asked, self._untried), len(self._first))
 
     @property
     def is_settled(self) -> bool:
         """Whether more trials are not allowed, or are unlikely to pay."""
-        if self.remaining <= 0 or self._patience is None:
-            return self.remaining <= 0
-        return not self._first and self.best_us is not None and self._fruitless + len(self.pending) >= self._patience
-
-    def _count(self, candidate: Candidate, outcome: Outcome) -> None:
-        if isinstance(outcome, Measured) and outcome.us * _PROGRESS < self._record_us:
-            self._record_us, self._fruitless = outcome.us, 0
-        elif candidate not in self._listed_first:
-            self._fruitless += 1
+        return not self._first and (self.asked >= self.budget or not self._open)
 
     def is_new(self, candidate: Candidate) -> bool:
         return candidate not in self.outcomes and candidate not in self.pending
@@ -108,38 +163,31 @@ class ShapeStudy:
         passed = [(c, outcome) for c, outcome in self.outcomes.items() if isinstance(outcome, Measured)]
         return sorted(passed, key=lambda pair: pair[1].us)
 
-    def untried_families(self) -> set[str]:
-        return self._families - {candidate.family for candidate in (*self.outcomes, *self.pending)}
-
-    def ask(self) -> Candidate:
+    def ask(self, stop_early: bool = True) -> tuple[Candidate, float | None]:
+        """The next candidate, and the time that it has to come close to if it is to be timed in full."""
+        self._catch_up()
         while self._hints and not self.is_new(self._hints[0]):
             self._hints.popleft()
         if queue := self._first or self._hints:
-            self.study.enqueue_trial(self.encoding.encode(queue.popleft()))
+            self.study.enqueue_trial(self.encoding.encode(next(iter(queue))))
         trial = self.study.ask(self.encoding.distributions)
         candidate = self.encoding.decode(trial.params)
+        contest = self._contest(candidate)
+        leader = self.outcomes.get(contest.best.candidate) if contest.best and stop_early else None
+        to_beat_us = leader.us if isinstance(leader, Measured) else None
+        self._pruner.start(trial, to_beat_us)
         self.pending[candidate] = trial
-        return candidate
+        self._first.pop(candidate, None)
+        contest.start(candidate)
+        self._take_stock()
+        return candidate, to_beat_us
 
     def tell(self, candidate: Candidate, outcome: Outcome) -> None:
+        finished = records.finish(self.pending[candidate], candidate, outcome)
         before = self._retried.get(candidate)
         if self.stored and not (before and outcomes.status(before) == outcomes.status(outcome)):
-            self.stored.add(self._finished(candidate, outcome))
+            self.stored.add(finished)
             self.stored_trials += 1
-        self.outcomes[candidate] = outcome
-        self._count(candidate, outcome)
-        trial = self.pending.pop(candidate)
-        if isinstance(outcome, Measured):
-            self.best_us = min(outcome.us, self.best_us or outcome.us)
-            self.study.tell(trial, outcome.us)
-        else:
-            self.study.tell(trial, state=TrialState.FAIL)
-
-    def _finished(self, candidate: Candidate, outcome: Outcome) -> optuna.trial.FrozenTrial:
-        return create_trial(
-            state=TrialState.COMPLETE if isinstance(outcome, Measured) else TrialState.FAIL,
-            value=outcome.us if isinstance(outcome, Measured) else None,
-            params=self.encoding.encode(candidate),
-            distributions=self.encoding.distributions,
-            user_attrs={"candidate": str(candidate), "outcome": outcomes.to_json(outcome)},
-        )
+        self._catch_up()
+        if before:  # it keeps its place, so that a retry with the same end changes no file
+            self.outcomes = {c: self.outcomes[c] for c in (*self._stored_order, *self.outcomes) if c in self.outcomes}

@@ -52,7 +52,14 @@ class Plan:
 
     @property
     def expected_trials(self) -> int:
-        return min(self.trials, len(self.first) + 3 * self.patience // 2) if self.patience else self.trials
+        if not self.patience:
+            return self.trials
+        return min(self.trials, len(self.first) + 3 * self.patience * max(self._sampled_families, 1) // 2)
+
+    @cached_property
+    def _sampled_families(self) -> int:
+        listed = set(self.first)
+        return len({candidate.family for candidate in self.candidates if candidate not in listed})
 
     @property
     def weight(self) -> float:
@@ -85,11 +92,9 @@ def make_plans(job: Job, requests: Sequence[Request], scope: Scope, output: Outp
 
 def _paced(plan: Plan, job: Job, runner: Runner, shapes: int) -> Plan:
     """The plan with its patience, which is shorter where many shapes teach each other, and the cost of a trial."""
-    listed = set(plan.first)
-    sampled = {c.family for c in plan.candidates if c not in listed}
     if not (job.trials or job.exhaustive):
         patience = min(max(round(64 / math.sqrt(shapes)), _LEAST_PATIENCE), _MOST_PATIENCE)
-        plan = replace(plan, patience=patience * max(len(sampled), 1))
+        plan = replace(plan, patience=patience)
     if job.replay:
         return plan
     compiling = {c.family for c in plan.candidates if runner.families[c.family].needs_compiling(c)}

@@ -7,14 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from optuna.samplers import TPESampler
+
 from tuner.errors import SetupError
 from tuner.files import write_text
 from tuner.machine import Machine
 from tuner.ops.registry import op_of, sole
 from tuner.runners import Runner
+from tuner.search.contest import contest_name
 from tuner.search.journal import Journal
 from tuner.search.race import Verdict
-from tuner.search.samplers import CandidateSampler, RandomSampler, TpeSampler
+from tuner.search.samplers import CandidateSampler, OptunaSampler, RandomSampler
 from tuner.search.shipped_winners import space_warnings
 from tuner.search.study import ShapeStudy
 from tuner.search.surrogate import SurrogateSampler
@@ -135,6 +138,7 @@ class Run:
     def _studies(self, plans: Sequence[Plan]) -> dict[ShapeStudy, Plan]:
         job, record, journal = self._job, self._record(), Journal(self.output.directory / "state")
         sampler, studies = make_sampler(job.sampler, job.settings.seed, self._runner.machine), {}
+        contests = {name: contest_name(family) for name, family in self._runner.families.items()}
         for plan in plans:
             stored = journal.open(study_name(plan.shape, record, self.scope.conditions(plan.shape)))
             study = ShapeStudy(
@@ -147,6 +151,7 @@ class Run:
                 plan.hints,
                 plan.incumbents.all(),
                 plan.patience,
+                contests.__getitem__,
             )
             studies[study] = plan
         return studies
@@ -188,4 +193,6 @@ class Run:
 def make_sampler(kind: Sampler, seed: int, machine: Machine) -> CandidateSampler:
     if kind is Sampler.SURROGATE:
         return SurrogateSampler(seed, machine.device.cu_num)
-    return (TpeSampler if kind is Sampler.TPE else RandomSampler)(seed)
+    if kind is Sampler.TPE:
+        return OptunaSampler(seed, TPESampler(seed=seed % 2**32, multivariate=True))
+    return RandomSampler(seed)

@@ -1,0 +1,80 @@
+"""Our outcomes as Optuna trials, and back.
+
+A failure is a complete trial that breaks the constraint "sound". A candidate whose timing was cut short is pruned.
+"""
+
+import math
+
+from optuna import Study, Trial
+from optuna.pruners import BasePruner
+from optuna.trial import FrozenTrial, TrialState, create_trial
+
+from tuner import outcomes
+from tuner.candidate import Candidate
+from tuner.measure.speedup import CLEARLY_LOST, FIRST_SAMPLES
+from tuner.outcomes import Failed, Outcome
+from tuner.search.contest import Observation
+from tuner.search.encoding import Encoding
+
+_TO_BEAT = "to_beat_us"
+
+
+class ClearlyLostPruner(BasePruner):
+    """Prunes a trial whose first samples are far slower than the best that was known when it began.
+
+    The worker is given that time, and applies the same rule, since asking back would cost more than the samples.
+    """
+
+    def start(self, trial: Trial, to_beat_us: float | None) -> None:
+        trial.set_user_attr(_TO_BEAT, to_beat_us)
+
+    def prune(self, study: Study, trial: FrozenTrial) -> bool:
+        to_beat_us = trial.user_attrs.get(_TO_BEAT) or math.inf
+        return any(us > CLEARLY_LOST * to_beat_us for us in trial.intermediate_values.values())
+
+
+def finish(trial: Trial, candidate: Candidate, outcome: Outcome) -> FrozenTrial:
+    """Tells the trial's study of the outcome."""
+    trial.set_user_attr("candidate", str(candidate))
+    trial.set_user_attr("outcome", outcomes.to_json(outcome))
+    trial.set_constraint("sound", float(isinstance(outcome, Failed)))
+    if isinstance(outcome, Failed):
+        return trial.study.tell(trial, math.inf)
+    trial.report(min(outcome.samples_us[:FIRST_SAMPLES]), step=0)
+    if len(outcome.samples_us) <= FIRST_SAMPLES and trial.should_prune():
+        return trial.study.tell(trial, state=TrialState.PRUNED)
+    return trial.study.tell(trial, outcome.us)
+
+
+def candidate_of(trial: FrozenTrial, encoding: Encoding) -> Candidate | None:
+    """None for someone else's trial whose parameters make no candidate."""
+    if is_ours(trial):
+        return Candidate.parse(trial.user_attrs["candidate"])
+    return encoding.find(trial.params or trial.system_attrs.get("fixed_params", {}))
+
+
+def in_encoding(trial: FrozenTrial, candidate: Candidate, encoding: Encoding) -> FrozenTrial:
+    """A stored trial with this run's parameters, which depend on the other candidates."""
+    return create_trial(
+        state=trial.state,
+        value=trial.value,
+        params=encoding.encode(candidate),
+        distributions=encoding.distributions,
+        user_attrs=trial.user_attrs,
+        constraints=trial.constraints,
+    )
+
+
+def is_ours(trial: FrozenTrial) -> bool:
+    """Whether we measured and validated it. Any other trial is a claim."""
+    return trial.user_attrs.keys() >= {"candidate", "outcome"}
+
+
+def outcome_of(trial: FrozenTrial) -> Outcome:
+    return outcomes.from_json(trial.user_attrs["outcome"])
+
+
+def observation_of(trial: FrozenTrial, candidate: Candidate) -> Observation:
+    is_feasible = all(value <= 0 for value in trial.constraints.values())
+    us = trial.value if is_feasible and trial.value is not None and 0 < trial.value < math.inf else None
+    return Observation(candidate, us, is_ours(trial) and outcome_of(trial).compile_s > 0)
