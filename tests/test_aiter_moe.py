@@ -1,6 +1,7 @@
 """The MoE adapter and cfg_2stages.py, running the stand-in aiter and each real one of AITER_SRC."""
 
 import ast
+import importlib.util
 import json
 import pickle
 from pathlib import Path
@@ -9,7 +10,21 @@ import pytest
 from test_moe_catalogue import DEEPSEEK, family_of, offered, typed
 
 import standins
-from support import CK_PAIR, FP4, FP8, MOE_HEADER, MOE_KEY, MOE_TABLE, cli, moe_row, python, rows, run, write
+from support import (
+    CK_PAIR,
+    FLYDSL_PAIR,
+    FP4,
+    FP8,
+    MOE_HEADER,
+    MOE_KEY,
+    MOE_TABLE,
+    cli,
+    moe_row,
+    python,
+    rows,
+    run,
+    write,
+)
 from tuner.candidate import Candidate
 from tuner.ops.moe import table as moe_table
 from tuner.ops.moe.shape import MOE_OP, MoeShape
@@ -190,7 +205,21 @@ def test_each_type_tunes_and_its_row_is_launched(real, gfx, ranks):
         shapes = [shape for shape in shapes if (shape.activation, shape.q_dtype_a) != ("Situv2", "torch.bfloat16")]
     assert len(shapes) >= 8
     env = {**env, "FASTEST": ".", "STANDIN_DEVICE": f"{gfx}:{256 if gfx == 'gfx950' else 304}"}
-    run("tune", *shapes, "--family", "aiter_moe", "--trials", 4, "--iters", 1, "--ep", ranks, env=env)
+    run(
+        "tune",
+        *shapes,
+        "--family",
+        "aiter_moe",
+        "--trials",
+        2,
+        "--iters",
+        1,
+        "--sampler",
+        "random",
+        "--ep",
+        ranks,
+        env=env,
+    )
     assert {MoeShape.from_cells(row) for row in rows(f"out/{MOE_TABLE}")} == set(shapes)
     entries = json.loads(Path("out/manifest.json").read_text())["shapes"]
     assert len(entries) == len(shapes) and all(entry["complete"] and not entry.get("unverified") for entry in entries)
@@ -209,24 +238,49 @@ def test_every_pairing_of_backends_is_launched_and_right(real):
     assert len(trials) > 15 and [entry for entry in failed if entry[1]["kernelName1"] != "cktile"] == []
 
 
-@pytest.mark.parametrize("call", [{"bias": "1"}, {"swiglu_limit": "3"}], ids=["bias", "clamp"])
-def test_kernels_that_drop_a_part_of_the_call_are_rejected(any_aiter, call):
+def test_kernels_that_drop_a_part_of_the_call_are_rejected(any_aiter):
     tree, env = any_aiter
-    shape = TINY.with_call(call)
-    kinds = one_of_each_kind(offered(family_of(tree), shape))
-    outcomes = trial_outcomes([(shape, values) for values in kinds], env)
-    stages = ("kernelName1", "kernelName2") if "bias" in call else ("kernelName1",)
-    is_whole = [all(v[stage].startswith("flydsl_") for stage in stages) for v in kinds]
-    assert not all(is_whole) and [o.partition(":")[0] for o in outcomes] == ["ok" if w else "wrong" for w in is_whole]
+    family, trials, expected = family_of(tree), [], []
+    for call, stages in (({"bias": "1"}, "12"), ({"swiglu_limit": "3"}, "1")):
+        is_passed_on = family.tree.mentions(MOE_OP, "_flydsl_stage1_wrapper")
+        for values in one_of_each_kind(offered(family, TINY.with_call(call))):
+            trials.append((TINY.with_call(call), values))
+            is_whole = is_passed_on and all(values[f"kernelName{stage}"].startswith("flydsl_") for stage in stages)
+            expected.append("ok" if is_whole else "wrong")
+    assert "wrong" in expected and [outcome.partition(":")[0] for outcome in trial_outcomes(trials, env)] == expected
 
 
-def test_a_row_that_aiter_replaces_fails_its_trial_and_verify():
+def test_gpt_oss_is_called_with_its_biases_pads_and_either_layout(real):
+    tree, env = real
+    family, trials = family_of(tree), []
+    if not family.tree.mentions(MOE_OP, "gate_mode"):
+        pytest.skip("this aiter has one layout for Swiglu")
+    call = {"bias": "1", "swiglu_limit": "7", "hidden_pad": "192", "intermediate_pad": "64"}
+    mask = {"global_experts": "8", "choices": str(2 + family.tree.mentions(MOE_OP, r"topk -= int\(is_ep\)"))}
+    for a, mode in (("bf16", "separated"), ("bf16", "interleave"), ("fp4", "separated"), ("fp8", "interleave")):
+        shape = typed(TINY, act_type="Swiglu", q_dtype_a=a, model_dim="768")
+        for each in (shape.with_call({**call, "gate_mode": mode, **more}) for more in ({}, mask)):
+            trials += [(each, values) for values in ({}, *one_of_each_kind(offered(family, each)))]
+    outcomes = trial_outcomes(trials, env)
+    assert len(trials) > 16 and [(t, o) for t, o in zip(trials, outcomes, strict=True) if o != "ok"] == []
+
+
+def test_verify_sees_a_row_that_aiter_replaces():
     env = standins.environment("gfx950", standins.AITER_TREE, AITER_FLYDSL_FORCE="0")
     write(f"out/{MOE_TABLE}", MOE_HEADER, moe_row(4, "512,256,3,2", names=CK_PAIR))
     cli("deploy", "out", "--aiter", standins.AITER_TREE)
     assert "ignored: the heuristic kernel" in run("verify", "out", env=env, code=1).stdout
-    pair = dict(zip(("kernelName1", "kernelName2"), CK_PAIR.split(","), strict=True), block_m=32, ksplit=0)
-    assert trial_outcomes([(TINY, pair)], env)[0].startswith("unsupported: aiter ran the heuristic kernel")
+
+
+def test_a_trial_fails_where_aiter_replaces_its_row_or_drops_it_at_the_call():
+    env = standins.environment("gfx950", standins.AITER_TREE, AITER_FLYDSL_FORCE="0")
+    ck, flydsl = (
+        dict(zip(("kernelName1", "kernelName2"), pair.split(","), strict=True), block_m=32, ksplit=0)
+        for pair in (CK_PAIR, FLYDSL_PAIR)
+    )
+    trials = [(TINY, ck), (TINY, flydsl), (TINY.with_call({"intermediate_pad": "64"}), flydsl)]
+    replaced, kept, dropped = trial_outcomes(trials, {**env, "STANDIN_DROPS_PADDED": "1"})
+    assert kept == "ok" and replaced == dropped and dropped.startswith("unsupported: aiter ran the heuristic kernel")
 
 
 def test_flydsl_counts_as_present_where_aiter_no_longer_asks():
@@ -238,3 +292,28 @@ def test_flydsl_counts_as_present_where_aiter_no_longer_asks():
         print(json.dumps(has_flydsl()))
     """
     assert python(source, standins.environment("gfx950", standins.AITER_TREE))
+
+
+def test_flydsl_candidates_compile_without_a_gpu(real):
+    tree, env = real
+    family = family_of(tree)
+    values = offered(family, TINY, block_m=[32], kernelName1=["moe_ck*"], kernelName2=["flydsl_*"])[0]
+    candidate = Candidate.of(family.name, values)
+    if not importlib.util.find_spec("flydsl") or not family.needs_compiling(candidate):
+        pytest.skip("needs flydsl, and an aiter with its ahead-of-time compiler")
+    source = f"""
+        from tuner.aiter.tree import AiterTree
+        from tuner.candidate import Candidate
+        from tuner.machine import Device, Machine
+        from tuner.ops.moe.aiter_family import AiterMoe
+        from tuner.ops.moe.shape import MoeShape
+        from tuner.runners.compiler import Compiler
+        machine = Machine(Device("gfx950", 256, warp_size=64), aiter=AiterTree.installed(), has_flydsl=True)
+        candidate = Candidate.parse("{candidate}")
+        print(json.dumps(Compiler([AiterMoe]).compile(machine, MoeShape(*{TINY.sizes}), candidate)))
+    """
+    assert python(source, {**env, "STANDIN": "", "FLYDSL_RUNTIME_CACHE_DIR": str(Path("cache").resolve())}) > 0
+    # Without ROCm's linker, FlyDSL leaves only the lock of the entry that it was about to write.
+    (entry,) = Path("cache").iterdir()
+    assert "moe_gemm2" in entry.name
+    assert any(entry.glob("*.pkl")) == Path(env.get("ROCM_PATH", "/opt/rocm"), "llvm/bin/ld.lld").exists()

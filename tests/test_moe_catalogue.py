@@ -9,6 +9,7 @@ import pytest
 import standins
 from support import FP4, FP8, MOE_HEADER, MOE_KEY, MOE_TABLE, cli, cli_json, moe_row, rows, write
 from tuner.aiter.tree import AiterTree
+from tuner.candidate import Candidate
 from tuner.checks.tables import check_table
 from tuner.machine import Device, Machine
 from tuner.ops.moe import table as moe_table
@@ -18,23 +19,26 @@ from tuner.ops.moe.catalogue.kernel import Types
 from tuner.ops.moe.checks import table_findings
 from tuner.ops.moe.shape import MOE_OP, MoeShape
 from tuner.ops.registry import aiter_files
+from tuner.ops.tiles import tiles
 from tuner.search.shipped_winners import share_held, shipped_winners, space_warnings
 from tuner.search.spaces import load_spaces
 from tuner.tables.shipped import shipped_paths
-from tuner.tables.table import read_table
+from tuner.tables.table import Key, Row, read_table
 
 CASES = Path(__file__).with_name("cases")
 DEEPSEEK = MoeShape(16, 7168, 256, 257, 9)
 MASKED = {"global_experts": "513", "shared_experts": "1", "choices": "9"}
 GEMM1, NAMES = "aiter/ops/flydsl/mxfp4_gemm1_kernels.py", "aiter/ops/flydsl/mxfp4_kname.py"
+SORT_SHAPES = "csrc/kernels/mxfp4_moe/moe_aux/codegen/gen_instances.py"
 
 
 def family_of(tree, gfx="gfx950", cu_num=256, has_flydsl=True):
     return AiterMoe(Machine(Device(gfx, cu_num), aiter=AiterTree(Path(tree).resolve()), has_flydsl=has_flydsl))
 
 
-def offered(family, shape=DEEPSEEK):
-    return [c.values() for c in family.candidates(shape, load_spaces({family.name: family})[family.name])]
+def offered(family, shape=DEEPSEEK, **narrowed):
+    space = load_spaces({family.name: family})[family.name] | narrowed
+    return [candidate.values() for candidate in family.candidates(shape, space)]
 
 
 def typed(shape=DEEPSEEK, **cells):
@@ -103,12 +107,10 @@ def test_a_space_lists_what_it_offers_and_only_rows_that_aiter_launches(any_aite
 def test_kernels_that_fail_under_a_mask_are_left_out(any_aiter):
     family = family_of(any_aiter[0])
     for shape in (DEEPSEEK, typed(q_dtype_a="fp8")):
-        masked = offered(family, shape.with_call(MASKED))
-        assert [v for v in masked if re.search("mxmoe|opus_moe2", str(v)) or v.get("flat")] == []
-        assert masked == [
-            v for v in offered(family, shape) if not (re.search("mxmoe|opus_moe2", str(v)) or v.get("flat"))
-        ]
-    assert any(v.get("flat") for v in offered(family)) == family.tree.mentions(MOE_OP, '"flat"')
+        masked = offered(family, shape.with_call(MASKED), block_m=(16, 128))
+        names = [(v, f"{v['kernelName1']} {v['kernelName2']}") for v in offered(family, shape, block_m=(16, 128))]
+        assert masked == [v for v, both in names if not (re.search("mxmoe|opus_moe2", both) or v.get("flat"))]
+    assert any(v.get("flat") for v in offered(family, block_m=(16,))) == family.tree.mentions(MOE_OP, '"flat"')
 
 
 def test_a_type_without_kernels_is_refused_with_the_reason(any_aiter):
@@ -162,8 +164,20 @@ def test_a_later_layout_of_the_source_gives_the_same_space(real):
         file.write("\ndef is_mxfp4_moe_shape_supported(*sizes):\n    return sizes != (385, 7168, 256, 9)\n")
 
     moved = family_of(tree)
-    assert offered(moved) == offered(family_of(real[0])) and "mxmoe" in str(offered(moved))
-    assert moved.warnings() == [] and "mxmoe" not in str(offered(moved, typed(expert="385")))
+    only = {"kernelName1": ["*mxmoe*"]}
+    assert offered(moved, **only) == offered(family_of(real[0]), **only) != []
+    assert space_warnings(moved.machine, [moved]) == [] and offered(moved, typed(expert="385"), **only) == []
+
+
+@pytest.mark.parametrize(("file", "name"), [(GEMM1, "_SUPPORTED = "), (SORT_SHAPES, "SHAPES = ")])
+def test_mxmoe_keeps_its_shipped_kernels_when_a_name_is_gone(real, file, name):
+    require_mxmoe(real[0])
+    tree = snapshot(real[0])
+    rewrite(tree / file, f"\n{name}", "\nRENAMED = ")
+    family = family_of(tree)
+    (warning,) = space_warnings(family.machine, [family])
+    assert "list of mxmoe MoE kernels could not be read" in warning
+    assert offered(family, kernelName1=["*mxmoe*"])
 
 
 def test_mxmoe_is_enumerated_where_it_has_a_sort_kernel(real):
@@ -171,7 +185,7 @@ def test_mxmoe_is_enumerated_where_it_has_a_sort_kernel(real):
     family = family_of(real[0])
     first = family.always_tried(family.candidates(DEEPSEEK, load_spaces({family.name: family})[family.name]))
     assert sum("mxmoe" in str(candidate) for candidate in first) >= 12
-    assert "mxmoe" not in str(offered(family, typed(expert="97")))
+    assert offered(family, typed(expert="97"), kernelName1=["*mxmoe*"]) == []
     assert "no sort kernel for 97 experts" in str(
         findings(CASES / "08-no-sort-instance.csv", "--aiter", real[0], code=1)
     )
@@ -244,3 +258,27 @@ def test_replay_allows_for_the_error_that_sound_block_fp8_kernels_record():
     cli("tune", "--replay", write("profile.csv", header, *sweep(FP8, 16), *sweep(FP4, 32)), "--exhaustive")
     winners = {row["q_type"][10:]: row["kernelName2"][-1] for row in rows(f"out/{MOE_TABLE}")}
     assert winners == {"per_1x128": "b", "per_1x32": "d"}
+
+
+def test_a_whole_implementation_is_offered_where_aiter_ships_it():
+    tree, name = snapshot(standins.AITER_TREE), "impl__flydsl_gfx950__32_128"
+    shipped = write(tree / f"aiter/configs/model_configs/new_{MOE_TABLE}", MOE_HEADER, moe_row(names=f"{name},"))
+    family = family_of(tree)
+    assert name in str(offered(family)) and name not in str(offered(family, DEEPSEEK.with_call(MASKED)))
+    assert check_table(shipped, family.tree) == ([], 1)
+
+
+def test_a_row_says_which_variables_lead_aiter_to_it():
+    def note(token, **cells):
+        row = Row(Key("gfx950", 256, typed(token=str(token), **cells)), {})
+        return family_of(standins.AITER_TREE).deployment_note(row) or ""
+
+    assert "AITER_BF16_FP8_MOE_BOUND=0" in note(16, q_dtype_a="fp8")
+    assert "GPTOSS_SWIGLU_MXFP4_BF16_BOUND=0" in note(16, act_type="Swiglu")
+    assert "sets AITER_SITUV2_A8W4=1," in note(512, act_type="Situv2", q_dtype_a="fp8")
+    assert note(16) == note(256, q_dtype_a="fp8") == note(256, act_type="Swiglu", q_dtype_a="bf16") == ""
+
+
+def test_tiles_come_from_a_name_and_not_from_its_scale_block():
+    first = tiles(Candidate.of("x", {"kernelName": "f4gemm_bf16_per1x32Fp4_BpreShuffle_256x512"}))[0]
+    assert first[:2] == (256, 512)

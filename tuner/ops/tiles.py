@@ -5,7 +5,7 @@ from functools import cache
 
 from tuner.candidate import Candidate
 
-_DIMENSIONS = re.compile(r"\d+(?:x\d+)+")
+DIMENSIONS = re.compile(r"(?<![\dx])(?![01]x)\d+(?:x\d+)+")  # not a block of scales, such as 1x32
 _TILE_PARAMETER = re.compile(r"block_(?:size_)?([mnk])([12]?)", re.IGNORECASE)
 _SPLIT_PARAMETERS = ("SPLIT_K", "NUM_KSPLIT", "ksplit")
 _SPLIT_IN_NAME = re.compile(r"_kb(\d+)")
@@ -33,6 +33,6 @@ def tiles(candidate: Candidate) -> tuple[Tile, Tile]:
 @cache
 def _tile_in_name(name: str) -> dict[str, int]:
     """aiter's names hold MxN, MxNxK, or threads x MxNxK."""
-    dimensions, splits = _DIMENSIONS.search(name), _SPLIT_IN_NAME.search(name)
+    dimensions, splits = DIMENSIONS.search(name), _SPLIT_IN_NAME.search(name)
     sizes = [max(int(size), 1) for size in dimensions[0].split("x")][-3:] if dimensions else []
     return dict(zip("mnk", sizes, strict=False)) | ({"splits": max(int(splits[1]), 1)} if splits else {})

@@ -136,7 +136,9 @@ class AiterMoe(AiterFamily[MoeShape]):
     def compile_ahead(self, shape: MoeShape, candidate: Candidate, blank_args: Sequence[Any]) -> None:
         from tuner.ops.moe.flydsl_compiler import compile_row
 
-        compile_row(self._row(shape, candidate), shape.call.bias)
+        # Pads are compiled into a kernel without biases, and aiter's compiler knows none.
+        if shape.call.bias or not (shape.call.hidden_pad or shape.call.intermediate_pad):
+            compile_row(self._row(shape, candidate), shape.call.bias)
 
     def bind(self, shape: MoeShape, candidate: Candidate) -> Launcher:
         from tuner.ops.moe.calls import pinned

@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from tuner.ops.moe.table import MOE_TABLE
+from tuner.patching import variables_set
 from tuner.tables.table import Row, Table
 
 _done: set[str] = set()  # thousands of pairs share a few hundred kernels
@@ -19,7 +20,10 @@ def compile_row(row: Row, has_bias: bool) -> None:
         path = Path(directory, MOE_TABLE.file_name)
         path.write_text(Table(MOE_TABLE, (row,)).render())
         for name in _compilers(row):
-            compiler = import_module(f"aiter.aot.flydsl.{name}")
+            with variables_set(
+                {MOE_TABLE.variable: str(path)}
+            ):  # or importing it merges, and may rewrite, aiter's tables
+                compiler = import_module(f"aiter.aot.flydsl.{name}")
             for job in compiler.parse_csv(str(path)):
                 if bool(job.get("enable_bias", has_bias)) == has_bias and repr(job) not in _done:
                     _done.add(repr(job))

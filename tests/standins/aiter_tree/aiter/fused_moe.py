@@ -55,7 +55,9 @@ def _load():
 
 
 @cache
-def get_2stage_cfgs(token, model_dim, inter_dim, expert, topk, dtype, a, w, q_type, g1u1, activation, doweight, *rest):
+def get_2stage_cfgs(
+    token, model_dim, inter_dim, expert, topk, dtype, a, w, q_type, g1u1, activation, doweight, *rest, is_dropped=False
+):
     global cfg_2stages
     if cfg_2stages is None:
         cfg_2stages = _load()
@@ -66,6 +68,7 @@ def get_2stage_cfgs(token, model_dim, inter_dim, expert, topk, dtype, a, w, q_ty
 
     primary, fallback = cfg_2stages if "pair" in FORM else (cfg_2stages, {})
     row = primary.get(key(activation if "enum" in FORM else f"{activation}")) or fallback.get(key("__ignore__"))
+    row = None if is_dropped else row
     names = [row["kernelName1"], row["kernelName2"]] if row else ["", ""]
     if row and row["run_1stage"]:
         whole = partial(fused_moe_1stage, kernelName=names[0], xbf16=row.get("xbf16"), flat=row.get("flat"))
@@ -91,6 +94,8 @@ def fused_moe(hidden, w1, w2, weights, ids, activation, quant_type, doweight_sta
     sizes = (get_padded_M(len(hidden)), hidden.shape[1], w1.shape[1] // 2, len(w1), ids.shape[1])
     types = (hidden.dtype, w1.dtype, w1.dtype, quant_type)
     chosen = get_2stage_cfgs(*sizes, *types, True, activation, doweight_stage1)
+    if given.get("intermediate_pad") and os.environ.get("STANDIN_DROPS_PADDED"):  # as later releases do with some rows
+        chosen = get_2stage_cfgs(*sizes, *types, True, activation, doweight_stage1, is_dropped=True)
     stages = [stage for stage in (chosen.stage1, chosen.stage2) if stage]
     native_moe.timed([stage.keywords["kernelName"] for stage in stages], chosen.block_m, chosen.ksplit)
 

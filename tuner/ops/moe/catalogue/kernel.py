@@ -12,6 +12,7 @@ from tuner.ops.moe.shape import MOE_OP, MoeShape
 
 FP8_OF = {"gfx950": "torch.float8_e4m3fn", "gfx942": "torch.float8_e4m3fnuz"}
 _FORMATS = {"torch.bfloat16": "bf16", "torch.float4_e2m1fn_x2": "fp4", "torch.int4": "int4", "torch.int8": "int8"}
+REFUSALS = (NotImplementedError, ValueError, AssertionError)  # how aiter says that a kernel does not apply
 WHOLE = 0  # the stage of a kernel that does both
 
 
@@ -65,7 +66,7 @@ class Kernel:
         try:
             if self.require:
                 self.require(shape)
-        except (NotImplementedError, ValueError) as error:
+        except REFUSALS as error:
             return str(error)
         return None
 

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from tuner.ops.moe.catalogue.flydsl import NAME_PARSERS
-from tuner.ops.moe.catalogue.kernel import Kernel, Source
+from tuner.ops.moe.catalogue.kernel import REFUSALS, Kernel, Source
 from tuner.ops.moe.shape import MOE_OP, MoeShape
 
 _LAUNCHER = "aiter/ops/flydsl/mxfp4_gemm{stage}_kernels.py"
@@ -27,7 +27,6 @@ class Mxmoe(Source):
     def listed(self) -> Iterator[Kernel]:
         if not self._has_types():
             return
-        self._has_sort_kernel(_ROOMY)  # so that a list of shapes which cannot be read counts against this source
         for name in (*self._first_names(), *self._second_names()):
             if kernel := self.parsed(name):
                 yield kernel
@@ -44,8 +43,9 @@ class Mxmoe(Source):
                 return None
         try:
             self._require_launcher(stage, params, _ROOMY)
-        except (NotImplementedError, ValueError):
+        except REFUSALS:
             return None
+        self._has_sort_kernel(_ROOMY)  # a list of shapes that cannot be read has to raise now, and not for a row
         require = partial(self._require, stage, params)
         return Kernel(name, stage, "mxmoe", params["BM"], requantises=stage == 1, require=require)
 
