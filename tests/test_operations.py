@@ -25,7 +25,8 @@ def test_no_code_outside_ops_names_a_kernel_column_or_an_operation():
         path for path in ROOT.glob("tuner/**/*.py") if not {"ops", "kernels"} & set(path.relative_to(ROOT).parts)
     ]
     found = {(path.name, word) for path in sources for word in quoted.findall(path.read_text())}
-    assert found == {("trials.py", "kernelId")}  # a column of our own trials.csv
+    found -= {("engines.py", fmt.op) for fmt in tables}  # it lists which table each engine reads
+    assert found == {("trials.py", "kernelId"), ("layers.py", "bf16")}  # a column of ours, and a number format
 
 
 def test_shapes_that_differ_only_in_their_types_print_apart_and_can_be_typed():
