@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tuner.machine import Machine
 from tuner.measure.guards import DIRTY_BYTE, NAN_BYTE, run_guarded
+from tuner.measure.speedup import CLEARLY_LOST, FIRST_SAMPLES
 from tuner.measure.timing import Call, Clock, NotCapturable, capture, clocks_for, interleave
 from tuner.ops.case import Accuracy, Case
 from tuner.ops.family import Launcher
@@ -21,8 +22,6 @@ from tuner.quant.draw import Draw
 from tuner.settings import Settings
 from tuner.shape import Shape
 
-_FIRST_SAMPLES = 3
-_CLEARLY_LOST = 1.2
 _MOST_COPIES = 32
 _COPIES_BYTES = 2**28
 _COPIES_FLOPS = 2 * 10**11
@@ -49,8 +48,8 @@ class Bench:
     def trial(self, shape: Shape, launcher: Launcher, best_us: float | None = None) -> Measured:
         accuracy = self.check(shape, launcher)
         (clock,) = clocks = clocks_for([self.cold_calls(shape, launcher)], self._device)
-        (samples,) = self._sample(clocks, min(_FIRST_SAMPLES, self._settings.iters))
-        if self._device.kind != "cpu" and not (best_us and min(samples) > _CLEARLY_LOST * best_us):
+        (samples,) = self._sample(clocks, min(FIRST_SAMPLES, self._settings.iters))
+        if self._device.kind != "cpu" and not (best_us and min(samples) > CLEARLY_LOST * best_us):
             samples += interleave(clocks, self._settings.iters - len(samples))[0]
         return Measured(samples, accuracy.rel_err or 0.0, accuracy.err_ratio, timer=clock.name)
 
@@ -78,7 +77,7 @@ class Bench:
                 alone[index] = len(ops)
                 ops.append([partial(launcher.run, quantised, *args[1:]) for args in copies])
         clocks = clocks_for(ops, self._device)
-        samples = self._sample(clocks, _FIRST_SAMPLES if self._device.kind == "cpu" else 2 * self._settings.iters + 1)
+        samples = self._sample(clocks, FIRST_SAMPLES if self._device.kind == "cpu" else 2 * self._settings.iters + 1)
         return [
             Measured(
                 samples[index],
