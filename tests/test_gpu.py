@@ -122,6 +122,6 @@ def test_of_aiters_triton_gemms_the_fused_one_is_rejected_on_nvidia():
         found = {
             name: status(runner.run(SHAPE, family.candidates(SHAPE, spaces[name])[0]))
             for name, family in runner.families.items()
-            if family.is_opt_in
+            if family.is_opt_in and family.does(SHAPE)
         }
     assert list(found.values()) == ["wrong", "ok", "ok"]

@@ -8,11 +8,12 @@ from tuner.ops.family import Family
 from tuner.ops.registry import operations
 from tuner.report.text import columns
 from tuner.runners.local import LocalRunner, RunnerConfig
-from tuner.search.shipped_winners import space_warnings
 
 
 def doctor(aiter: common.Aiter = None, as_json: common.Json = False) -> None:
     """Show the device, the versions, the operations, and which families can run here."""
+    from tuner.search.shipped_winners import space_warnings
+
     common.use_aiter(aiter)
     with closing(LocalRunner(RunnerConfig())) as runner:
         machine, gpus, families = runner.machine, runner.devices, runner.families
