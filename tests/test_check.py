@@ -1,14 +1,31 @@
+import shutil
+import tracemalloc
 from pathlib import Path
 
+import pandas
 import pytest
 
 from standins import AITER_TREE
-from support import ASM, CK_PAIR, FLYDSL_PAIR, FP4, GEMM_HEADER, MOE_HEADER, cli, cli_json, gemm_row, moe_row, write
+from support import (
+    ASM,
+    CK_PAIR,
+    FLYDSL_PAIR,
+    FP4,
+    GEMM_HEADER,
+    GEMM_TABLE,
+    MOE_HEADER,
+    cli,
+    cli_json,
+    gemm_row,
+    moe_row,
+    write,
+)
 from test_csv_files import CLEAN, SAVED
 from tuner.aiter.tree import AiterTree
+from tuner.checks.tables import check_table
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE
 from tuner.ops.registry import operations
-from tuner.tables.shipped import shipped_paths
+from tuner.tables.shipped import shipped_paths, shipped_table
 
 TALL_FIRST = CK_PAIR.replace("gemm1_256x32", "gemm1_256x128")
 SWIGLU = FP4.replace("Silu", "Swiglu")
@@ -63,9 +80,14 @@ def test_fix_makes_a_saved_table_clean_and_keeps_the_old_one(name):
     if name in ("bom and crlf", "floats"):  # pandas copes with these
         assert findings("t.csv", code=0) == []
         return
+    if name in ("comment", "title"):  # the user's words are not ours to delete
+        (finding,) = findings("t.csv", "--fix", code=1)
+        assert not finding["fixable"] and "column of notes" in finding["remedy"]
+        assert Path("t.csv").read_text() == SAVED[name] and not Path("t.csv.bak").exists()
+        return
     assert all(finding["fixable"] for finding in findings("t.csv", code=1))
     assert findings("t.csv", "--fix", code=0) == []
-    assert (Path("t.csv").read_text(), Path("t.csv.bak").read_text()) == (CLEAN, SAVED[name])
+    assert (Path("t.csv").read_text().strip(), Path("t.csv.bak").read_text()) == (CLEAN.strip(), SAVED[name])
 
 
 def test_fix_keeps_the_faster_duplicate_and_what_it_cannot_mend():
@@ -98,3 +120,47 @@ def test_a_variable_that_would_do_harm(value, code, words, monkeypatch):
 def test_aiters_own_tables_have_no_errors(real):
     paths = [path for op in operations() for path in shipped_paths(op.table, AiterTree(real[0]))]
     assert cli_json("check", *paths, "--aiter", real[0])["rows"] > 2000
+
+
+def test_a_directory_includes_its_model_configs_and_names_the_tables_that_are_passed_over():
+    write(f"configs/{GEMM_TABLE}", GEMM_HEADER, gemm_row(16))
+    write(f"configs/model_configs/m_{GEMM_TABLE}", GEMM_HEADER, gemm_row(32, name=ASM("33x128")))
+    for name in ("bf16_tuned_batched_gemm", "model_configs/m_tuned_grouped_fmoe", "untuned_fmoe"):
+        write(f"configs/{name}.csv", "B,M,N,K")
+    done = cli("check", "configs", "--aiter", AITER_TREE, code=1)
+    assert f"configs/model_configs/m_{GEMM_TABLE}:2: error" in done.stdout and "2 rows" in done.stdout
+    assert done.stderr.count("\n") == 1
+    assert "does not handle: bf16_tuned_batched_gemm.csv, m_tuned_grouped_fmoe.csv\n" in done.stderr
+
+
+@pytest.mark.parametrize(("flags", "lines"), [(["True", "TRUE"], []), (["1", "1"], []), (["1", "True"], [3])])
+def test_a_key_column_may_say_true_in_either_way_but_not_in_both(flags, lines):
+    spelled = (moe_row(16 * n, types=FP4.replace(",1,0", f",{flag},0")) for n, flag in enumerate(flags, start=1))
+    table = write("t.csv", MOE_HEADER, *spelled)
+    assert [finding["line"] for finding in findings(table, code=len(lines))] == lines
+    assert (pandas.read_csv(table)["use_g1u1"] == 1).all() == (not lines)
+    assert findings(table, "--fix", code=0) == [] and (pandas.read_csv(table)["use_g1u1"] == 1).all()
+
+
+def test_a_variable_that_an_older_env_sh_set_is_an_error(monkeypatch):
+    monkeypatch.setenv("AITER_FLYDSL_FORCE", "0")
+    assert findings(write("t.csv", GEMM_HEADER, gemm_row()), code=1)[0]["variable"] == "AITER_FLYDSL_FORCE"
+
+
+def test_a_row_being_checked_takes_less_than_a_kilobyte():
+    table = write("t.csv", GEMM_HEADER, *(gemm_row(m, us=f"{m}.25") for m in range(1, 5001)))
+    tree = AiterTree(AITER_TREE)
+    check_table(write("first.csv", GEMM_HEADER, gemm_row()), tree)
+    tracemalloc.start()
+    assert check_table(table, tree) == ([], 5000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5000 * 850
+
+
+def test_aiters_tables_are_read_once_and_again_when_they_change():
+    tree = AiterTree(shutil.copytree(AITER_TREE, Path("aiter").resolve()))
+    first = shipped_table(A4W4_TABLE, tree)
+    assert shipped_table(A4W4_TABLE, tree) is first
+    write(shipped_paths(A4W4_TABLE, tree)[0], GEMM_HEADER)
+    assert len(shipped_table(A4W4_TABLE, tree).rows) < len(first.rows)

@@ -15,6 +15,7 @@ HEADER, BODY = CLEAN.split("\n", 1)
 SAVED = {
     "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "semicolons": CLEAN.replace(",", ";").replace(".", ","),
+    "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
     "tabs": CLEAN.replace(",", "\t"),
     "upper case": f"{HEADER.upper()}\n{BODY.replace('gfx', 'GFX')}",
     "titles in words": CLEAN.replace("cu_num", "Cu Num").replace("kernelName", "Kernel Name"),
@@ -48,6 +49,7 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(name):
         (CLEAN.replace(",32,", ",8.000,"), "table.csv:3: M must be"),
         ("M,N,K,cu_num,kernelName\n#DIV/0!,64,64,256,x\n", "table.csv:2: M must be"),
         ("M,N,K,cu_num,kernelName\n#N/A,64,64,256,x\n", "table.csv:2: M must be"),
+        (CLEAN.replace(",_ZN", ',"_ZN', 1), "table.csv:2: a quote is never closed"),
         (CLEAN.replace("0.0\n", "0.0,7\n"), "table.csv:2: 13 cells under 12 columns"),
     ],
 )

@@ -151,7 +151,7 @@ def test_a_row_without_gfx_that_is_as_fast_as_any_stays_byte_for_byte():
     cli("tune", "32x4096x512", "--replay", profile)
     assert table.read_text().splitlines() == old
     cli("tune", "--replay", profile)
-    assert table.read_text().splitlines()[:2] == [GEMM_HEADER, gemm_row(us="0.10")]
+    assert table.read_text().splitlines()[:2] == old
 
 
 def test_under_a_time_limit_trials_go_where_most_can_be_saved_and_every_shape_gets_a_winner():

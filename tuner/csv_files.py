@@ -3,27 +3,29 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, product
 from pathlib import Path
 
 from tuner.errors import InputError
-from tuner.files import read_text
+from tuner.files import read_lines
 
 MAX_ROWS = 2_000_000
 _HEADER_WITHIN = 50
 _SEPARATORS = ",;\t|"
 # Three zeros are left out: "8.000" is eight thousand in much of the world.
 _WHOLE = re.compile(r"\+?(-?[0-9]{1,18})(\.0{1,2}|\.0{4,})?")
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d+(e[-+]?\d+)?%?", re.IGNORECASE)
-_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # but not a spreadsheet's error, such as #N/A or #DIV/0!
+DECIMAL_COMMA = re.compile(r"-?\d+,\d+(e[-+]?\d+)?%?", re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]")  # such as #DIV/0!
+_LINE_END = re.compile(r"\r\n?")
+_BOM = "\ufeff"
 _FORMULA = re.compile(r"[=@].|[-+](?![\d.]+([eE][-+]?\d+)?%?$|inf$).", re.DOTALL)
 
 Cells = Mapping[str, str]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Record:
     line: int
     cells: dict[str, str]
@@ -46,68 +48,121 @@ class CsvFile:
             )
 
 
-def read_csv(path: Path, known: Collection[str]) -> CsvFile:
-    """Read a CSV whose header names some of the `known` columns, in any order and letter case."""
-    text = read_text(path)
-    if text.count("\n") > MAX_ROWS + _HEADER_WITHIN:
-        raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} rows")
-    column_of = column_finder(known)
-    header_line, separator = _find_header(path, text, column_of)
-    lines = _split(path, islice(io.StringIO(text), header_line - 1, None), header_line, separator)
-    titles = next(lines)[1]
-    header = [column_of(title) or title for title in titles]
-    columns = tuple(filter(None, header))
-    if repeated := sorted({name for name in columns if columns.count(name) > 1}):
-        raise InputError(f"{path}:{header_line}: column {', '.join(repeated)} appears twice")
+class Sheet:
+    """A CSV whose header names some of the `known` columns, in any order and letter case, line by line.
 
-    records = []
-    for line, values in lines:
-        if not any(values) or _COMMENT.match(values[0]) or values[0].lower() == titles[0].lower() != "":
-            continue  # an empty row, a comment, or the header again where files were concatenated
-        if separator != ",":
-            values = [v.replace(",", ".") if _DECIMAL_COMMA.fullmatch(v) else v for v in values]
-        cells = dict(zip(header, values + [""] * (len(header) - len(values)), strict=False))
+    Joined, the mark and the lines are the file again. A row that a quoted cell spreads over several lines stands whole
+    in the first of them, and leaves the others empty.
+    """
+
+    def __init__(self, path: Path, known: Collection[str], lines: list[str] | None = None) -> None:
+        self.path = path
+        self.lines = read_lines(path, MAX_ROWS + _HEADER_WITHIN + 1) if lines is None else list(lines)
+        if len(self.lines) > MAX_ROWS + _HEADER_WITHIN:
+            raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} rows")
+        self.mark = _BOM if self.lines and self.lines[0].startswith(_BOM) else ""
+        if self.mark:
+            self.lines[0] = self.lines[0].removeprefix(_BOM)
+        column_of = column_finder(known)
+        self.header_line, self.separator = _find_header(path, self.lines, column_of)
+        self._join_quoted_lines()
+        titles = self.values(self.header_line)
+        self._first_title = titles[0].lower()
+        self.header = [column_of(title) or title for title in titles]  # blank where a column has no name
+        self.columns = tuple(filter(None, self.header))
+        if repeated := sorted({name for name in self.columns if self.columns.count(name) > 1}):
+            raise InputError(f"{path}:{self.header_line}: column {', '.join(repeated)} appears twice")
+
+    @property
+    def body(self) -> range:
+        """The numbers of the lines below the header."""
+        return range(self.header_line + 1, len(self.lines) + 1)
+
+    def values(self, line: int) -> list[str]:
+        """A line's cells, without quotes or padding."""
+        text = self.lines[line - 1]
+        if '"' not in text:
+            return list(map(str.strip, text.split(self.separator)))
+        text = _LINE_END.sub("\n", text)
+        return list(map(str.strip, next(csv.reader([text], delimiter=self.separator, skipinitialspace=True))))
+
+    def record(self, line: int) -> Record | None:
+        """None for an empty row, a comment, or the header again where files were concatenated."""
+        values, header, fault = self.values(line), self.header, ""
+        if first := values[0]:
+            if first.lower() == self._first_title or is_comment(first):
+                return None
+        elif not any(values):
+            return None
+        if self.separator != ",":
+            values = [v.replace(",", ".") if "," in v and DECIMAL_COMMA.fullmatch(v) else v for v in values]
+        if len(values) != len(header):
+            fault = f"{len(values)} cells under {len(header)} columns" if any(values[len(header) :]) else ""
+            values = (values + [""] * len(header))[: len(header)]
+        cells = dict(zip(header, values))  # noqa: B905 (the lengths are equal, and the keyword is slow)
         cells.pop("", None)
-        fault = f"{len(values)} cells under {len(header)} columns" if any(values[len(header) :]) else ""
-        records.append(Record(line, cells, fault))
-    return CsvFile(path, header_line, separator, columns, records)
+        return Record(line, cells, fault)
+
+    def file(self, lines: Iterable[int] | None = None) -> CsvFile:
+        """The records on these lines, or all."""
+        records = list(filter(None, map(self.record, self.body if lines is None else lines)))
+        return CsvFile(self.path, self.header_line, self.separator, self.columns, records)
+
+    def _join_quoted_lines(self) -> None:
+        lines = self.lines
+        for index in range(self.header_line - 1, len(lines)):
+            if '"' not in lines[index] or is_comment(lines[index].partition(self.separator)[0].strip()):
+                continue
+            rest = chain((lines[later] for later in range(index, len(lines))), ["\n"])
+            reader = csv.reader(rest, delimiter=self.separator, skipinitialspace=True)
+            try:
+                next(reader)
+            except csv.Error as error:
+                raise InputError(f"{self.path}:{index + 1}: {error}; is a quote not closed?") from None
+            end = index + reader.line_num
+            if end > len(lines):
+                raise InputError(f"{self.path}:{index + 1}: a quote is never closed")
+            lines[index:end] = ["".join(lines[index:end]), *[""] * (reader.line_num - 1)]
+
+
+def read_csv(path: Path, known: Collection[str]) -> CsvFile:
+    return Sheet(path, known).file()
+
+
+def is_comment(first_cell: str) -> bool:
+    return first_cell.startswith("#") and not _SPREADSHEET_ERROR.fullmatch(first_cell)
 
 
 def column_finder(known: Collection[str]) -> Callable[[str], str | None]:
     """Gives the known column that a title spells, if any: "Model Dim" is model_dim."""
-    spelling = {form: name for name in known for form in (name.lower(), name.lower().replace("_", ""))}
+    spelling = {name.lower().replace("_", ""): name for name in known} | {name.lower(): name for name in known}
     return lambda title: spelling.get("".join(title.replace('"', "").lower().split()))
 
 
-def _find_header(path: Path, text: str, column_of: Callable[[str], str | None]) -> tuple[int, str]:
-    """The line and separator that yield the most known column names."""
-    best = (0, 0, "")
-    for number, line in enumerate(islice(io.StringIO(text), _HEADER_WITHIN), start=1):
-        for separator in _SEPARATORS:
-            count = sum(column_of(title) is not None for title in line.split(separator))
-            if count > best[0]:
-                best = (count, number, separator)
-    if not best[0]:
-        cause = "no header row with aiter's column names, such as M,N,K" if text.strip() else "the file is empty"
+def _find_header(path: Path, lines: Sequence[str], column_of: Callable[[str], str | None]) -> tuple[int, str]:
+    """The line and separator that yield the most known column names. A comment loses a tie."""
+
+    def merit(place: tuple[int, str]) -> tuple[int, bool]:
+        line = lines[place[0] - 1]
+        return sum(column_of(title) is not None for title in line.split(place[1])), not is_comment(line.strip())
+
+    best = max(product(range(1, min(len(lines), _HEADER_WITHIN) + 1), _SEPARATORS), key=merit, default=None)
+    if not best or not merit(best)[0]:
+        is_empty = not any(map(str.strip, lines))
+        cause = "the file is empty" if is_empty else "no header row with aiter's column names, such as M,N,K"
         raise InputError(f"{path}:1: {cause}")
-    return best[1:]
-
-
-def _split(path: Path, lines: Iterable[str], first: int, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    try:
-        for values in reader:
-            yield first + reader.line_num - 1, [value.strip() for value in values]
-    except csv.Error as error:
-        raise InputError(f"{path}:{first + reader.line_num - 1}: {error}") from None
+    return best
 
 
 def whole_number(cells: Cells, column: str, minimum: int = 1) -> int:
     """The cell as an integer, or ValueError. "4.0" is 4, as spreadsheets and pandas write it."""
-    match = _WHOLE.fullmatch(cells[column])
+    text = cells[column]
+    if text.isdecimal() and text.isascii() and len(text) < 19 and (value := int(text)) >= minimum:
+        return value
+    match = _WHOLE.fullmatch(text)
     if not match or int(match[1]) < minimum:
         kind = "a positive whole number" if minimum == 1 else "a whole number"
-        raise ValueError(f"{column} must be {kind}, not {cells[column][:40]!r}")
+        raise ValueError(f"{column} must be {kind}, not {text[:40]!r}")
     return int(match[1])
 
 
@@ -121,13 +176,16 @@ def number(cells: Cells, column: str) -> float:
 
 
 def render_csv(columns: Sequence[str], rows: Iterable[Cells]) -> str:
+    return render_rows([map(as_text, columns), *([as_text(row.get(column, "")) for column in columns] for row in rows)])
+
+
+def render_rows(rows: Iterable[Iterable[str]]) -> str:
+    """The cells as they are, for those that come from a CSV."""
     out = io.StringIO()
-    writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(map(_as_text, columns))
-    writer.writerows([_as_text(row.get(column, "")) for column in columns] for row in rows)
+    csv.writer(out, lineterminator="\n").writerows(rows)
     return out.getvalue()
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
     """Keep a spreadsheet from running the cell as a formula."""
     return f"'{cell}" if _FORMULA.match(cell) else cell

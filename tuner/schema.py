@@ -18,10 +18,13 @@ Stored = TypeVar("Stored")
 
 def read_toml(path: Path, model: type[Model]) -> Model:
     """A file that people type. A field's description says what its value must be."""
+    text = read_text(path)
     try:
-        return model.model_validate(tomli.loads(read_text(path)))
-    except tomli.TOMLDecodeError as error:
+        values = tomli.loads(text)
+    except (ValueError, RecursionError) as error:  # bad syntax, or a number with thousands of digits
         raise InputError(f"{path}: {error}") from None
+    try:
+        return model.model_validate(values)
     except ValidationError as error:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] == "missing")  # a typo explains a gap
         fields = {name: field.description for name, field in model.model_fields.items()}

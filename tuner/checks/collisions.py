@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
-from tuner.csv_files import read_csv
+from tuner.csv_files import Sheet
 from tuner.errors import InputError
 from tuner.ops.finding import MERGE, Finding
 from tuner.ops.operation import Operation
@@ -17,6 +17,8 @@ from tuner.tables.table import Key, Row, Table, read_table
 
 def collision_findings(op: Operation, table: Table, tree: AiterTree | None) -> Iterator[Finding]:
     ignores_gfx = tree and not op.table.loader_reads_gfx(tree)
+    if len(table.by_key) == len(table.rows) and not (ignores_gfx and len({row.key.gfx for row in table.rows}) > 1):
+        return
     by_loader: dict[Key, Row] = {}
     for row in table.rows:
         if (first := table.by_key[row.key]) is not row:
@@ -28,6 +30,9 @@ def collision_findings(op: Operation, table: Table, tree: AiterTree | None) -> I
 
 
 def variable_findings(environment: Mapping[str, str], tree: AiterTree | None) -> Iterator[Finding]:
+    if environment.get("AITER_FLYDSL_FORCE") == "0":
+        cause = "0 sends untuned small MoE batches to a kernel that misreads their weights"
+        yield Finding("AITER_FLYDSL_FORCE", cause, "unset it, and run deploy again if an env.sh sets it")
     for op in operations():
         if value := environment.get(op.table.variable):
             yield from _listed(op.table, [Path(name) for name in value.split(":")], tree)
@@ -50,9 +55,9 @@ def _listed(fmt: TableFormat, paths: Sequence[Path], tree: AiterTree | None) -> 
             kept, dropped = overlaps[0].kept, overlaps[0].dropped
             cause = f"{len(overlaps)} keys are repeated, as at {kept.origin} and {dropped.origin}"
             yield Finding(name, f"{cause}, so aiter rewrites these files without the slower rows, and raises", MERGE)
-        if len({frozenset(read_csv(path, fmt.known_columns).columns) for path in tables}) > 1:
+        if len({frozenset(Sheet(path, fmt.known_columns).columns) for path in tables}) > 1:
             yield Finding(name, "the files' columns differ, so most aiter releases raise or drop rows", MERGE, False)
     if tree:
-        whole = merge_tables([merged.table, shipped_table(fmt, tree)], fmt.loader_reads_gfx(tree)).table
+        whole = merge_tables([merged.table, shipped_table(fmt, tree)], tree).table
         if lost := whole.by_key.keys() - merged.table.by_key.keys():
             yield Finding(name, f"it hides {len(lost)} of aiter's own rows, those of model_configs too", MERGE, False)

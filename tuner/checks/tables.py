@@ -1,69 +1,53 @@
-"""Checks a table, and mends what can be mended without measuring."""
+"""Checks a table."""
 
-from itertools import count
+from collections.abc import Iterable
 from pathlib import Path
-from shutil import copyfile
 
 from tuner.aiter.tree import AiterTree
 from tuner.checks.collisions import collision_findings
-from tuner.checks.spelling import spelling_findings
-from tuner.csv_files import CsvFile, read_csv, render_csv
-from tuner.files import write_text
+from tuner.checks.names import name_findings
+from tuner.checks.scan import collector_paused, identify_sheet, scan
+from tuner.csv_files import Sheet
 from tuner.ops.finding import Finding
-from tuner.ops.identity import known_columns, require_identity
+from tuner.ops.identity import known_columns
 from tuner.ops.operation import Operation
-from tuner.tables.table import Row, Table, parse_row
-from tuner.tables.writing import write_table
+from tuner.store.directory import directory_of
+from tuner.tables.table import Table
 
 
 def check_table(path: Path, tree: AiterTree | None, named: Operation | None = None) -> tuple[list[Finding], int]:
-    """The findings in order of line, and how many rows there are."""
+    """For a file that aiter is to read as it stands: the findings in order of line, and how many rows there are."""
     if path.is_file() and not path.stat().st_size:
         return [Finding(f"{path}:1", "aiter raises on an empty file", "write the header, or delete the file")], 0
-    file = read_csv(path, known_columns())
-    op, header = require_identity(file, named), f"{path}:{file.header_line}"
+    with collector_paused():
+        return _check_sheet(Sheet(path, known_columns()), tree, named)
+
+
+def _check_sheet(sheet: Sheet, tree: AiterTree | None, named: Operation | None) -> tuple[list[Finding], int]:
+    op, header = identify_sheet(sheet, named), f"{sheet.path}:{sheet.header_line}"
     fmt = op.table
     needed = dict.fromkeys(("cu_num", *fmt.shape_type.COLUMNS, *fmt.choice_columns, *fmt.launch_columns))
-    if missing := [column for column in needed if column not in file.columns]:
-        is_list = not set(fmt.choice_columns) & set(file.columns)
+    if missing := [column for column in needed if column not in sheet.columns]:
+        is_list = not set(fmt.choice_columns) & set(sheet.columns)
         remedy = "this is a list of shapes: tune it" if is_list else "add it"
-        return [Finding(header, f"missing column {', '.join(missing)}", remedy)], len(file.records)
+        count = sum(1 for line in sheet.body if sheet.record(line))
+        return [Finding(header, f"missing column {', '.join(missing)}", remedy)], count
 
-    rows, findings = _parse(file, op)
-    table = Table(fmt, tuple(rows.values()))
-    findings += spelling_findings(file, op, rows)
-    findings += collision_findings(op, table, tree)
-    findings += op.check(table, tree)
-    findings += op.check_columns(file.columns, header)
-    return sorted(findings, key=lambda finding: int(finding.origin.rpartition(":")[2])), len(file.records)
-
-
-def _parse(file: CsvFile, op: Operation) -> tuple[dict[int, Row], list[Finding]]:
-    rows, findings = {}, []
-    for record in file.records:
-        origin = f"{file.path}:{record.line}"
-        try:
-            rows[record.line] = parse_row(op.table, record, origin)
-        except ValueError as error:
-            findings.append(Finding(origin, str(error), "mend the row, or delete it"))
-    return rows, findings
+    found = scan(sheet, op, tree)
+    findings = [*found.unreadable, *found.misspelt, *collision_findings(op, found.table, tree)]
+    findings += row_findings(op, found.table, tree, sheet.path)
+    findings += op.check_columns(sheet.columns, header)
+    return in_order(findings), len(found.table.rows) + len(found.unreadable)
 
 
-def fix_table(path: Path, tree: AiterTree | None, named: Operation | None = None) -> Path | None:
-    """Returns where the old file is kept; None, with nothing changed, if a row has cells that no column names."""
-    file = read_csv(path, known_columns())
-    op = require_identity(file, named)
-    if any(record.fault for record in file.records):
-        return None
-    rows, unreadable = _parse(file, op)
-    fastest = Table(op.table, tuple(rows.values())).fastest()
-    mended = {line: op.mended(row, tree) for line, row in rows.items() if fastest.by_key[row.key] is row}
-    kept = (record for record in file.records if record.line in mended or record.line not in rows)
-    text = render_csv(file.columns, (mended.get(record.line, record.cells) for record in kept))
-    names = (path.with_name(f"{path.name}.bak{number or ''}") for number in count())
-    backup = copyfile(path, next(name for name in names if not name.exists()))
-    if unreadable:  # they stay for the user to mend, and until then aiter cannot read the table either
-        write_text(path, text)
-    else:
-        write_table(path, Table(op.table, tuple(Row(rows[line].key, cells) for line, cells in mended.items())), text)
-    return backup
+def row_findings(op: Operation, table: Table, tree: AiterTree | None, path: Path) -> list[Finding]:
+    """What is wrong with the rows of the table at `path`, whichever file aiter gets them from."""
+    findings = list(op.check(table, tree))
+    faulty = {finding.origin for finding in findings if finding.is_error}
+    directory = directory_of(path) if directory_of(path).is_dir() else path.parent
+    return findings + [found for found in name_findings(op, table, tree, directory) if found.origin not in faulty]
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    """Those of one file, by line."""
+    return sorted(findings, key=lambda finding: finding.line)

@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 from tuner.aiter.tree import AiterTree
 from tuner.errors import InputError
+from tuner.ops.operation import Operation
 from tuner.store import dispatch
 from tuner.store.directory import Tuned
+from tuner.tables.merge import Merged
 from tuner.tables.shipped import merge_over_shipped
 from tuner.tables.table import Table
+
+DIRECTORY = "deploy"
 
 
 class DeployedFile(NamedTuple):
@@ -17,20 +21,24 @@ class DeployedFile(NamedTuple):
     table: Table | None = None  # its rows, if aiter reads it
 
 
+def deployed_name(op: Operation) -> str:
+    return f"{DIRECTORY}/{op.table.file_name}"
+
+
+def merged_table(tuned: Tuned, op: Operation, tree: AiterTree | None) -> Merged:
+    """Our rows, then aiter's own but those that a run found wrong."""
+    return merge_over_shipped([tuned.table(op)], tree, tuned.manifest.masked_keys())
+
+
 def deployed_files(tuned: Tuned, tree: AiterTree | None) -> dict[str, DeployedFile]:
     """For each variable, the file that it should point to."""
     files = {}
-    for op, table in tuned.tables.items():
-        merged = merge_over_shipped([table], tree).table
-        files[op.table.variable] = DeployedFile(f"deploy/{op.table.file_name}", merged.render(), merged)
+    for op in tuned.tables:
+        merged = merged_table(tuned, op, tree).table
+        files[op.table.variable] = DeployedFile(deployed_name(op), merged.render(), merged)
     if tuned.routes:
         files[dispatch.VARIABLE] = DeployedFile(dispatch.FILE_NAME, dispatch.render_dispatch(tuned.routes))
     return files
-
-
-def switches(tuned: Tuned, tree: AiterTree | None) -> dict[str, str]:
-    """The variables that name no file."""
-    return {name: value for op, table in tuned.tables.items() for name, value in op.switches(table, tree).items()}
 
 
 def require_usable_path(directory: Path) -> None:

@@ -9,8 +9,8 @@ from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.candidate import Candidate
 from tuner.errors import InputError
 from tuner.files import holds, read_text, write_text
-from tuner.ops.registry import family_types
-from tuner.store.manifest import Manifest
+from tuner.ops.registry import operations
+from tuner.store.directory import Tuned
 from tuner.tables.table import Key
 
 DIRECTORY = "triton"
@@ -19,26 +19,29 @@ _LEDGER = "aiter-tuner-installed.json"
 _Record = dict[str, Any]  # of one file: what it held before, and all that we have written to it
 
 
-def layer_files(manifest: Manifest, tree: AiterTree) -> dict[str, str]:
+def layer_files(tuned: Tuned, tree: AiterTree) -> dict[str, str]:
     """Text by name, in this aiter's layout. A name says which AMD GPU it is for, and holds what that one measured.
 
     GPUs that differ only in their CU count share their files, and there the larger one's result stays.
     """
     files: dict[str, str] = {}
-    keys = sorted((key for key in manifest.entries if key.gfx.startswith("gfx")), key=Key.order)
-    for gfx, family in product(dict.fromkeys(key.gfx for key in keys), family_types()):
-        tuned = {
-            key.shape: Candidate.parse(manifest.entries[key].triton[family.name])
+    entries, families = tuned.manifest.entries, [family for op in tuned.tables for family in op.families]
+    keys = sorted((key for key in entries if key.gfx.startswith("gfx")), key=Key.order)
+    for gfx, family in product(dict.fromkeys(key.gfx for key in keys), families):
+        chosen = {
+            key.shape: Candidate.parse(entries[key].triton[family.name])
             for key in keys
-            if key.gfx == gfx and family.name in manifest.entries[key].triton
+            if key.gfx == gfx and family.name in entries[key].triton
         }
-        files |= family.config_files(tuned, tree, gfx)
+        files |= family.config_files(chosen, tree, gfx)
     return files
 
 
-def write_layer_files(directory: Path, manifest: Manifest, tree: AiterTree) -> None:
-    files = {directory / DIRECTORY / name: text for name, text in layer_files(manifest, tree).items()}
-    for pattern in {family.config_pattern for family in family_types() if family.config_pattern}:
+def write_layer_files(directory: Path, tuned: Tuned, tree: AiterTree | None) -> None:
+    """Without an aiter to give the layout, it only removes the files of tables that are gone."""
+    files = {directory / DIRECTORY / name: text for name, text in layer_files(tuned, tree).items()} if tree else {}
+    ops = [op for op in operations() if tree or op not in tuned.tables]
+    for pattern in {family.config_pattern for op in ops for family in op.families if family.config_pattern}:
         for path in set((directory / DIRECTORY).rglob(pattern)) - files.keys():
             path.unlink()
     for path, text in files.items():

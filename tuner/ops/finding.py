@@ -1,4 +1,6 @@
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 RETUNE = "tune the shape again, or delete the row"
 MERGE = "deploy one file, made by aiter-tuner merge"
@@ -15,6 +17,18 @@ class Finding:
     is_fixable: bool = False
     is_judged: bool = True  # False for what `unjudged` makes
 
+    @classmethod
+    def of_error(cls, path: Path, error: Exception, remedy: str) -> "Finding":
+        """For a file that could not be read."""
+        match = re.fullmatch(r"(?::(\d+))?:? ?(.*)", str(error).removeprefix(str(path)), re.DOTALL)
+        assert match
+        cause, _, advice = match[2].partition("; ")
+        return cls(f"{path}:{match[1] or 1}", cause, advice or remedy)
+
+    @property
+    def line(self) -> int:
+        return line_of(self.origin)
+
     @property
     def level(self) -> str:
         return "error" if self.is_error else "warning"
@@ -27,6 +41,10 @@ class Finding:
     def __str__(self) -> str:
         remedy = f"{self.remedy} (--fix does)" if self.is_fixable else self.remedy
         return f"{self.origin}: {self.level}: {self.cause}; {remedy}"
+
+
+def line_of(origin: str) -> int:
+    return int(origin.rpartition(":")[2])
 
 
 def unjudged(origin: str, why: str) -> Finding:

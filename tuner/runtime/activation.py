@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
-from tuner.deploy.contents import deployed_files, require_usable_path, switches
+from tuner.deploy.contents import deployed_files, require_usable_path
 from tuner.files import holds, write_text
 from tuner.ops.registry import forget_tables
 from tuner.runtime import misses as miss_handling
@@ -36,10 +36,10 @@ def activate(
 def point_at(directory: Path, tuned: Tuned) -> None:
     require_usable_path(directory)
     tree, private = AiterTree.installed(), None
-    variables = switches(tuned, tree)
-    for variable, (name, text, _) in deployed_files(tuned, tree).items():
+    variables = {}
+    for variable, (name, text, table) in deployed_files(tuned, tree).items():
         path = directory / name
-        if not holds(path, text):
+        if not (holds(path, text) if table else path.is_file()):
             # Made for another aiter, or never made. Many ranks start at once and the directory may be
             # read-only, so each writes its own.
             private = private or Path(tempfile.mkdtemp(prefix="aiter-tuner-"))

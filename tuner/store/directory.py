@@ -13,6 +13,13 @@ from tuner.store.dispatch import Route, read_dispatch
 from tuner.store.manifest import Manifest, read_manifest
 from tuner.tables.table import Key, Table
 
+TUNING_SUFFIX = ".tuning"
+
+
+def directory_of(out: Path) -> Path:
+    """Where a run keeps its files: `out` itself, or beside a table that is updated in place."""
+    return out.with_suffix(TUNING_SUFFIX) if out.suffix.lower() == ".csv" else out
+
 
 def portable_files() -> list[str]:
     return [*(op.table.file_name for op in operations()), dispatch.FILE_NAME, manifest.FILE_NAME]

@@ -3,12 +3,12 @@
 Every shape has a row, so that one whose table row won is not served by a neighbour's Triton kernel.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.candidate import Candidate
-from tuner.csv_files import read_csv, render_csv
+from tuner.csv_files import Sheet, render_csv
 from tuner.errors import InputError
 from tuner.ops.registry import shape_columns, stored_key
 from tuner.tables.table import Key
@@ -32,19 +32,34 @@ class Route:
 
 
 def read_dispatch(path: Path) -> dict[Key, Route]:
-    file = read_csv(path, ("gfx", "cu_num", *shape_columns(), *_CHOICES))
-    file.require(("cu_num", "kernel"))
+    """The first row under each key."""
     routes: dict[Key, Route] = {}
+    for _, key, route in dispatch_rows(dispatch_sheet(path)):
+        routes.setdefault(key, route)
+    return routes
+
+
+def dispatch_sheet(path: Path, lines: list[str] | None = None) -> Sheet:
+    return Sheet(path, ("gfx", "cu_num", *shape_columns(), *_CHOICES), lines)
+
+
+def dispatch_rows(sheet: Sheet) -> Iterator[tuple[int, Key, Route]]:
+    """Each row, after its line. Raises InputError."""
+    file = sheet.file()
+    file.require(("cu_num", "kernel"))
     for record in file.records:
         try:
             if record.fault or not record.cells["kernel"]:
                 raise ValueError(record.fault or "kernel is blank")
-            routes.setdefault(stored_key(record.cells), Route(*(record.cells.get(column, "") for column in _CHOICES)))
+            yield record.line, stored_key(record.cells), Route(*(record.cells.get(column, "") for column in _CHOICES))
         except ValueError as error:
-            raise InputError(f"{path}:{record.line}: {error}") from None
-    return routes
+            raise InputError(f"{file.path}:{record.line}: {error}") from None
+
+
+def route_cells(key: Key, route: Route) -> dict[str, str]:
+    return {**key.stored_cells(), **vars(route)}
 
 
 def render_dispatch(routes: Mapping[Key, Route]) -> str:
     columns = ["gfx", "cu_num", *shape_columns(key.shape for key in routes), *_CHOICES]
-    return render_csv(columns, ({**key.stored_cells(), **vars(routes[key])} for key in sorted(routes, key=Key.order)))
+    return render_csv(columns, (route_cells(key, routes[key]) for key in sorted(routes, key=Key.order)))

@@ -48,6 +48,10 @@ class TableFormat:
     def loader_reads_gfx(self, tree: AiterTree) -> bool:
         return tree.mentions(self.loader, r'"gfx",\s*"cu_num"')
 
+    def shape_as_read(self, shape: Shape, tree: AiterTree) -> Shape:
+        """The part of a key's shape that this aiter tells rows apart by."""
+        return shape
+
     def is_fallback(self, cells: Cells) -> bool:
         """Whether aiter keeps this row apart, as a second one under its key."""
         return False

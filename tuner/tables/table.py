@@ -1,17 +1,20 @@
 """A tuned table in memory: reading, aiter's lookup, and writing."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuner.aiter.tree import AiterTree
-from tuner.csv_files import Cells, CsvFile, Record, read_csv, render_csv, whole_number
+from tuner.csv_files import Cells, CsvFile, Record, as_text, read_csv, render_rows, whole_number
 from tuner.errors import InputError
 from tuner.shape import Shape
 from tuner.tables.format import GFX_BY_CU_NUM, TableFormat
+
+_SMALL_INTEGERS = frozenset(map(str, range(-1, 1024)))
 
 
 class Key(NamedTuple):
@@ -38,7 +41,11 @@ class Key(NamedTuple):
 class Row:
     key: Key
     cells: Cells
-    origin: str = ""  # file:line
+    origin: str = ""  # file:line, for a row that was read
+
+    def escaped_cells(self) -> Cells:
+        """As a CSV should hold them. Those that come from one stay as their author wrote them."""
+        return self.cells if self.origin else {column: as_text(cell) for column, cell in self.cells.items()}
 
 
 @dataclass(frozen=True)
@@ -58,19 +65,32 @@ class Table:
 
     def fastest(self) -> "Table":
         """Where rows share a key, only the one with the lowest `us` stays, as in aiter's merge."""
+        if len(self.by_key) == len(self.rows):
+            return self
         best = Table(self.format, tuple(sorted(self.rows, key=_recorded_us))).by_key
         return Table(self.format, tuple(row for row in self.rows if best[row.key] is row))
 
     def updated(self, add: Iterable[Row] = (), drop: Iterable[Key] = ()) -> "Table":
-        rows = self.by_key | {row.key: row for row in add}
-        return Table(self.format, tuple(rows[key] for key in sorted(rows.keys() - set(drop), key=Key.order)))
+        """Rows keep their places. New ones come last, unless the table is sorted and can stay so."""
+        added, dropped = {row.key: row for row in add}, set(drop)
+        old, new = list(dict.fromkeys(row.key for row in self.rows)), added.keys() - self.by_key.keys()
+        keys = [*old, *sorted(new, key=Key.order)]
+        # aiter can ignore the types in a key and take the first row, so none goes above an old one of its sizes.
+        if (
+            new
+            and old == sorted(old, key=Key.order)
+            and {k.shape.sizes for k in old}.isdisjoint(k.shape.sizes for k in new)
+        ):
+            keys.sort(key=Key.order)
+        return Table(self.format, tuple(added.get(key) or self.by_key[key] for key in keys if key not in dropped))
 
     def render(self) -> str:
-        columns = dict.fromkeys(self.format.columns)
+        blank = dict.fromkeys(self.format.columns, "")
         for row in self.rows:
-            columns.update(dict.fromkeys(row.cells))
-        zeros = dict.fromkeys(self.format.integer_columns, "0")
-        return render_csv(list(columns), ({**zeros, **row.cells} for row in self.rows))
+            if not row.cells.keys() <= blank.keys():
+                blank |= dict.fromkeys(row.cells, "")
+        blank |= {column: "0" for column in self.format.integer_columns if column in blank}
+        return render_rows([blank, *({**blank, **row.escaped_cells()}.values() for row in self.rows)])
 
 
 def read_table(path: Path, fmt: TableFormat) -> Table:
@@ -80,13 +100,13 @@ def read_table(path: Path, fmt: TableFormat) -> Table:
 
 def parse_table(file: CsvFile, fmt: TableFormat) -> Table:
     file.require(("cu_num", *fmt.shape_type.COLUMNS, *fmt.choice_columns))
-    rows = []
+    parser, path, rows = RowParser(fmt, file.columns), str(file.path), []
     for record in file.records:
-        origin = f"{file.path}:{record.line}"
         try:
-            rows.append(parse_row(fmt, record, origin))
+            key, respelled = parser.parse(record)
         except ValueError as error:
-            raise InputError(f"{origin}: {error}") from None
+            raise InputError(f"{path}:{record.line}: {error}") from None
+        rows.append(Row(key, record.cells | respelled if respelled else record.cells, f"{path}:{record.line}"))
     return Table(fmt, tuple(rows))
 
 
@@ -101,14 +121,42 @@ def parse_key(cells: Cells, shape: Shape, fallback: bool = False) -> Key:
     return Key(gfx, cu_num, shape, fallback)
 
 
-def parse_row(fmt: TableFormat, record: Record, origin: str) -> Row:
-    """A record as a row, or ValueError. Cells that aiter reads correctly keep their spelling."""
-    if record.fault:
-        raise ValueError(record.fault)
-    cells = record.cells
-    key = parse_key(cells, fmt.shape_type.from_cells(cells), fmt.is_fallback(cells))
-    integers = {column: _integer(fmt, cells, column) for column in fmt.integer_columns if column in cells}
-    return Row(key, {**cells, **key.cells(), **integers}, origin)
+class RowParser:
+    """Finds the keys of a file's records. It reads each device and set of types once, since a table repeats them."""
+
+    def __init__(self, fmt: TableFormat, columns: Collection[str]) -> None:
+        self._format, self._sizes = fmt, fmt.shape_type.SIZES
+        others = ("gfx", "cu_num", *fmt.shape_type.COLUMNS[len(self._sizes) :])
+        self._other_cells = itemgetter(*(column for column in others if column in columns))
+        self._integers = [column for column in fmt.integer_columns if column in columns]
+        self._known: dict[object, tuple[Key, tuple[Any, ...], dict[str, str]]] = {}
+
+    def parse(self, record: Record) -> tuple[Key, dict[str, str]]:
+        """The key, and those of its cells and of the integers that we spell otherwise. Raises ValueError."""
+        if record.fault:
+            raise ValueError(record.fault)
+        cells, fmt, sizes = record.cells, self._format, []
+        like, rest, respelled = self._known.get(self._other_cells(cells)) or self._first_of_its_kind(cells)
+        for column in self._sizes:
+            sizes.append(size := whole_number(cells, column))
+            if str(size) != cells[column]:
+                respelled = {**respelled, column: str(size)}
+        for column in self._integers:
+            if cells[column] not in _SMALL_INTEGERS and (integer := _integer(fmt, cells, column)) != cells[column]:
+                respelled = {**respelled, column: integer}
+        return Key(like.gfx, like.cu_num, fmt.shape_type(*sizes, *rest), fmt.is_fallback(cells)), respelled
+
+    def _first_of_its_kind(self, cells: Cells) -> tuple[Key, tuple[Any, ...], dict[str, str]]:
+        key = parse_key(cells, self._format.shape_type.from_cells(cells))
+        spelled = {column: cell for column, cell in key.cells().items() if column not in self._sizes}
+        respelled = {column: cell for column, cell in spelled.items() if cells.get(column) != cell}
+        known = self._known[self._other_cells(cells)] = (key, beyond_sizes(key.shape), respelled)
+        return known
+
+
+def beyond_sizes(shape: Shape) -> tuple[Any, ...]:
+    """What its constructor takes after the sizes."""
+    return tuple(vars(shape).values())[len(shape.SIZES) :]
 
 
 def _integer(fmt: TableFormat, cells: Cells, column: str) -> str:

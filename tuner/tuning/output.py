@@ -1,30 +1,39 @@
 """Where a run's results go."""
 
+import logging
 import shutil
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
 from tuner.aiter.tree import AiterTree
+from tuner.csv_files import number
 from tuner.deploy.contents import require_usable_path
 from tuner.deploy.files import write_deployment
+from tuner.deploy.own_files import own_file, refuse_overwriting
 from tuner.errors import InputError
-from tuner.files import write_text
+from tuner.files import DRAFTS, has_content, write_text
 from tuner.ops.identity import open_table, require_fit_to_hold
 from tuner.ops.operation import Operation
-from tuner.ops.registry import OPERATIONS, op_of
+from tuner.ops.registry import OPERATIONS, op_of, operations
 from tuner.shape import Shape
-from tuner.store import trials
-from tuner.store.directory import Tuned
+from tuner.store import dispatch, trials
+from tuner.store.directory import Tuned, directory_of
 from tuner.store.trials import read_trials_in, render_trials
 from tuner.store.writing import write_tuned
-from tuner.tables.table import Key, Table
+from tuner.tables.table import Key, Row, Table
 from tuner.tables.trial import Trial
-from tuner.tables.writing import update_table
+from tuner.tables.writing import update_table, write_table
+from tuner.tuning.job import Job
+
+Value = TypeVar("Value")
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -50,24 +59,40 @@ def held(directory: Path) -> Iterator[None]:
         lock.release()
 
 
+def require_harmless_outputs(job: Job) -> None:
+    """Raises InputError if the job would write over one of its inputs, or over a run's own file."""
+    directory, tables = directory_of(job.out), [op.table.file_name for op in operations()]
+    inputs = [*map(Path, job.sources), *job.spaces, *filter(None, [job.replay])]
+    # A table may be the source of its own shapes, since it is updated and not replaced.
+    for path in inputs:
+        own = own_file(directory, path)
+        if own and own.parent == directory and (path == job.replay or own.name not in (*tables, dispatch.FILE_NAME)):
+            raise InputError(f"{path}: this run would write over it; copy it elsewhere, or name another --out")
+    if job.out != directory:
+        refuse_overwriting(job.out, filter(None, [job.replay]), may_be=tables)
+    if job.profile_file:
+        refuse_overwriting(job.profile_file, [job.out, directory, *inputs, *job.warm_starts], runs=[directory])
+        if job.profile_file.is_dir():
+            raise InputError(f"{job.profile_file}: a directory, where a file is needed")
+
+
 class Output:
     """A directory; or, as aiter's tuner has it, one table, with everything else in a directory beside it."""
 
+    directory_of = staticmethod(directory_of)
+
     def __init__(self, out: Path, named: Operation | None = None) -> None:
-        self.directory, self._named = self.directory_of(out), named
+        self.directory, self._named = directory_of(out), named
         self.table_file = None if out == self.directory else out
         self.tuned = Tuned.read(self.directory)
-        if self.table_file and self.table_file.exists() and self.table_file.stat().st_size:
+        self._spared: set[Key] = set()
+        if self.table_file and has_content(self.table_file):
             table = open_table(self.table_file, named)
             self.tuned = replace(self.tuned, tables={OPERATIONS[table.format.op]: table})
         elif self.table_file:
             self.tuned = replace(self.tuned, tables={})
         for table in self.tuned.tables.values():
             _refuse_rival_rows(table)
-
-    @staticmethod
-    def directory_of(out: Path) -> Path:
-        return out.with_suffix(".tuning") if out.suffix.lower() == ".csv" else out
 
     @cached_property
     def trials(self) -> list[Trial]:
@@ -96,21 +121,58 @@ class Output:
         keys = {trial.key for trial in new_trials}
         kept = [trial for trial in self.trials if trial.key not in keys]
         self.trials = sorted([*kept, *new_trials], key=lambda trial: trial.key.order())
+        if tuned.manifest.run and tuned.manifest.run.mode == "replayed":
+            tuned = self._sparing_live_rows(tuned)
+        wanted, before = tuned, self.tuned
         if self.table_file:
-            for table in tuned.tables.values():
-                update_table(self.table_file, table)
-        write_tuned(self.directory, tuned)
+            tables = {op: update_table(self.table_file, table, before.table(op)) for op, table in tuned.tables.items()}
+            for op, table in tables.items():  # a copy, from which the other files are made
+                write_table(self.directory / op.table.file_name, table)
+            wanted, before = replace(tuned, tables=tables), replace(before, tables=tables)
+        written = write_tuned(self.directory, wanted, before)
         self.tuned = tuned
-        if tuned.tables:
-            write_deployment(self.directory, tuned, tree)
+        write_deployment(self.directory, written, tree)
         if self.trials:
             write_text(self.directory / trials.FILE_NAME, render_trials(self.trials))
-        for draft in (*self.directory.glob(".*.tmp"), *self.directory.glob("deploy/.*.tmp")):  # of a killed run
+        for draft in (*self.directory.glob(DRAFTS), *self.directory.glob(f"deploy/{DRAFTS}")):  # of a killed run
             draft.unlink()
+
+    def _sparing_live_rows(self, replayed: Tuned) -> Tuned:
+        """A replay's results, but for the keys of rows that no replay wrote. It cannot time those, nor beat them."""
+        before = self.tuned
+        live = {
+            key: row
+            for table in before.tables.values()
+            for key, row in table.by_key.items()
+            if replayed.manifest.entries.get(key) != before.manifest.entries.get(key) and not _is_replayed(row, before)
+        }
+        for key in sorted(live.keys() - self._spared, key=Key.order):
+            log.warning("%s: the row of %s does not come from a replay, so it stays", live[key].origin, key.shape)
+        self._spared |= live.keys()
+        entries = _reverted(replayed.manifest.entries, before.manifest.entries, live)
+        return Tuned(
+            {op: t.updated(r for r in live.values() if op_of(r.key.shape) is op) for op, t in replayed.tables.items()},
+            _reverted(replayed.routes, before.routes, live),
+            replace(replayed.manifest, entries=entries),
+        )
+
+
+def _is_replayed(row: Row, tuned: Tuned) -> bool:
+    """Whether the row still holds the time that an earlier replay gave it."""
+    if not row.origin:
+        return True
+    try:
+        return row.key in tuned.manifest.entries and number(row.cells, "us") == float(tuned.routes[row.key].table_us)
+    except (KeyError, ValueError):
+        return False
+
+
+def _reverted(new: dict[Key, Value], old: dict[Key, Value], keys: Collection[Key]) -> dict[Key, Value]:
+    return {key: new[key] for key in new if key not in keys} | {key: old[key] for key in keys if key in old}
 
 
 def _refuse_rival_rows(table: Table) -> None:
-    """Raises InputError for two different rows under one key, of which a rewrite would have to drop one."""
+    """Raises InputError for two different rows under one key, of which we cannot tell the one that is meant."""
     for row in table.rows:
         if (first := table.by_key[row.key]).cells != row.cells:
             raise InputError(

@@ -1,0 +1,91 @@
+"""Rows that take little time to read and little memory to keep, for tables of a million."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from tuner.csv_files import Cells, Sheet
+from tuner.ops.operation import Operation
+from tuner.tables.table import Key, Row, beyond_sizes
+
+_SIZE = re.compile(r"[1-9][0-9]{0,17}\r?\n?")
+
+
+class Repeats:
+    """Most lines of a large table repeat an earlier, well spelled one, but for their sizes and their measurements."""
+
+    def __init__(self, sheet: Sheet, op: Operation) -> None:
+        fmt = op.table
+        varying = {*fmt.shape_type.SIZES, *op.measured_cells(op.examples[0], 1.0, 0.0)}
+        self._steady = [column for column in sheet.header if column in fmt.known_columns - varying]
+        self._steady_fields = itemgetter(*map(sheet.header.index, self._steady))
+        self._size_fields = itemgetter(*map(sheet.header.index, fmt.shape_type.SIZES))
+        self._sheet, self._shape_type, self._prefix = sheet, fmt.shape_type, f"{sheet.path}:"
+        self._patterns: dict[object, tuple[Key, tuple[Any, ...], Cells]] = {}
+        self._source = _Source(frozenset(sheet.columns), lru_cache(maxsize=8)(self._read_cells))
+
+    def row_on(self, line: int) -> Row | None:
+        """The row on a line that is such a repeat."""
+        if not (fields := self._plain_fields(line)) or not (pattern := self._patterns.get(self._steady_fields(fields))):
+            return None
+        sizes = tuple(map(_plain_size, self._size_fields(fields)))
+        if 0 in sizes:
+            return None
+        (gfx, cu_num, _, fallback), rest, steady = pattern
+        key = Key(gfx, cu_num, self._shape_type(*sizes, *rest), fallback)
+        return Row(key, _LineCells(steady, self._source, line), f"{self._prefix}{line}")
+
+    def compacted(self, line: int, row: Row, respelled: Cells, is_pattern: bool) -> Row:
+        """A row that was read in full, as one that keeps only its line."""
+        known = respelled
+        if is_pattern and (fields := self._plain_fields(line)) and all(map(_plain_size, self._size_fields(fields))):
+            known = {**{column: row.cells[column] for column in self._steady}, **respelled}
+            self._patterns[self._steady_fields(fields)] = (row.key, beyond_sizes(row.key.shape), known)
+        return Row(row.key, _LineCells(known, self._source, line), row.origin)
+
+    def _plain_fields(self, line: int) -> list[str] | None:
+        sheet = self._sheet
+        text = sheet.lines[line - 1]
+        fields = text.split(sheet.separator)
+        return fields if len(fields) == len(sheet.header) and '"' not in text and "#" not in text else None
+
+    def _read_cells(self, line: int) -> Cells:
+        record = self._sheet.record(line)
+        assert record
+        return record.cells
+
+
+@lru_cache(maxsize=4096)
+def _plain_size(text: str) -> int:
+    """Zero for anything but a positive number as we write it."""
+    return int(text) if _SIZE.fullmatch(text) else 0
+
+
+class _Source(NamedTuple):
+    columns: frozenset[str]
+    cells_on: Callable[[int], Cells]
+
+
+class _LineCells(Mapping[str, str]):
+    """A row's cells: some that it shares with other rows, and the rest split from its line when they are asked for."""
+
+    __slots__ = ("_known", "_line", "_source")
+
+    def __init__(self, known: Cells, source: _Source, line: int) -> None:
+        self._known, self._source, self._line = known, source, line
+
+    def __getitem__(self, column: str) -> str:
+        return self._known[column] if column in self._known else self._source.cells_on(self._line)[column]
+
+    def get(self, column: str, default: Any = None) -> Any:
+        if column in self._known:
+            return self._known[column]
+        return self._source.cells_on(self._line)[column] if column in self._source.columns else default
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({**self._source.cells_on(self._line), **self._known})
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
