@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import standins
-from support import cli, cli_json, python, rows, run, write
+from support import GEMM_HEADER, GEMM_TABLE, cli, cli_json, gemm_row, python, rows, run, write
 from tuner.aiter.tree import AiterTree
 from tuner.checks.tables import check_table
 from tuner.machine import Device, Machine
@@ -52,7 +52,7 @@ def machine(tree, gfx="gfx950", cu_num=256):
 
 def findings(op, tree, *lines):
     path = write(f"{op}_tuned_gemm.csv", HEADERS[op], *lines)
-    return check_table(path, tree and AiterTree(tree))[0]
+    return [found for found in check_table(path, tree and AiterTree(tree))[0] if tree or found.is_judged]
 
 
 def test_a_run_tunes_deploys_and_verifies_three_tables(tree):
@@ -155,20 +155,33 @@ def test_check_without_an_aiter_knows_the_tables_own_rules():
         "a8w8", None, *(f"gfx950,256,{x}" for x in (*lines, f"48,64,256,{FP8},0,1,5,a8w8_rowwise_a"))
     )
     assert "one kernel for both types" in shared.cause and "but not its kernel" in padded.cause
-    (other,) = findings("bf16", None, f"gfx1250,256,16,64,256,{PLAIN},opus,0,0,5,x")
+
+
+def test_rows_of_another_architecture_are_not_judged(tree):
+    (other,) = findings("bf16", tree, f"gfx1250,256,16,64,256,{PLAIN},opus,0,0,5,x")
     assert not other.is_judged
+
+
+def test_an_opus_a4w4_name_is_an_error_only_where_aiter_has_no_such_kernels(tmp_path, tree):
+    path, newer = write(GEMM_TABLE, GEMM_HEADER, gemm_row(name="opus_a4w4_kid3")), overlaid(tmp_path)
+    with (newer / "aiter/ops/gemm_op_a4w4.py").open("a") as file:
+        file.write('OPUS_A4W4_PREFIX = "opus_a4w4_"\n')
+    found = [check_table(path, AiterTree(root))[0] for root in (tree, newer)]
+    assert [(finding.is_error, finding.is_judged) for (finding,) in found] == [(True, True), (False, False)]
 
 
 def test_rows_that_need_one_rebuild_share_a_warning(tree):
     lines = (f"gfx950,256,{m},64,256,{FP8},ck,0,0,5,a8w8_bpreshuffle_16x64x128" for m in (16, 32, 64, 128))
     (finding,) = findings("a8w8_bpreshuffle", tree, *lines)  # the first is aiter's own
-    assert finding.origin.endswith(":3") and "this and 2 more ck rows" in finding.cause
+    assert finding.origin.endswith(":3") and "this and 2 more rows" in finding.cause
 
 
 def test_an_unreadable_catalogue_costs_only_its_own_kernels(tmp_path):
     tree = overlaid(tmp_path)
     write(tree / "csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_instance.py", "moved = {}")
+    write(tree / "csrc/ck_gemm_a4w4_blockscale/gemm_a4w4_blockscale_common.py", "moved = {}")
     families = families_on(machine(tree))
+    assert "KeyError" in families["aiter_ck"].warnings()[0] and len(families["aiter_asm"].kernels) > 1
     spaces, broken, asm = load_spaces(families), families["aiter_a8w8_blockscale_ck"], families["aiter_bf16_asm"]
     assert "KeyError: 'candidate_kernels_dict'" in broken.warnings()[0] and not asm.warnings()
     assert broken.candidates(BlockscaleShape(16, 64, 256), spaces[broken.name]) == []
@@ -194,11 +207,13 @@ def test_a_sweep_of_aiters_tuner_is_replayed_with_its_library_types():
 
 
 EVERY_LIBRARY = """
+    import os
     from standins.launches import Launches
     from tuner.ops.gemm.a8w8.tables import *
     from tuner.ops.gemm.bf16.table import Bf16Shape
     from tuner.ops.gemm.shape import FP32, INT8
     launches, found = Launches(), {}
+    from standins import native_gemm
     fp8 = BlockscaleShape(1, 1, 1).dtype_on(launches.machine.device.gfx)
     shapes = [
         *(Bf16Shape(4, 64, 512), Bf16Shape(32, 128, 1024, bias=True), Bf16Shape(16, 64, 512, outdtype=FP32)),
@@ -210,6 +225,14 @@ EVERY_LIBRARY = """
         launches.check_default(shape)
         for family, candidate in launches.sample(shape):
             found.setdefault(family.name, set()).add(launches.round_trip(family, shape, candidate))
+            if (family.name, shape) == ("aiter_bf16_opus", shapes[0]):
+                opus_cells = family.to_cells(candidate)
+    if "aiter_bf16_opus" in found:  # a module holds the ids that our trials had built, and no others
+        os.environ["STANDIN_STALE"] = "1"
+        row = launches.deploy(shapes[0], opus_cells)
+        assert launches.verdict(row) == "verified"
+        native_gemm.OPUS_IDS.clear()
+        assert "compiled_kids_opus.json lists the solidx, delete" in launches.verdict(row)
     print(json.dumps({name: sorted(verdicts) for name, verdicts in found.items()}))
 """
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
 from tuner.ops.family import Unsupported
+from tuner.ops.finding import Finding
+from tuner.tables.table import Row
 
 _UNBUILT = re.compile(r"not present in the compiled registry|not found in .*lookup table")
 
@@ -20,6 +22,12 @@ def jit_directory(tree: AiterTree) -> Path:
 def rebuild_advice(tree: AiterTree, module: str) -> str:
     """aiter builds a module whose file is missing, from the table that is active then."""
     return f"delete {jit_directory(tree) / module}.so, then start once with env.sh"
+
+
+def unbuilt_finding(first: Row, count: int, effect: str, advice: str) -> Finding:
+    """One warning for all the rows that wait for a module."""
+    rows = "this row" if count == 1 else f"this and {count - 1:,} more rows"
+    return Finding(first.origin, f"for {rows}, aiter {effect} until it is rebuilt", advice, is_error=False)
 
 
 @contextmanager

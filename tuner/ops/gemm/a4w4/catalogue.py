@@ -37,8 +37,28 @@ def has_opus(tree: AiterTree) -> bool:
     return tree.mentions(A4W4_TABLE.loader, "opus_a4w4_")
 
 
-@cache
 def ck_kernels(tree: AiterTree) -> dict[str, GemmKernel]:
+    return _read(tree, is_of_asm=False)[0]
+
+
+def asm_kernels(tree: AiterTree) -> dict[str, GemmKernel]:
+    return _read(tree, is_of_asm=True)[0]
+
+
+def catalogue_fault(tree: AiterTree, is_of_asm: bool) -> str:
+    """Why a catalogue that this aiter has cannot be read."""
+    return _read(tree, is_of_asm=is_of_asm)[1]
+
+
+@cache
+def _read(tree: AiterTree, is_of_asm: bool) -> tuple[dict[str, GemmKernel], str]:
+    try:
+        return (_read_asm if is_of_asm else _read_ck)(tree), ""
+    except Exception as error:  # we run aiter's code here, and a later release can change it in any way
+        return {}, f"{type(error).__name__}: {error}"
+
+
+def _read_ck(tree: AiterTree) -> dict[str, GemmKernel]:
     if not tree.path(_CK).is_file():
         return {}
     return {
@@ -48,8 +68,7 @@ def ck_kernels(tree: AiterTree) -> dict[str, GemmKernel]:
     }
 
 
-@cache
-def asm_kernels(tree: AiterTree) -> dict[str, GemmKernel]:
+def _read_asm(tree: AiterTree) -> dict[str, GemmKernel]:
     """Those for preshuffled weights. An id is only a label, numbered on from the CK kernels as aiter does."""
     if not tree.path(_ASM).is_file():
         return {}

@@ -1,6 +1,7 @@
-"""What can be wrong with one row."""
+"""What can be wrong with the rows of the a4w4 table."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tuner.aiter.tree import AiterTree
 from tuner.ops.finding import RETUNE, Finding, unjudged
@@ -8,6 +9,7 @@ from tuner.ops.gemm.a4w4.catalogue import (
     CK_MODULE,
     GemmKernel,
     asm_kernels,
+    catalogue_fault,
     ck_goes_by_name,
     ck_kernels,
     has_opus,
@@ -16,8 +18,8 @@ from tuner.ops.gemm.a4w4.catalogue import (
     unbuilt_effect,
 )
 from tuner.ops.gemm.a4w4.table import A4w4Shape
-from tuner.ops.gemm.rebuilding import rebuild_advice
-from tuner.tables.table import Row
+from tuner.ops.gemm.rebuilding import rebuild_advice, unbuilt_finding
+from tuner.tables.table import Row, Table
 
 _SPLITTING_TILES = ("_256x256", "_128x512")  # for where no aiter is at hand to say
 
@@ -30,7 +32,27 @@ def ignores_split(row: Row, tree: AiterTree | None) -> bool:
     return not (kernel.splits if kernel else any(tile in name for tile in _SPLITTING_TILES))
 
 
-def row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
+def table_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
+    """Judges each kernel once in each layer. Only the need for a rebuild depends on M."""
+    verdicts: dict[tuple[object, ...], tuple[list[Finding], bool]] = {}
+    unbuilt: list[tuple[Row, str]] = []
+    for row in table.rows:
+        alike = (*row.key.shape.sizes[1:], *map(row.cells.get, ("gfx", "kernelName", "kernelId", "splitK")))
+        if alike not in verdicts:
+            name = row.cells["kernelName"]
+            is_ck = bool(tree and row.key.gfx == "gfx950" and name in ck_kernels(tree))
+            verdicts[alike] = list(_row_findings(row, tree)), is_ck
+        findings, is_ck = verdicts[alike]
+        for finding in findings:
+            yield replace(finding, origin=row.origin)
+        if tree and is_ck and (effect := unbuilt_effect(row, tree)):
+            unbuilt.append((row, effect))
+    if tree and unbuilt:
+        first, effect = unbuilt[0]
+        yield unbuilt_finding(first, len(unbuilt), effect, rebuild_advice(tree, CK_MODULE))
+
+
+def _row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     shape, name, split = row.key.shape, row.cells["kernelName"], int(row.cells.get("splitK", 0))
     assert isinstance(shape, A4w4Shape)
     if not name:
@@ -43,6 +65,8 @@ def row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
         else:
             yield unjudged(row.origin, "Opus a4w4 kernels have no catalogue that we can read")
         return
+    if tree and (unreadable := catalogue_fault(tree, is_asm(name))):
+        yield unjudged(row.origin, f"a catalogue of a4w4 kernels cannot be read ({unreadable})")
     kernel = _kernel(name, tree)
     split_step = kernel.tile_k if kernel and split and not is_asm(name) else 1
     has_catalogue = tree and (asm_kernels if is_asm(name) else ck_kernels)(tree)
@@ -60,13 +84,10 @@ def row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     if is_asm(name) and "_128x512" in name and shape.n % 512:
         cause = f"aiter's own heuristic avoids the 128x512 kernel at N = {shape.n}"
         yield Finding(row.origin, cause, "run verify", is_error=False)
-    if tree and kernel and not is_asm(name):
-        if not ck_goes_by_name(tree) and row.cells.get("kernelId") != str(kernel.id):
-            yield Finding(
-                row.origin, "this aiter builds CK rows from kernelId, which names another kernel", f"write {kernel.id}"
-            )
-        if otherwise := unbuilt_effect(row, tree):
-            yield Finding(row.origin, f"until it is rebuilt, aiter {otherwise}", rebuild_advice(tree, CK_MODULE), False)
+    goes_by_id = tree and not is_asm(name) and not ck_goes_by_name(tree)
+    if kernel and goes_by_id and row.cells.get("kernelId") != str(kernel.id):
+        cause = "this aiter builds CK rows from kernelId, which names another kernel"
+        yield Finding(row.origin, cause, f"write {kernel.id}")
 
 
 def _kernel(name: str, tree: AiterTree | None) -> GemmKernel | None:

@@ -14,6 +14,7 @@ from tuner.ops.gemm.a4w4.catalogue import (
     CK_MODULE,
     GemmKernel,
     asm_kernels,
+    catalogue_fault,
     ck_kernels,
     is_asm,
     is_opus,
@@ -43,7 +44,13 @@ class _AiterGemm(AiterFamily[A4w4Shape]):
     def accepts(self, kernel: GemmKernel, shape: A4w4Shape, splits: int) -> bool: ...
 
     def unavailable(self) -> str | None:
-        return super().unavailable() or (None if self.kernels else "this aiter has no catalogue of them")
+        if reason := super().unavailable():
+            return reason
+        return None if self.kernels or self.warnings() else "this aiter has no catalogue of them"
+
+    def warnings(self) -> list[str]:
+        fault = catalogue_fault(self.tree, isinstance(self, AiterAsm))
+        return [f"no {self.name} kernel is tried, since their catalogue cannot be read ({fault})"] if fault else []
 
     def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
         outcomes = {name: run(_PROBE_SHAPE, self._candidate(name, 0)) for name in self.kernels}

@@ -11,7 +11,7 @@ from tuner.ops.family import Family, Launcher
 from tuner.ops.finding import MERGE, Finding
 from tuner.ops.gemm.a4w4.aiter_triton_families import A16wfp4Preshuffle, Afp4wfp4, Afp4wfp4Preshuffle
 from tuner.ops.gemm.a4w4.catalogue import is_asm
-from tuner.ops.gemm.a4w4.checks import ignores_split, row_findings
+from tuner.ops.gemm.a4w4.checks import ignores_split, table_findings
 from tuner.ops.gemm.a4w4.native_families import AiterAsm, AiterCk
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
 from tuner.ops.gemm.a4w4.triton_family import TritonGemm
@@ -54,8 +54,7 @@ class A4w4(GemmOperation[A4w4Shape]):
         return {**rate_cells(us, shape.work().flops, moved), "errRatio": str(round(err_ratio, 4))}
 
     def check(self, table: Table, tree: AiterTree | None) -> Iterator[Finding]:
-        for row in table.rows:
-            yield from row_findings(row, tree)
+        return table_findings(table, tree)
 
     def check_columns(self, columns: Collection[str], origin: str) -> Iterator[Finding]:
         if absent := [column for column in ("gfx", "us") if column not in columns]:

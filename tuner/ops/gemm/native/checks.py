@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 from tuner.aiter.tree import AiterTree
 from tuner.ops.finding import RETUNE, Finding, unjudged
@@ -12,13 +13,14 @@ from tuner.ops.gemm.a8w8.tables import A8W8_TABLE
 from tuner.ops.gemm.native.ck import Ck
 from tuner.ops.gemm.native.libraries import LIBRARIES, libraries_of, libtype_of
 from tuner.ops.gemm.native.library import DEVICES, Library, Target, Unreadable
+from tuner.ops.gemm.rebuilding import unbuilt_finding
 from tuner.ops.gemm.shape import FP8, FP8_FNUZ
 from tuner.padding import next_power_of_two
 from tuner.quant.sizes import fp8_of
 from tuner.tables.format import TableFormat
 from tuner.tables.table import Key, Row, Table
 
-_Alike = tuple[str | None, ...]  # the cells that rows of one verdict share
+_Alike = tuple[object, ...]  # what rows of one verdict share
 _KNOWN_LIBTYPES = {library.libtype for library in LIBRARIES}
 _UNKNOWN_LIBTYPE = {"bf16": "raises KeyError", "a8w8_blockscale": "fails an assertion"}
 
@@ -40,7 +42,7 @@ def table_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
     verdicts: dict[_Alike, _Verdict] = {}
     unbuilt: dict[tuple[Library, str], tuple[Row, int]] = {}
     for row in table.rows:
-        alike = tuple(map(row.cells.get, columns))
+        alike = _alike(row, columns)
         if (verdict := verdicts.get(alike)) is None:
             verdict = verdicts[alike] = _judged(row, fmt, tree)
         for finding in verdict.findings:
@@ -54,9 +56,7 @@ def table_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
             unbuilt[verdict.library, verdict.unbuilt_effect] = first, count + 1
     for (library, effect), (first, count) in unbuilt.items():
         assert tree
-        rows = "this row" if count == 1 else f"this and {count - 1} more {library.libtype} rows"
-        cause = f"for {rows}, aiter {effect} until it is rebuilt"
-        yield Finding(first.origin, cause, library.rebuild_advice(tree), is_error=False)
+        yield unbuilt_finding(first, count, effect, library.rebuild_advice(tree))
     if fmt is A8W8_TABLE:
         yield from _shared_map_findings(table)
 
@@ -68,7 +68,13 @@ def ignores_split(row: Row, fmt: TableFormat) -> bool:
 
 
 def _alike_columns(fmt: TableFormat) -> tuple[str, ...]:
-    return ("gfx", "cu_num", *fmt.shape_type.COLUMNS[1:], "libtype", "kernelName", fmt.id_column, "splitK")
+    return ("gfx", "cu_num", *fmt.shape_type.COLUMNS[3:], *fmt.choice_columns, "kernelName", *fmt.integer_columns)
+
+
+def _alike(row: Row, columns: tuple[str, ...]) -> _Alike:
+    """Sizes come from the key, since reading them from a large table's cells is slow."""
+    shape: Any = row.key.shape
+    return (shape.n, shape.k, *map(row.cells.get, columns))
 
 
 def _judged(row: Row, fmt: TableFormat, tree: AiterTree | None) -> _Verdict:
@@ -109,7 +115,7 @@ def _judged(row: Row, fmt: TableFormat, tree: AiterTree | None) -> _Verdict:
     except Unreadable as error:
         verdict.findings.append(unjudged("", f"the catalogue of {library.family_name} cannot be read ({error})"))
     has_errors = any(finding.is_error for finding in verdict.findings)
-    if has_errors and tuple(map(row.cells.get, _alike_columns(fmt))) in _shipped_choices(library, target):
+    if has_errors and _alike(row, _alike_columns(fmt)) in _shipped_choices(library, target):
         # Every deployment carries aiter's own rows, and is no worse for this one than aiter is.
         verdict.findings = [
             replace(f, cause=f"{f.cause} (aiter ships it so)", is_error=False) for f in verdict.findings
@@ -149,7 +155,7 @@ def _judge_kernel(verdict: _Verdict, row: Row, library: Library, target: Target)
 @cache
 def _shipped_choices(library: Library, target: Target) -> set[_Alike]:
     columns = _alike_columns(library.table)
-    return {tuple(map(row.cells.get, columns)) for row in library.shipped(target)}
+    return {_alike(row, columns) for row in library.shipped(target)}
 
 
 def _ck_findings(row: Row, library: Ck, target: Target) -> Iterator[Finding]:
@@ -173,7 +179,7 @@ def _shared_map_findings(table: Table) -> Iterator[Finding]:
         if row.key.gfx not in DEVICES:
             continue
         cells, m = row.cells, row.key.shape.batch
-        other = earlier.setdefault(tuple(map(cells.get, ("gfx", "cu_num", "M", "N", "K"))), row)
+        other = earlier.setdefault((*row.key[:2], *row.key.shape.sizes), row)
         if other.cells["kernelName"] != cells["kernelName"] and other.key != row.key:
             cause = f"aiter compiles one kernel for both types of these sizes, that of {row.origin}"
             yield Finding(other.origin, cause, "keep only the type that you serve", is_error=False)
