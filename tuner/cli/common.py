@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tuner.aiter.tree import AiterTree
-from tuner.errors import InputError
 from tuner.models.engines import Engine
 from tuner.models.layers import Quant
 from tuner.ops.identity import open_table
@@ -79,11 +78,6 @@ def read_tables(path: Path, op: Operation | None = None) -> dict[Operation, Tabl
         return {found: table for found, table in Tuned.read(path).tables.items() if op in (None, found)}
     table = open_table(path, op)
     return {OPERATIONS[table.format.op]: table}
-
-
-def refuse_overwriting(out: Path, inputs: Iterable[Path]) -> None:
-    if out.resolve() in {path.resolve() for path in inputs}:
-        raise InputError(f"{out}: this is one of the inputs; name another --out")
 
 
 def show(as_json: bool, data: object, text: str) -> None:

@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from tuner.aiter.tree import AiterTree
+from tuner.checks.directory import directory_findings
 from tuner.cli import common
 from tuner.cli.progress import progress_bar
 from tuner.deploy.releases import lift_hold, roll_back
@@ -14,7 +16,7 @@ from tuner.machine import may_have_gpu
 from tuner.report.summary import reading_notes
 from tuner.run_log import run_log
 from tuner.tuning.jobfile import read_job_file
-from tuner.tuning.output import Output, held
+from tuner.tuning.output import Output, held, require_harmless_outputs
 from tuner.tuning.staleness import Survey, survey, survey_offline
 from tuner.tuning.start import open_runner, read_job_sources
 from tuner.tuning.status import write_status
@@ -41,6 +43,7 @@ def regen(
         found = survey(file, reading, runner)
         if not found.stale:
             _conclude(found, as_json)
+        require_harmless_outputs(found.job)
         common.tell((f"{request.shape}: {reason}" for request, reason in found.stale.items()), "stale")
         directory = Output.directory_of(found.job.out)
         with held(directory), run_log(directory), progress_bar() as progress:
@@ -58,10 +61,13 @@ def _conclude(found: Survey, as_json: bool) -> None:
         f"{found.fresh} up to date, {len(stale)} stale",
     ]
     common.tell(found.refusals, "skipped")
+    findings = directory_findings(Output.directory_of(found.job.out), AiterTree.installed())
+    errors = [finding for finding in findings if finding.is_error]
+    data = {"fresh": found.fresh, "stale": stale, "refused": list(map(asdict, found.refusals))}
     common.show(
-        as_json, {"fresh": found.fresh, "stale": stale, "refused": list(map(asdict, found.refusals))}, "\n".join(lines)
+        as_json, {**data, "errors": [error.described() for error in errors]}, "\n".join([*map(str, errors), *lines])
     )
-    raise typer.Exit(int(bool(stale or found.refusals)))
+    raise typer.Exit(int(bool(stale or found.refusals or errors)))
 
 
 def serve(

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from tuner.aiter.tree import AiterTree
 from tuner.cli import common
 from tuner.csv_files import render_csv
+from tuner.deploy.own_files import refuse_overwriting
 from tuner.errors import InputError
 from tuner.files import write_text
 from tuner.models.config import Serving, call_options
@@ -61,7 +62,7 @@ def shapes(
             continue
         data[each.json_key] = [dict(zip(shape.COLUMNS, shape.values(), strict=True)) for shape in ours]
         if out:
-            common.refuse_overwriting(path := out / each.table.untuned_name, map(Path, sources))
+            refuse_overwriting(path := out / each.table.untuned_name, map(Path, sources))
             write_text(path, render_csv(each.table.shape_type.COLUMNS, (shape.cells() for shape in ours)))
             lines.append(f"{len(ours)} {each.label} shapes in {path}")
         else:

@@ -24,7 +24,7 @@ from tuner.runners.planning import PlanningRunner
 from tuner.settings import Routing, Settings
 from tuner.tuning import costs
 from tuner.tuning.job import Job, Sampler, parse_duration
-from tuner.tuning.output import Output, held
+from tuner.tuning.output import Output, held, require_harmless_outputs
 from tuner.tuning.start import open_runner, read_job_sources, wanted_rows
 
 if TYPE_CHECKING:
@@ -141,8 +141,7 @@ def tune(
         replay=replay,
         profile_file=profile_file,
     )
-    if profile_file:
-        common.refuse_overwriting(profile_file, [out, *map(Path, job.sources), *filter(None, [replay])])
+    require_harmless_outputs(job)
     reading = read_job_sources(job)
     common.tell(reading_notes(reading))
     if not (ray or replay):
@@ -183,6 +182,7 @@ def _seconds(plan: "Plan", runner: "Runner") -> float:
     device = runner.machine.device
     call_s = costs.call_seconds(plan.shape, device)
     race_s = costs.race_seconds(plan.shape, device, costs.USUAL_FINALISTS, call_s) / runner.devices
+    race_s += (costs.USUAL_FINALISTS + 1) * plan.audit_compile_s
     return plan.expected_trials * plan.trial_seconds + race_s + costs.proof_seconds(plan.shape, device, call_s)
 
 

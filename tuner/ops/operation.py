@@ -134,10 +134,6 @@ class Operation(ABC, Generic[ShapeType]):
         """The cells of a row without the faults that `check` calls fixable."""
         return row.cells
 
-    def switches(self, table: Table, tree: AiterTree | None) -> Mapping[str, str]:
-        """The variables, besides its own, that aiter needs in order to obey these rows."""
-        return {}
-
     def render_module(self, table: Table) -> str:
         """A Python module that puts the rows into aiter. Only an operation with a `module_name` has one."""
         raise InputError(f"aiter reads {self.name} rows only from a table, so there is no module to export")

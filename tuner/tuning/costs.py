@@ -40,10 +40,10 @@ def call_seconds(shape: Shape, device: Device) -> float:
 
 
 def held_bytes(shapes: Collection[Shape]) -> float:
-    """Of the operands and references of these shapes, on both kinds of data. A layer's shapes share its weights."""
+    """Of the operands and references of these shapes' trials and audits. A layer's shapes share its weights."""
     layers = [shape.work() for shape in {shape.with_batch(1) for shape in shapes}]
     return sum(work.weights * work.operand_bits / 4 for work in layers) + sum(
-        8 * shape.work().activation_bytes for shape in shapes
+        14 * shape.work().activation_bytes for shape in shapes
     )
 
 

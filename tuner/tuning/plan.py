@@ -41,6 +41,7 @@ class Plan:
     baseline_source: str  # what chose `incumbents.baseline`
     patience: int | None = None  # see ShapeStudy
     trial_seconds: float = costs.REPLAYED_TRIAL_S
+    audit_compile_s: float = 0.0
 
     @property
     def shape(self) -> Shape:
@@ -101,9 +102,10 @@ def _paced(plan: Plan, job: Job, runner: Runner, shapes: int) -> Plan:
     compilers = runner.slots - runner.devices
     each_s = max((runner.families[name].compile_s for name in compiling), default=0.0)
     compile_s = each_s / compilers if compilers else 0.0
-    return replace(
-        plan, trial_seconds=costs.trial_seconds(plan.shape, runner.machine.device, runner.devices, compile_s)
-    )
+    # Kernels with configuration files are compiled anew for each batch size, and an audit has about three more.
+    audit_s = 3 * compile_s if any(runner.families[name].config_pattern for name in compiling) else 0.0
+    trial_s = costs.trial_seconds(plan.shape, runner.machine.device, runner.devices, compile_s)
+    return replace(plan, trial_seconds=trial_s, audit_compile_s=audit_s)
 
 
 def _baseline(shape: Shape, scope: Scope, baseline: Baseline) -> tuple[Candidate | None, str]:

@@ -104,10 +104,10 @@ class Schedule:
             self._search_pace = (time.monotonic() - began) / (trials * sum(map(self._trial_seconds, wave)) / len(wave))
 
     def _race(self, studies: Sequence[ShapeStudy], places: int, phase: str) -> None:
-        """One shape at a time on each device, which then audits all its finalists on the same data."""
+        """Many shapes at once, since an audit's other batch sizes can need compiling."""
         began, expected = time.monotonic(), sum(self._race_seconds(study, places) for study in studies)
         self._tell(phase)
-        with ThreadPoolExecutor(self._runner.devices) as threads:
+        with ThreadPoolExecutor(self._runner.slots) as threads:
             races = {
                 threads.submit(
                     final_race, study, self._runner, self._plans[study].incumbents, self._fits_table, places
@@ -154,7 +154,8 @@ class Schedule:
     def _race_seconds(self, study: ShapeStudy, places: int) -> float:
         if self._job.replay:
             return costs.REPLAYED_RACE_S
-        return costs.race_seconds(study.shape, self._device, places, self._call_seconds(study)) / self._runner.devices
+        on_device = costs.race_seconds(study.shape, self._device, places, self._call_seconds(study))
+        return on_device / self._runner.devices + (places + 1) * self._plans[study].audit_compile_s
 
     def _proof_seconds(self, study: ShapeStudy) -> float:
         return 0.0 if self._job.replay else costs.proof_seconds(study.shape, self._device, self._call_seconds(study))
