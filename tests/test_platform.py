@@ -1,6 +1,7 @@
 """run.log, signals, odd paths, and machines that are not as they should be."""
 
 import logging
+import os
 import re
 import signal
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import standins
-from support import ROOT, cli, recording, write
+from support import ROOT, cli, command, recording, write
 from tuner import run_log as logs
 from tuner.aiter.tree import AiterTree
 from tuner.errors import InputError
@@ -139,3 +140,13 @@ def test_ctrl_c_during_an_import_leaves_no_traceback(module):
     args = [sys.executable, "-c", INTERRUPTED_IMPORT, "report", module]
     done = subprocess.run(args, env=standins.environment(""), capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (128 + signal.SIGINT, "")
+
+
+def test_a_directory_whose_name_is_not_utf_8_is_printed_and_sourced_as_it_is():
+    name = os.fsdecode(b"caf\xe9")
+    args = command("tune", "--replay", recording("r.csv", [(16, 512)]), "--trials", 2, "--out", name)
+    env = standins.environment("", PYTHONIOENCODING="utf-8:strict")
+    done = subprocess.run(args, env=env, capture_output=True, check=False)
+    assert done.returncode == 0 and b"Traceback" not in done.stderr, done.stderr
+    advice = re.search(rb"source .*", done.stdout)[0]
+    subprocess.run([b"bash", b"-c", advice + b' && test -f "$AITER_CONFIG_GEMM_A4W4"'], check=True)

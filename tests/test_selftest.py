@@ -10,16 +10,20 @@ from types import SimpleNamespace
 
 import pytest
 
+import standins
 from standins import planted
 from support import cli, cli_json, run
+from tuner.aiter.tree import AiterTree
 from tuner.errors import SetupError
 from tuner.machine import Device, Machine, cpu_device
 from tuner.measure import timing
 from tuner.ops.registry import families_on, family_types, operations
 from tuner.outcomes import Failed, Fault
 from tuner.runners.local import LocalRunner, RunnerConfig
+from tuner.search.spaces import load_spaces
 from tuner.selftest import checks, report
 from tuner.selftest.checks import Check, Verdict, check_machine, check_timers
+from tuner.selftest.choice import sample
 from tuner.verify.proof import SLOWER
 
 PLANTED = {
@@ -104,6 +108,17 @@ def test_a_gpu_that_torch_does_not_see_and_an_aiter_that_is_absent_or_broken_fai
     assert "torch sees no GPU" in failed(Machine(cpu_device()))[0]
     assert failed(Machine(Device("gfx950", 256))) == ["AMD's aiter is not installed"]
     assert failed(Machine(Device("gfx950", 256), aiter=object(), aiter_fault="it raises")) == ["it raises"]
+
+
+def test_on_a_gpu_each_family_gets_a_wide_shape_of_its_own_and_each_source_of_kernels_a_trial():
+    machine = Machine(Device("gfx950", 256, warp_size=64), aiter=AiterTree(standins.AITER_TREE), has_flydsl=True)
+    families = {name: families_on(machine)[name] for name in ("aiter_asm", "aiter_ck", "triton_gemm", "aiter_moe")}
+    spaces, samples = load_spaces(families), {}
+    for name, family in families.items():
+        samples[name] = sample(family, spaces[name], [taken.shape for taken in samples.values()])
+    assert len({found.shape for found in samples.values()}) == 4
+    assert {found.shape.sizes[1:3] for found in samples.values()} == {(1024, 1024)}
+    assert all(any(source in str(c) for c in samples["aiter_moe"].first) for source in ("moe_ck2stages", "flydsl"))
 
 
 def test_only_passes_and_skips_exit_0(monkeypatch):

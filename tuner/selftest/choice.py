@@ -19,6 +19,7 @@ from tuner.tuning.costs import too_large
 _MOST_SPARE = 10
 _BATCHES = (16, 32, 8, 4, 2, 1, 64, 48, 128, 96)
 _WIDENINGS = (1, 2, 4, 8)
+_GPU_WIDTH = 1024  # the examples are sized for the CPU, and many native kernels refuse less than a whole tile
 
 
 class Sample(NamedTuple):
@@ -41,10 +42,12 @@ def sample(family: Family, space: Space, taken: Collection[Shape]) -> Sample | N
 
 
 def _small_shapes(family: Family) -> Iterator[Shape]:
-    """The examples of its operation, at batch sizes that can have a row, and then wider ones."""
+    """The examples of its operation, at batch sizes that can have a row, and at several widths."""
     machine = family.machine
-    for widening, example in product(_WIDENINGS, OPERATIONS[family.table.op].examples):
-        widths = {field.name: widening * getattr(example, field.name) for field in fields(example)[1:3]}
+    widenings = _WIDENINGS if machine.device.kind == "cpu" else (None, *_WIDENINGS)
+    for widening, example in product(widenings, OPERATIONS[family.table.op].examples):
+        names = [field.name for field in fields(example)[1:3]]
+        widths = {name: widening * getattr(example, name) if widening else _GPU_WIDTH for name in names}
         for batch in dict.fromkeys((example.batch, *_BATCHES)):
             shape = replace(example, **widths).with_batch(batch)
             if (
