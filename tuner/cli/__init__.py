@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tuner import __version__, interrupts
-from tuner.cli import coverage, deploy, doctor, help, jobs, selftest, sources, tables, tune
+from tuner.cli import check, coverage, deploy, doctor, help, jobs, selftest, sources, tables, tune
 from tuner.errors import InputError, SetupError
 from tuner.run_log import Backlog
 
@@ -77,7 +77,7 @@ def _run(command: Callable[..., None], options: dict[str, Any]) -> None:
 
 for _command in (
     *(tune.tune, deploy.verify, doctor.doctor, selftest.selftest, sources.shapes, coverage.coverage),
-    *(tables.check, tables.diff, tables.merge, tables.export),
+    *(check.check, tables.diff, tables.merge, tables.export),
     *(deploy.deploy, deploy.install_triton, deploy.report),
     *(jobs.regen, jobs.serve, jobs.rollback),
 ):

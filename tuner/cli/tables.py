@@ -9,7 +9,6 @@ from typer import Argument, Option
 from tuner.aiter.tree import AiterTree
 from tuner.checks.tables import in_order, row_findings
 from tuner.cli import common
-from tuner.cli.check import check as check
 from tuner.deploy.own_files import refuse_overwriting
 from tuner.errors import InputError
 from tuner.files import write_text
