@@ -122,6 +122,14 @@ def test_aiters_own_tables_have_no_errors(real):
     assert cli_json("check", *paths, "--aiter", real[0])["rows"] > 2000
 
 
+def test_rows_that_cannot_be_judged_are_counted():
+    table = write("t.csv", GEMM_HEADER, gemm_row(16), gemm_row(32), gemm_row(64, name=""))
+    assert cli_json("check", table, "--aiter", AITER_TREE, code=1)["unjudged"] == 0
+    assert cli_json("check", table, code=1)["unjudged"] == 2
+    said = cli("check", table, code=1).stdout
+    assert "cannot judge 2 rows: no aiter" in said and said.endswith("1 errors, 0 warnings, 2 not judged\n")
+
+
 def test_a_directory_includes_its_model_configs_and_names_the_tables_that_are_passed_over():
     write(f"configs/{GEMM_TABLE}", GEMM_HEADER, gemm_row(16))
     write(f"configs/model_configs/m_{GEMM_TABLE}", GEMM_HEADER, gemm_row(32, name=ASM("33x128")))

@@ -124,6 +124,7 @@ def test_one_of_our_kernel_names_is_noticed_wherever_it_is_cut(ours, name):
 def test_one_of_aiters_kernel_names_cut_short_is_noticed_without_an_aiter(name):
     whole = ASM("32x128") if name.startswith("_ZN") else "a4w4_blockscale_256x32x128x128"
     cli("tune", "--replay", write("p.csv", GEMM_HEADER, gemm_row(name=whole)))
+    assert cli_json("check", "out")["unjudged"] == 1
     write(f"out/{GEMM_TABLE}", GEMM_HEADER, gemm_row(name=name))
     assert "cut short" in cli("deploy", "out", code=1).stderr
 

@@ -91,3 +91,5 @@ def name_findings(op: Operation, table: Table, tree: AiterTree | None, directory
             yield from names.findings(str(chosen_by(families_on(*row.key[:2]), row) or name), row.key, row.origin)
         elif name.startswith("_ZN") and not name.endswith("E"):
             yield Finding(row.origin, f"there is no kernel {name}: the symbol is cut short", RETUNE)
+        else:
+            yield unjudged(row.origin, "no aiter is at hand to look their kernels up in")
