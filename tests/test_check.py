@@ -22,8 +22,11 @@ from support import (
 )
 from test_csv_files import CLEAN, SAVED
 from tuner.aiter.tree import AiterTree
+from tuner.checks.scan import identify_sheet, scan
 from tuner.checks.tables import check_table
+from tuner.csv_files import Sheet
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE
+from tuner.ops.identity import known_columns, open_table
 from tuner.ops.registry import operations
 from tuner.tables.shipped import shipped_paths, shipped_table
 
@@ -164,6 +167,17 @@ def test_a_row_being_checked_takes_less_than_a_kilobyte():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5000 * 850
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_check_reads_the_same_rows_as_every_other_command(name):
+    text = SAVED[name].rstrip("\r\n")
+    last = text.splitlines()[-1]  # lines that repeat an earlier one but for a size are read another way
+    Path("t.csv").write_bytes(
+        "\n".join([text, *(last.replace("32", m, 1) for m in ("48", " 64", "80.0", "96"))]).encode()
+    )
+    sheet = Sheet(Path("t.csv"), known_columns())
+    assert scan(sheet, identify_sheet(sheet, None), None).table == open_table(Path("t.csv"))
 
 
 def test_aiters_tables_are_read_once_and_again_when_they_change():

@@ -24,7 +24,8 @@ class Repeats:
         self._size_fields = itemgetter(*map(sheet.header.index, fmt.shape_type.SIZES))
         self._sheet, self._shape_type, self._prefix = sheet, fmt.shape_type, f"{sheet.path}:"
         self._patterns: dict[object, tuple[Key, tuple[Any, ...], Cells]] = {}
-        self._source = _Source(frozenset(sheet.columns), lru_cache(maxsize=8)(self._read_cells))
+        places = {column: sheet.header.index(column) for column in sheet.columns}
+        self._source = _Source(places, lru_cache(maxsize=8)(self._read_fields))
 
     def row_on(self, line: int) -> Row | None:
         """The row on a line that is such a repeat."""
@@ -51,10 +52,12 @@ class Repeats:
         fields = text.split(sheet.separator)
         return fields if len(fields) == len(sheet.header) and '"' not in text and "#" not in text else None
 
-    def _read_cells(self, line: int) -> Cells:
+    def _read_fields(self, line: int) -> list[str]:
+        if self._sheet.separator == "," and (fields := self._plain_fields(line)):
+            return fields
         record = self._sheet.record(line)
         assert record
-        return record.cells
+        return [record.cells.get(column, "") for column in self._sheet.header]
 
 
 @lru_cache(maxsize=4096)
@@ -64,8 +67,8 @@ def _plain_size(text: str) -> int:
 
 
 class _Source(NamedTuple):
-    columns: frozenset[str]
-    cells_on: Callable[[int], Cells]
+    places: dict[str, int]  # of each column among a line's fields
+    fields_on: Callable[[int], list[str]]
 
 
 class _LineCells(Mapping[str, str]):
@@ -77,15 +80,19 @@ class _LineCells(Mapping[str, str]):
         self._known, self._source, self._line = known, source, line
 
     def __getitem__(self, column: str) -> str:
-        return self._known[column] if column in self._known else self._source.cells_on(self._line)[column]
+        if column in self._known:
+            return self._known[column]
+        places, fields_on = self._source
+        return fields_on(self._line)[places[column]].strip()
 
     def get(self, column: str, default: Any = None) -> Any:
         if column in self._known:
             return self._known[column]
-        return self._source.cells_on(self._line)[column] if column in self._source.columns else default
+        places, fields_on = self._source
+        return fields_on(self._line)[places[column]].strip() if column in places else default
 
     def __iter__(self) -> Iterator[str]:
-        return iter({**self._source.cells_on(self._line), **self._known})
+        return iter({**self._source.places, **self._known})
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
