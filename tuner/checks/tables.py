@@ -8,7 +8,7 @@ from tuner.checks.collisions import collision_findings
 from tuner.checks.names import name_findings
 from tuner.checks.scan import collector_paused, identify_sheet, scan
 from tuner.csv_files import Sheet
-from tuner.ops.finding import Finding
+from tuner.ops.finding import MERGE, Finding
 from tuner.ops.identity import known_columns
 from tuner.ops.operation import Operation
 from tuner.store.directory import directory_of
@@ -36,6 +36,8 @@ def _check_sheet(sheet: Sheet, tree: AiterTree | None, named: Operation | None) 
     found = scan(sheet, op, tree)
     findings = [*found.unreadable, *found.misspelt, *collision_findings(op, found.table, tree)]
     findings += row_findings(op, found.table, tree, sheet.path)
+    if fmt.insists_on_gfx and "gfx" not in sheet.columns and tree and fmt.loader_reads_gfx(tree):
+        findings.append(Finding(header, "this aiter raises KeyError on a table without gfx", MERGE))
     findings += op.check_columns(sheet.columns, header)
     return in_order(findings), len(found.table.rows) + len(found.unreadable)
 

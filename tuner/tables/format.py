@@ -27,6 +27,7 @@ class TableFormat:
     launch_columns: tuple[str, ...] = ()  # the integer columns that aiter passes to kernels, which refuse floats
     id_column: str = ""  # the integer column that numbers the kernel
     text_columns: tuple[str, ...] = ()  # the key columns that aiter compares letter for letter
+    insists_on_gfx: bool = False  # a loader that reads the gfx column raises without it
     kernel_pattern: str = ""  # found in the names of its kernels, and in no other table's
 
     @property
