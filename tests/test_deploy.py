@@ -28,6 +28,7 @@ from tuner.checks.directory import directory_findings
 from tuner.cli import deploy as commands
 from tuner.deploy.files import write_deployment
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE
+from tuner.ops.registry import operations
 from tuner.store.directory import Tuned
 from tuner.store.writing import write_tuned
 from tuner.tables.shipped import shipped_table
@@ -85,6 +86,14 @@ def test_a_deployment_for_another_aiter_or_an_older_table_is_reported(monkeypatc
     cli("verify", out, "--aiter", newer)
     write(out / GEMM_TABLE, GEMM_HEADER, gemm_row(32, name=ASM("64x128")))
     assert "1 rows differ" in errors(out, "--aiter", newer)[0][1]
+
+
+def test_every_table_is_deployed_over_aiters_own_and_is_then_up_to_date(real):
+    for op in operations():
+        write(Path("out", op.table.file_name), ",".join(op.table.columns))
+    cli("deploy", "out", "--aiter", real[0])
+    assert errors("out", "--aiter", real[0], code=0) == []
+    assert cli_json("check", "out/deploy", "--aiter", real[0])["rows"] > 2000
 
 
 def test_masked_rows_of_aiters_are_left_out_of_deploy_and_of_activate(monkeypatch):

@@ -44,8 +44,8 @@ class Tuned:
     def require(cls, directory: Path) -> "Tuned":
         tuned = cls.read(directory)
         if not tuned.tables:
-            names = " or ".join(op.table.file_name for op in operations())
-            raise InputError(f"{directory}: no {names} here; name the --out of a tuning run")
+            example = operations()[0].table.file_name
+            raise InputError(f"{directory}: no tuned table here, such as {example}; name the --out of a tuning run")
         return tuned
 
     def table(self, op: Operation) -> Table:
