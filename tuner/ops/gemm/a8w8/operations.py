@@ -61,7 +61,11 @@ class Bpreshuffle(EightBit):
     table = tables.BPRESHUFFLE_TABLE
     families: ClassVar[Families] = (torch_families.TorchBpreshuffle,)
     label = "a8w8_bpreshuffle GEMM"
-    examples = (tables.BpreshuffleShape(32, 64, 512), tables.BpreshuffleShape(32, 64, 512, INT8))
+    examples = (
+        tables.BpreshuffleShape(32, 64, 512),
+        tables.BpreshuffleShape(32, 64, 512, INT8),
+        tables.BpreshuffleShape(32, 64, 512, FP8_FNUZ),
+    )
 
 
 class A8w8(EightBit):
