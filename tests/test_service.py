@@ -1,0 +1,97 @@
+"""`serve` and `rollback`, on a scripted runner."""
+
+import json
+import os
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from standins.scripted import ScriptedRunner
+from support import FP4, GEMM_TABLE, MOE_KEY, cli, miss, rows, write
+from tuner.deploy.releases import roll_back
+from tuner.tuning.start import open_runner
+
+
+@pytest.fixture(autouse=True)
+def runner(monkeypatch):
+    scripted = ScriptedRunner(lambda shape, candidate: 5.0 if candidate.params else 9.0)
+    monkeypatch.setattr("tuner.tuning.service.open_runner", lambda *args, **options: nullcontext(scripted))
+    write("job.toml", 'follow = "s.log"', 'out = "served"')
+    return scripted
+
+
+def serve(*sizes, code=0):
+    with open("s.log", "a") as log:
+        log.writelines(f"{miss(m)}\n" for m in sizes)
+    return cli("serve", "job.toml", "--once", code=code)
+
+
+def published(out="served"):
+    return sorted(int(row["M"]) for row in rows(f"{out}/current/{GEMM_TABLE}"))
+
+
+def status():
+    found = json.loads(Path("served/status.json").read_text())
+    return found["release"], found["held"], [int(shape["M"]) for shape in found["pending"]]
+
+
+def test_a_rollback_holds_through_the_same_miss_and_a_restart_until_it_is_lifted():
+    serve(16), serve(32)
+    cli("rollback", "served")
+    assert status() == ("releases/1", True, [])
+    assert "rollback holds" in serve(32, 64, code=1).stderr
+    serve(code=1)
+    assert (published(), status()) == ([16], ("releases/1", True, [32, 64]))
+    cli("rollback", "served", "--lift")
+    assert status() == ("releases/1", False, [32, 64])
+    serve()
+    assert (published(), status()) == ([16, 32, 64], ("releases/3", False, []))
+    assert "no rollback is in force" in cli("rollback", "served", "--lift", code=2).stderr
+
+
+def test_a_rollback_holds_through_a_batch_in_flight(runner):
+    serve(16), serve(32)
+    runner.on_verify = lambda key: roll_back(Path("served")) and {}
+    serve(64, code=1)
+    assert (published(), status()) == ([16], ("releases/1", True, [64]))
+
+
+def test_rolling_back_to_a_deleted_release_is_refused():
+    serve(16), serve(32)
+    shutil.rmtree("served/releases/1")
+    assert "has been deleted" in cli("rollback", "served", code=2).stderr
+    assert (published(), status()) == ([16, 32], ("releases/2", False, []))
+
+
+@pytest.mark.parametrize("objection", [{"fault": "wrong"}, {"doubt": "no profiler"}])
+def test_an_unproven_shape_fails_the_run_and_holds_back_no_other(runner, objection):
+    runner.on_verify = lambda key: objection if key.shape.m == 512 else {}
+    serve(16, 512, code=1)
+    serve(300, code=1)  # aiter would pad it to 512 too
+    assert 512 not in published() and published()[0] == 16
+
+
+def test_a_shape_of_equal_sizes_and_another_type_holds_back_no_other():
+    sizes = "gfx,cu_num," + MOE_KEY + ",family,tile,status,us"
+    write("r.csv", sizes, f"sm90,64,4,256,64,4,2,{FP4},made_up,1,ok,2")
+    write("shapes.csv", MOE_KEY, f"4,256,64,4,2,{FP4.replace('Silu', 'Nothing')}", f"4,256,64,4,2,{FP4}")
+    write("job.toml", 'sources = "shapes.csv"', 'replay = "r.csv"', 'out = "served"')
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tuner.tuning.service.open_runner", open_runner)
+        cli("serve", "job.toml", "--once", code=1)
+    assert [row["act_type"] for row in rows("served/current/tuned_fmoe.csv")] == ["ActivationType.Silu"]
+
+
+def test_a_pattern_that_matches_nothing_is_named_once():
+    assert cli("serve", "job.toml", "--once").stderr.count("follow matches no file: ./s.log") == 1
+
+
+def test_brackets_a_tilde_and_a_fifo_do_no_harm(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    job = write("[a] jobs/job.toml", 'follow = "*.log"', 'out = "~/served"')
+    write("[a] jobs/s.log", miss(16))
+    os.mkfifo("[a] jobs/pipe.log")
+    cli("serve", job, "--once")
+    assert published("home/served") == [16]
