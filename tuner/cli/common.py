@@ -90,8 +90,8 @@ def tell(lines: Iterable[object], label: str = "note") -> None:
         print(f"{label}: {line}", file=sys.stderr)
 
 
-def finish(summary: "Summary", as_json: bool, **more: object) -> None:
+def finish(summary: "Summary", as_json: bool, closing: Iterable[str] = (), **more: object) -> None:
     """Print a run's summary, and exit as it deserves."""
     tell(summary.refusals, "skipped")
-    show(as_json, {**summary_json(summary), **more}, summary_text(summary))
+    show(as_json, {**summary_json(summary), **more}, "\n".join([summary_text(summary), *closing]))
     raise typer.Exit(INTERRUPTED if summary.interrupted else int(not summary.is_clean))

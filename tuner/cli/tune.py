@@ -14,14 +14,18 @@ from typer import Argument, Option
 
 from tuner.cli import common
 from tuner.cli.progress import progress_bar
+from tuner.compare.steps import record_estimate
 from tuner.errors import InputError
 from tuner.models.config import Serving, call_options
 from tuner.models.devices import named_device
+from tuner.ops.registry import op_of
+from tuner.report.comparison import comparison_json, steps_text
 from tuner.report.summary import reading_notes
 from tuner.report.text import columns, duration
 from tuner.run_log import run_log
 from tuner.runners.planning import PlanningRunner
 from tuner.settings import Routing, Settings
+from tuner.sources.models import engine_steps
 from tuner.tuning import costs
 from tuner.tuning.job import Job, Sampler, parse_duration
 from tuner.tuning.output import Output, held, require_harmless_outputs
@@ -169,7 +173,13 @@ def tune(
     summary.refusals[:0] = refusals
     if summary.refusals and not (summary.results or kept or summary.interrupted):
         raise InputError("\n".join(["no shape can be tuned", *map(str, summary.refusals)]))
-    common.finish(summary, as_json)
+    comparison = None
+    if reading.models and not summary.interrupted:
+        comparison = record_estimate(reading.models[0].path, job.serving, summary.directory)
+    closing = [steps_text(comparison)] if comparison else []
+    if reading.models or engine:
+        closing += engine_steps(engine, {op_of(result.key.shape) for result in summary.results if result.entry})
+    common.finish(summary, as_json, closing, model=comparison and comparison_json(comparison))
 
 
 def _import_ahead() -> None:

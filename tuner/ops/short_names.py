@@ -5,7 +5,7 @@ import re
 from tuner.candidate import Candidate
 from tuner.ops.tiles import tiles
 
-_DIMENSIONS = re.compile(r"\d+(?:x\d+)+")
+_DIMENSIONS = re.compile(r"(?<![\dx])(?![01]x)\d+(?:x\d+)+")  # but not a block of scales, such as 1x32
 _TILE_PARAMETER = re.compile(r"block_(size_)?k\d?", re.IGNORECASE)
 _LONGEST = 20
 

@@ -4,23 +4,29 @@ import math
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from statistics import geometric_mean
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from tuner.candidate import Candidate
 from tuner.errors import InputError
 from tuner.ops.registry import op_of
+from tuner.ops.short_names import short_name
 from tuner.outcomes import Failed, Measured
+from tuner.report import comparison as comparison_words
+from tuner.report.gains import gain_lines
 from tuner.report.roofline import Floor, floor, peaks_of
 from tuner.report.text import caveat, micros
+from tuner.store.comparison import read_comparison
 from tuner.store.directory import Tuned
 from tuner.store.manifest import Entry
 from tuner.store.trials import read_trials_in
 from tuner.tables.table import Key
 from tuner.tables.trial import Trial
 
-_MOST_REJECTED = 50  # listed for each shape
-_MOST_DOTS = 300
+_MOST_REJECTED = 10  # listed for each shape
+_MOST_DOTS = 64
+_MOST_UNFOLDED = 24  # shapes; with more, each layer's details start closed
 _SLOWEST_SHOWN = 4  # times the best
 
 
@@ -31,8 +37,10 @@ class _Shape:
     trials: list[Trial]
 
     @property
-    def winner(self) -> Candidate:
-        return Candidate.parse(self.entry.winner if self.entry else "")
+    def served(self) -> Candidate:
+        """The kernel that env.sh gives it, where that is known, and else the winner."""
+        assert self.entry
+        return Candidate.parse(self.entry.gain.after if self.entry.gain else self.entry.winner)
 
     @property
     def layer(self) -> str:
@@ -64,6 +72,23 @@ class _Shape:
         return dots[:: 1 + len(dots) // _MOST_DOTS], f"{line}H100" if line else ""
 
 
+@dataclass(frozen=True)
+class _Layer:
+    """The shapes that differ only in their batch size."""
+
+    name: str
+    shapes: list[_Shape]
+
+    @property
+    def speedup(self) -> float | None:
+        gains = [shape.entry.gain for shape in self.shapes if shape.entry and shape.entry.gain]
+        return geometric_mean(gain.before_us / gain.after_us for gain in gains) if gains else None
+
+    @property
+    def unfinished(self) -> int:
+        return sum(not (shape.entry and shape.entry.complete) for shape in self.shapes)
+
+
 def render_page(directory: Path) -> str:
     manifest = Tuned.read(directory).manifest
     if not manifest.run:
@@ -72,17 +97,20 @@ def render_page(directory: Path) -> str:
     for trial in read_trials_in(directory):
         trials.setdefault(trial.key, []).append(trial)
     shapes = [_Shape(key, manifest.entries.get(key), trials[key]) for key in sorted(trials, key=Key.order)]
-    tuned = [shape for shape in shapes if shape.entry]
-    gains = [entry.speedup for entry in manifest.entries.values() if entry.speedup]
+    gains = [entry.gain for entry in manifest.entries.values() if entry.gain]
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     return templates.get_template("page.html").render(
         run=manifest.run,
+        comparison=read_comparison(directory),
+        words=comparison_words,
+        answer=gain_lines(list(manifest.entries.values()), manifest.run.device.gfx.startswith("gfx")),
+        verified=sum(entry.is_verified for entry in manifest.entries.values()) if manifest.run.mode == "live" else 0,
+        short_name=short_name,
         caveat=caveat(manifest.run.mode, manifest.run.device.gfx),
         shapes=shapes,
-        layers=[(layer, list(members)) for layer, members in groupby(tuned, lambda shape: shape.layer)],
-        families=sorted({shape.winner.family for shape in tuned}),
-        mean_gain=math.exp(sum(math.log(gain[0]) for gain in gains) / len(gains)) if gains else None,
-        widest_gain=max((gain[2] for gain in gains), default=1.0),
+        layers=[_Layer(name, list(members)) for name, members in groupby(shapes, lambda shape: shape.layer)],
+        is_small=len(shapes) <= _MOST_UNFOLDED,
+        widest_gain=max((gain.speedup[0] for gain in gains), default=1.0),
         most_rejected=_MOST_REJECTED,
         slowest_shown=_SLOWEST_SHOWN,
         micros=micros,

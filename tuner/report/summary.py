@@ -57,6 +57,8 @@ def _row(result: "Result", proof: Proof | None) -> tuple[object, ...]:
     verified = _result(proof, "yes") if proof else "-"
     if not route.table_kernel:
         kernel += ", only with tuner.runtime"
+    elif entry.via_triton:
+        kernel += ", which the engine does not ask for"
     return (result.key.shape, entry.trials, *times, f"{entry.rel_err:.1e}", verified, kernel)
 
 

@@ -37,3 +37,7 @@ def folded(lines: Iterable[str]) -> list[str]:
     for group in groups.values():
         shown += group if len(group) <= _MOST_ALIKE else [f"{group[0]} (and {len(group) - 1} more like it)"]
     return shown
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"

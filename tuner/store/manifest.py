@@ -16,7 +16,17 @@ from tuner.tables.table import Key
 FILE_NAME = "manifest.json"
 FORMAT_VERSION = 1
 # Added since the format began. They are left out where unset, so that an unchanged result is an unchanged file.
-_ONLY_WHERE_SET = ("unverified", "unfinished", "masks", "shields", "call", "gain", "triton_gains", "err_ratio_binds")
+_ONLY_WHERE_SET = (
+    "unverified",
+    "unfinished",
+    "via_triton",
+    "masks",
+    "shields",
+    "call",
+    "gain",
+    "triton_gains",
+    "err_ratio_binds",
+)
 
 
 _Interval = Annotated[list[NonNegativeFloat], Field(min_length=3, max_length=3)]  # a ratio, and its 95% interval
@@ -55,6 +65,7 @@ class Entry:
     triton: dict[str, str] = field(default_factory=dict)  # the best of each family that has configuration files
     unverified: str = ""  # why
     unfinished: bool = False  # its search stopped for want of time
+    via_triton: bool = False  # its engine sends it to aiter's Triton GEMM, so its row gains the server nothing
     masks: list[dict[str, str]] = field(default_factory=list)  # keys of aiter's rows that must not serve the shape
     shields: bool = False  # its row may be slower than the default: without it, a neighbour's would serve
     gain: Gain | None = None  # what env.sh delivers

@@ -67,6 +67,7 @@ def judge(
         conditions=scope.conditions(plan.shape),
         complete=complete,
         unfinished=not complete,
+        via_triton=plan.request.via_triton,
         trials=len(outcomes),
         winner=str(verdict.winner),
         us=round(best.us, 4),

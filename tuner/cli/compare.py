@@ -1,0 +1,118 @@
+"""`compare`."""
+
+import re
+import shutil
+from dataclasses import replace
+from enum import Enum
+from itertools import count
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tuner.aiter.tree import AiterTree
+from tuner.cli import common
+from tuner.cli.progress import progress_bar
+from tuner.compare.command import Pairs, environments, run_once, run_pairs
+from tuner.compare.measuring import measure
+from tuner.compare.paired import SLOWER, verdict
+from tuner.compare.steps import TunedModel
+from tuner.errors import InputError
+from tuner.models.config import Serving, call_options
+from tuner.models.engines import RULES
+from tuner.report.comparison import comparison_json, comparison_text, pairs_json, pairs_text, step_verdict
+from tuner.report.text import caveat
+from tuner.store.comparison import write_comparison
+from tuner.store.directory import Tuned
+from tuner.tuning.progress import Step
+
+
+class Better(str, Enum):
+    HIGHER = "higher"
+    LOWER = "lower"
+
+
+def compare(
+    directory: common.Results,
+    subject: Annotated[
+        list[str],
+        Argument(metavar="MODEL | -- COMMAND...", help="A config.json or its directory; or your own benchmark."),
+    ],
+    tp: common.Tp = 1,
+    ep: common.Ep = 1,
+    engine: common.EngineName = None,
+    quant: common.QuantName = None,
+    gate_mode: common.GateMode = None,
+    call: common.Call = None,
+    batch: Annotated[
+        list[int] | None,
+        Option(
+            min=1,
+            max=2**20,
+            metavar="N",
+            help="Tokens in a step. Repeatable. Default: 1, 4, 16 and so on, as far as tuned.",
+        ),
+    ] = None,
+    pairs: Annotated[
+        int | None, Option(min=2, max=10_000, metavar="N", help="Default: up to 30 for a model, 6 for a command.")
+    ] = None,
+    warmup: Annotated[int, Option(min=0, max=100, metavar="N", help="Pairs of the command to discard.")] = 1,
+    figure: Annotated[
+        str | None,
+        Option(metavar="REGEX", help="The figure is this pattern's group, or the number after it. Default: wall time."),
+    ] = None,
+    better: Annotated[Better | None, Option(case_sensitive=False, help="Which way the figure is better.")] = None,
+    aiter: common.Aiter = None,
+    as_json: common.Json = False,
+) -> None:
+    """Measure what env.sh saves: in a step of a model, or in your own benchmark. Slower or wrong exits 1."""
+    common.use_aiter(aiter)
+    first = Path(subject[0])
+    if len(subject) > 1 or not (first.is_dir() or first.suffix.lower() == ".json"):
+        found = _compare_command(directory, subject, pairs or 6, warmup, figure, better)
+        common.show(as_json, pairs_json(found), pairs_text(found, "figure" if figure else "s"))
+        raise typer.Exit(int(verdict(found.speedup) == SLOWER))
+
+    manifest = Tuned.require(directory).manifest
+    if not manifest.run or manifest.run.mode != "live":
+        raise InputError(f"{directory}: it holds no results of a live run, so there is nothing to launch")
+    path = first / "config.json" if first.is_dir() else first
+    serving = Serving(tp, ep, call=call_options(call, gate_mode=gate_mode), engine=engine, quant=quant)
+    model = TunedModel(path, serving, AiterTree.installed(), directory, manifest, manifest.run.device)
+    batches = batch or model.batches()
+    if not batches or not all(model.step(size)[0] for size in batches):
+        raise InputError(
+            f"{directory}: none of the layers of {path} is tuned here at some batch size; give the flags that tune had"
+        )
+    if not engine:
+        common.tell([f"no --engine, so this is the step of {RULES[serving.engines[0]].label}"])
+    with progress_bar() as watcher:
+        comparison = measure(model, batches, replace(manifest.run.settings, seed=0), pairs or 30, watcher)
+    write_comparison(directory, comparison)
+    common.tell(filter(None, [caveat(manifest.run.mode, manifest.run.device.gfx)]))
+    common.show(as_json, comparison_json(comparison), comparison_text(comparison))
+    raise typer.Exit(
+        int(bool(comparison.faults) or not comparison.steps or SLOWER in map(step_verdict, comparison.steps))
+    )
+
+
+def _compare_command(
+    directory: Path, command: list[str], pairs: int, warmup: int, figure: str | None, better: Better | None
+) -> Pairs:
+    if not shutil.which(command[0]):
+        raise InputError(f"{command[0]}: neither a model's config.json nor a program that can be run")
+    if (figure is None) != (better is None):
+        raise InputError("--figure and --better higher|lower go together; without them, the wall time is compared")
+    try:
+        pattern = re.compile(figure) if figure else None
+    except re.error as error:
+        raise InputError(f"--figure is not a regular expression: {error}") from None
+    sides, runs = environments(directory), count()
+    with progress_bar() as watcher:
+
+        def once(is_tuned: bool) -> float:
+            watcher(Step("running", next(runs), 2 * (warmup + pairs), "with env.sh" if is_tuned else "without env.sh"))
+            return run_once(command, sides[is_tuned], pattern)
+
+        return run_pairs(once, pairs, warmup, better is Better.HIGHER)
