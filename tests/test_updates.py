@@ -164,7 +164,8 @@ def test_one_new_row_in_aiters_own_tables_is_one_line(real):
         if table.rows and len(table.by_key) == len(table.rows):
             key = table.rows[0].key._replace(shape=table.rows[0].key.shape.with_batch(77777))
             update_table(path, table.updated([Row(key, {**table.rows[0].cells, **key.cells()})]), table)
-            assert len(changed_lines(old.decode(), path.read_bytes().decode())) == 1
+            # Where the last line has no ending, it gains one.
+            assert len(changed_lines(old.decode().removesuffix("\n") + "\n", path.read_bytes().decode())) == 1
 
 
 def test_rows_keep_their_order_and_a_column_its_way_of_saying_true():
