@@ -167,6 +167,25 @@ def test_a_nonsense_dispatch_csv_is_noticed(ours, spoil, words):
     assert words in cli("deploy", ours, code=1 if is_readable else 2).stderr
 
 
+@pytest.mark.parametrize(
+    ("out", "table", "directory"), [("out", f"out/{GEMM_TABLE}", "out"), ("t.csv", "t.csv", "t.tuning")]
+)
+def test_regen_check_notices_both_though_nothing_is_stale(out, table, directory):
+    write("p.csv", GEMM_HEADER, gemm_row(32))
+    job = write("job.toml", 'sources = "32x4096x512"', 'replay = "p.csv"', f'out = "{out}"')
+    cli("regen", job)
+    for path, line, words in (
+        (Path(table), gemm_row(64, name=ASM("32x128")[:-4]), "cut short"),
+        (Path(directory, "dispatch.csv"), "gfx950,256,64,4096,512,banana,1.0,,", "no kernel banana"),
+    ):
+        sound = path.read_text().splitlines()
+        cli("regen", job, "--check")
+        write(path, *sound, line)
+        said = cli("regen", job, "--check", code=1).stdout
+        assert f"{path}:3: error" in said and words in said and "0 stale" in said
+        write(path, *sound)
+
+
 def test_what_was_made_from_a_table_goes_with_it(ours):
     cli("deploy", ours)
     layer, mine = write("out/triton/gfx950-GEMM-AFP4WFP4-N=64-K=256.json", "{}"), write("out/deploy/mine.txt", "x")

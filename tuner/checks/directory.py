@@ -15,7 +15,7 @@ from tuner.ops.finding import RETUNE, Finding
 from tuner.ops.identity import open_table
 from tuner.ops.registry import operations
 from tuner.store import dispatch, manifest
-from tuner.store.directory import Tuned
+from tuner.store.directory import TUNING_SUFFIX, Tuned
 from tuner.store.dispatch import Route, dispatch_rows, dispatch_sheet
 from tuner.tables.table import Key
 
@@ -30,6 +30,8 @@ def directory_findings(directory: Path, tree: AiterTree | None) -> list[Finding]
     findings = []
     for op in operations():
         if (path := directory / op.table.file_name).exists():
+            if directory.suffix == TUNING_SUFFIX and directory.with_suffix(".csv").exists():
+                path = directory.with_suffix(".csv")  # the user's table, of which this is only a copy
             try:
                 table = open_table(path, op)
             except InputError as error:
