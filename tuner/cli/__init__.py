@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tuner import __version__, interrupts
-from tuner.cli import check, coverage, deploy, doctor, help, jobs, selftest, sources, tables, tune
+from tuner.cli import check, compare, coverage, deploy, doctor, export, help, jobs, selftest, sources, tables, tune
 from tuner.errors import InputError, SetupError
 from tuner.run_log import Backlog
 
@@ -39,7 +39,7 @@ def _show_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Tunes aiter's MXFP4 GEMM and MoE kernels, and proves that aiter launches the result.
+    """Tunes aiter's GEMM and MoE kernels, and proves that aiter launches the result.
 
     Exit 0 is done, 1 is a finding, 2 is bad input.
     """
@@ -76,8 +76,8 @@ def _run(command: Callable[..., None], options: dict[str, Any]) -> None:
 
 
 for _command in (
-    *(tune.tune, deploy.verify, doctor.doctor, selftest.selftest, sources.shapes, coverage.coverage),
-    *(check.check, tables.diff, tables.merge, tables.export),
+    *(tune.tune, compare.compare, deploy.verify, doctor.doctor, selftest.selftest, sources.shapes, coverage.coverage),
+    *(check.check, tables.diff, tables.merge, export.export),
     *(deploy.deploy, deploy.install_triton, deploy.report),
     *(jobs.regen, jobs.serve, jobs.rollback),
 ):

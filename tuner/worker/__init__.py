@@ -204,7 +204,7 @@ class Worker(Generic[Served]):
     def _last_words(self) -> str:
         assert self._process
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(0.5)
+            self._process.wait(5)  # after an exception, Python takes its time to unload torch
         code = self._process.returncode or 0
         self._pass_output_on()
         cause = signal.strsignal(-code) if code < 0 else None
