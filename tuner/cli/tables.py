@@ -1,4 +1,4 @@
-"""`diff`, `merge` and `export`."""
+"""`diff` and `merge`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +11,6 @@ from tuner.checks.tables import in_order, row_findings
 from tuner.cli import common
 from tuner.deploy.own_files import refuse_overwriting
 from tuner.errors import InputError
-from tuner.files import write_text
 from tuner.ops.identity import open_table, require_fit_to_hold
 from tuner.ops.registry import OPERATIONS, operations
 from tuner.report.changes import changes_json, changes_markdown, changes_text
@@ -86,15 +85,3 @@ def merge(
     }
     common.show(as_json, data, "\n".join(lines))
     raise typer.Exit(int(bool(errors)))
-
-
-def export(table: Annotated[Path, Argument(help="A tuned_fmoe.csv.")], out: Out, op: common.Op = None) -> None:
-    """Write MoE rows as a module whose apply() needs only aiter."""
-    tables = common.read_tables(table, common.named(op))
-    if not tables:
-        raise InputError(f"{table}: no tuned tables in this directory")
-    exported = max(tables, key=lambda each: bool(each.module_name))
-    inputs = [table, *(table / each.table.file_name for each in tables)]
-    refuse_overwriting(out, inputs, may_be=[exported.module_name])
-    write_text(out, exported.render_module(tables[exported]))
-    print(f"{sum(not key.fallback for key in tables[exported].by_key)} rows in {out}; call its apply()")

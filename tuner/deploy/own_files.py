@@ -9,7 +9,7 @@ from tuner.deploy import contents, triton_files
 from tuner.deploy.files import ENV_FILE
 from tuner.errors import InputError
 from tuner.ops.registry import operations
-from tuner.store import manifest, trials
+from tuner.store import comparison, manifest, trials
 from tuner.store.directory import TUNING_SUFFIX, portable_files
 
 _DIRECTORIES = ("state", contents.DIRECTORY, triton_files.DIRECTORY)
@@ -34,7 +34,7 @@ def refuse_overwriting(
 
 def own_file(directory: Path, path: Path) -> Path | None:
     """The file or the subdirectory of a run's that `path` is, or lies in."""
-    names = [*portable_files(), trials.FILE_NAME, ENV_FILE, run_log.FILE_NAME, *_DIRECTORIES]
+    names = [*portable_files(), comparison.FILE_NAME, trials.FILE_NAME, ENV_FILE, run_log.FILE_NAME, *_DIRECTORIES]
     names += [op.module_name for op in operations() if op.module_name]
     if (directory / _OF_THE_SERVICE[0]).exists():
         names += _OF_THE_SERVICE
