@@ -225,6 +225,18 @@ def test_each_type_tunes_and_its_row_is_launched(real, gfx, ranks):
     assert len(entries) == len(shapes) and all(entry["complete"] and not entry.get("unverified") for entry in entries)
 
 
+def test_verify_calls_with_the_mask_that_was_tuned_for(real):
+    tree, env = real
+    flat = [values for values in offered(family_of(tree), TINY) if values.get("flat")]
+    if not flat:
+        pytest.skip("this aiter has no kernel that skips the sorting")
+    env = {**env, "FASTEST": "."}
+    run("tune", TINY, "--family", "aiter_moe", "--trials", 2, "--iters", 1, "--sampler", "random", "--ep", 2, env=env)
+    write_rows(f"out/{MOE_TABLE}", {TINY: flat[0]})  # right in a call without a mask
+    cli("deploy", "out", "--aiter", tree)
+    assert "wrong: " in run("verify", "out", env=env, code=1).stdout
+
+
 def test_every_pairing_of_backends_is_launched_and_right(real):
     tree, env = real
     family, trials = family_of(tree), []
