@@ -244,6 +244,8 @@ def test_every_pairing_of_backends_is_launched_and_right(real):
         if shape.activation == "Silu" and shape.q_dtype_a != "torch.bfloat16":
             shape = shape.with_batch(128 if "1x128" in shape.q_type else 4)
             trials += [(shape, values) for values in one_of_each_kind(offered(family, shape))]
+    if not family.tree.mentions(MOE_OP, "is_mxfp4_moe_shape_supported"):  # the stand-in's sort takes any shape
+        trials += [(TINY, values) for values in one_of_each_kind(offered(family, kernelName1=["*mxmoe*_nt"]))]
     outcomes = trial_outcomes(trials, env)
     failed = [(str(shape), v, outcome) for (shape, v), outcome in zip(trials, outcomes, strict=True) if outcome != "ok"]
     # From v0.1.14 the CKTile path misreads separated weights.
@@ -291,7 +293,11 @@ def test_a_trial_fails_where_aiter_replaces_its_row_or_drops_it_at_the_call():
         for pair in (CK_PAIR, FLYDSL_PAIR)
     )
     trials = [(TINY, ck), (TINY, flydsl), (TINY.with_call({"intermediate_pad": "64"}), flydsl)]
-    replaced, kept, dropped = trial_outcomes(trials, {**env, "STANDIN_DROPS_PADDED": "1"})
+    # This aiter takes FP4 activations for every call, and so looks up another key.
+    cktile = {"block_m": 16, "ksplit": 0, "kernelName1": "cktile", "kernelName2": "cktile"}
+    trials.append((typed(TINY, act_type="Swiglu", q_dtype_a="bf16"), cktile))
+    replaced, kept, dropped, other_key = trial_outcomes(trials, {**env, "STANDIN_DROPS_PADDED": "1"})
+    assert other_key.startswith("unsupported") and "chosen for q_dtype_a = torch.float4_e2m1fn_x2" in other_key
     assert kept == "ok" and replaced == dropped and dropped.startswith("unsupported: aiter ran the heuristic kernel")
 
 

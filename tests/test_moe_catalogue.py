@@ -22,7 +22,7 @@ from tuner.ops.registry import aiter_files
 from tuner.ops.tiles import tiles
 from tuner.search.shipped_winners import share_held, shipped_winners, space_warnings
 from tuner.search.spaces import load_spaces
-from tuner.tables.shipped import shipped_paths
+from tuner.tables.shipped import merge_over_shipped, shipped_paths
 from tuner.tables.table import Key, Row, read_table
 
 CASES = Path(__file__).with_name("cases")
@@ -89,7 +89,7 @@ def test_a_space_lists_what_it_offers_and_only_rows_that_aiter_launches(any_aite
     assert not family.offers(typed(model_dim="160"), space, next(c for c in candidates if "flydsl" in str(c)))
 
     kernels = catalogue_of(family.tree, Types.of("gfx950", DEEPSEEK)).listed
-    pairs = [v for v in offered(family) if v["kernelName2"] in kernels]
+    pairs = [v for v in offered(family) if {v["kernelName1"], v["kernelName2"]} <= kernels.keys()]
     assert all(kernels[v["kernelName1"]].block_m == kernels[v["kernelName2"]].block_m == v["block_m"] for v in pairs)
 
     def plain(values):
@@ -118,6 +118,8 @@ def test_a_type_without_kernels_is_refused_with_the_reason(any_aiter):
     assert family_of(tree).refusal(DEEPSEEK) is None
     assert "no kernel for Silu experts in FP4 x FP4 on gfx942" in family_of(tree, "gfx942", 304).refusal(DEEPSEEK)
     assert "no kernel for Gelu experts in FP8 x FP4" in family_of(tree).refusal(typed(act_type="Gelu", q_dtype_a="fp8"))
+    has_layouts = AiterTree(tree).mentions(MOE_OP, "gate_mode")
+    assert ("never looks up" in (family_of(tree).refusal(typed(q_dtype_a="bf16")) or "")) != has_layouts
     blocks = typed(q_dtype_a="fp8", q_dtype_w="fp8", q_type="per_1x128")
     assert "whose FP8 is torch.float8_e4m3fnuz" in family_of(tree, "gfx942", 304).refusal(blocks)
 
@@ -260,6 +262,15 @@ def test_replay_allows_for_the_error_that_sound_block_fp8_kernels_record():
     assert winners == {"per_1x128": "b", "per_1x32": "d"}
 
 
+def test_replay_keeps_what_a_one_stage_kernel_needs():
+    runs = (("asm_1stage", 5, "_ZN_flat", "1.0"), ("asm_1stage", 9, "_ZN_sorted", ""))
+    lines = [f"{stage},256,16,7168,256,257,9,{FP4},16,0,{us},{name},1%,{flat}" for stage, us, name, flat in runs]
+    header = f"stage,cu_num,{MOE_KEY},block_m,ksplit,us,kernelName,err,flat"
+    cli("tune", "--replay", write("profile.csv", header, *lines), "--exhaustive")
+    (row,) = rows(f"out/{MOE_TABLE}")
+    assert [row[column] for column in ("kernelName1", "run_1stage", "xbf16", "flat")] == ["_ZN_flat", "1", "1", "1"]
+
+
 def test_a_whole_implementation_is_offered_where_aiter_ships_it():
     tree, name = snapshot(standins.AITER_TREE), "impl__flydsl_gfx950__32_128"
     shipped = write(tree / f"aiter/configs/model_configs/new_{MOE_TABLE}", MOE_HEADER, moe_row(names=f"{name},"))
@@ -282,3 +293,16 @@ def test_a_row_says_which_variables_lead_aiter_to_it():
 def test_tiles_come_from_a_name_and_not_from_its_scale_block():
     first = tiles(Candidate.of("x", {"kernelName": "f4gemm_bf16_per1x32Fp4_BpreShuffle_256x512"}))[0]
     assert first[:2] == (256, 512)
+
+
+def test_rows_that_aiter_cannot_tell_apart_are_not_both_deployed(any_aiter):
+    tree = AiterTree(any_aiter[0])
+    ours = [moe_row(types=FP4.replace("Silu", "Swiglu")), moe_row()]
+    merged = merge_over_shipped([read_table(write("t.csv", MOE_HEADER, *ours), moe_table.MOE_TABLE)], tree).table
+    kept = [
+        row.key.shape.activation
+        for row in merged.rows
+        if row.key.shape.sizes == DEEPSEEK.sizes and "t.csv" in row.origin
+    ]
+    assert kept == (["Swiglu"] if moe_table.ignores_activation(tree) else ["Swiglu", "Silu"])
+    assert [f for f in table_findings(merged, tree) if "ignore the activation" in f.cause] == []

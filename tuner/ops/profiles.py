@@ -25,7 +25,7 @@ class ProfileRow(NamedTuple):
 
 
 def profile_rows(
-    file: CsvFile, shape_type: type[Shape], integers: tuple[str, ...], error_column: str
+    file: CsvFile, shape_type: type[Shape], integers: tuple[str, ...], error_column: str, optional: tuple[str, ...] = ()
 ) -> Iterator[ProfileRow]:
     for record in file.records:
         cells: Cells = record.cells
@@ -35,7 +35,10 @@ def profile_rows(
             yield ProfileRow(
                 parse_key(cells, shape_type.from_cells(cells)),
                 "" if cells["kernelName"].lower() in ("none", "null", "nan") else cells["kernelName"],
-                {column: whole_number(cells, column, minimum=-1) for column in integers},
+                {
+                    column: whole_number(cells, column, minimum=-1)
+                    for column in (*integers, *filter(cells.get, optional))
+                },
                 cells.get("stage", "").lower(),
                 number(cells, "us") if cells["us"] else math.inf,
                 number(cells, error_column) if cells.get(error_column) else 0.0,

@@ -9,6 +9,8 @@ DIMENSIONS = re.compile(r"(?<![\dx])(?![01]x)\d+(?:x\d+)+")  # not a block of sc
 _TILE_PARAMETER = re.compile(r"block_(?:size_)?([mnk])([12]?)", re.IGNORECASE)
 _SPLIT_PARAMETERS = ("SPLIT_K", "NUM_KSPLIT", "ksplit")
 _SPLIT_IN_NAME = re.compile(r"_kb(\d+)")
+# In these families splitK is the number of slices. In CK's and in a4w4's it is that number's log2.
+_COUNTS_SLICES = re.compile(r"aiter_\w+_(asm|opus|flydsl)")
 _UNKNOWN_TILE = 128
 
 Tile = tuple[int, int, int, int]  # M, N, K and the split count
@@ -25,7 +27,8 @@ def tiles(candidate: Candidate) -> tuple[Tile, Tile]:
             for stage in [own] if match[2] else stages:
                 stage[match[1].lower()] = max(value, 1)
         elif name in (*_SPLIT_PARAMETERS, "splitK"):
-            own["splits"] = max(own["splits"], 2 ** min(value, 16) if name == "splitK" else value)
+            is_log2 = name == "splitK" and not _COUNTS_SLICES.fullmatch(candidate.family)
+            own["splits"] = max(own["splits"], 2 ** min(value, 16) if is_log2 else value)
     first, second = ((stage["m"], stage["n"], stage["k"], stage["splits"]) for stage in stages)
     return first, second
 

@@ -16,7 +16,7 @@ from tuner.ops.moe.catalogue.kernel import FP8_OF, Types
 from tuner.ops.moe.choice import FAMILY, Choice, shipped_choices
 from tuner.ops.moe.formats import FP8, FP8_FNUZ
 from tuner.ops.moe.menu import BLOCKS, Menu
-from tuner.ops.moe.selection import needed_variables
+from tuner.ops.moe.selection import is_selectable, needed_variables
 from tuner.ops.moe.shape import MOE_OP, MoeShape
 from tuner.ops.moe.table import MOE_TABLE
 from tuner.tables.table import Key, Row
@@ -77,7 +77,9 @@ class AiterMoe(AiterFamily[MoeShape]):
             return f"aiter raises on {kind} with an expert mask or biases; tune q_dtype_a = fp8 or fp4 instead"
         roomy = MoeShape.from_cells(shape.cells() | {name: str(size) for name, size in _ROOMY_SIZES.items()})
         if catalogue_of(self.tree, types).faults or self._has_any(roomy, types, self.machine.has_flydsl):
-            return None
+            if is_selectable(shape, gfx, self.tree):
+                return None
+            return f"this aiter never looks up {kind} at the token counts asked for: it takes another q_dtype_a there"
         without = " without FlyDSL, which it cannot use here" if self._has_any(roomy, types, True) else ""
         return f"this aiter has no kernel for {kind} on {gfx}{without}"
 

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiter
 from torch import Tensor
@@ -88,8 +88,9 @@ class _PinnedCall:
 
     def __init__(self, shape: MoeShape, table: str, variables: Mapping[str, str], choice: Choice | None = None) -> None:
         self._call, self._table, self._variables = _Call(shape, selecting_variables(shape)), table, variables
-        self._choice = choice
+        self._choice, self._q_dtype_a = choice, shape.q_dtype_a
         self._stages: Stages | None = None
+        self._looked_up = shape.q_dtype_a
         self._loaded: object = self  # what aiter made of the table; it holds something else once another has run
         self._seen: set[int] = set()
 
@@ -102,7 +103,8 @@ class _PinnedCall:
         with self._in_force(), _lookups() as results:
             out = self._call(*args)
         # Only the last lookup counts, since aiter can drop a row that it has chosen and look again.
-        self._stages = Stages.of(results[-1]) if results else None
+        self._stages = Stages.of(results[-1].metadata) if results else None
+        self._looked_up = results[-1].q_dtype_a if results else self._q_dtype_a
         if self._choice and not self.obeys(self._choice):
             raise Unsupported(f"aiter ran {self.described()} instead")
         self._loaded = _moe.cfg_2stages or self
@@ -110,10 +112,11 @@ class _PinnedCall:
         return out
 
     def obeys(self, choice: Choice) -> bool:
-        return self._stages is not None and self._stages.obeys(choice)
+        return self._stages is not None and self._stages.obeys(choice) and self._looked_up == self._q_dtype_a
 
     def described(self) -> str:
-        return str(self._stages or "a kernel that no table chooses")
+        other_key = "" if self._looked_up == self._q_dtype_a else f", chosen for q_dtype_a = {self._looked_up}"
+        return f"{self._stages or 'a kernel that no table chooses'}{other_key}"
 
     @contextmanager
     def _in_force(self) -> Iterator[None]:
@@ -129,13 +132,18 @@ class _PinnedCall:
             yield
 
 
+class _Lookup(NamedTuple):
+    q_dtype_a: str  # the one part of the key that aiter chooses by itself
+    metadata: Any
+
+
 @contextmanager
-def _lookups() -> Iterator[list[Any]]:
+def _lookups() -> Iterator[list[_Lookup]]:
     look_up, results = _moe.get_2stage_cfgs, []
 
     def record(*args: Any, **options: Any) -> Any:
-        results.append(look_up(*args, **options))
-        return results[-1]
+        results.append(_Lookup(str(args[6]), look_up(*args, **options)))
+        return results[-1].metadata
 
     with replaced(_moe, "get_2stage_cfgs", record):
         yield results

@@ -21,8 +21,7 @@ def profile_trials(file: CsvFile) -> Iterator[Trial]:
     """The trials of a profile. A candidate is a kernel of each stage with one block_m, or a one-stage kernel."""
     file.require(("stage", "cu_num", *MoeShape.SIZES, "block_m", "ksplit", "us", "kernelName"))
     groups: dict[tuple[Key, int], dict[str, dict[object, ProfileRow]]] = {}
-    integers = ("block_m", "ksplit", "flat") if "flat" in file.columns else ("block_m", "ksplit")
-    for run in profile_rows(file, MoeShape, integers, "err"):
+    for run in profile_rows(file, MoeShape, ("block_m", "ksplit"), "err", optional=("flat",)):
         if run.name:
             stages = groups.setdefault((run.key, run.integers["block_m"]), {})
             stages.setdefault(run.stage, {})[run.name, run.integers["ksplit"]] = run

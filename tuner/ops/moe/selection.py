@@ -3,7 +3,7 @@
 from tuner.aiter.tree import AiterTree
 from tuner.ops.moe.formats import BF16, FP4, INTERLEAVE
 from tuner.ops.moe.serving import activation_format
-from tuner.ops.moe.shape import MoeShape
+from tuner.ops.moe.shape import MOE_OP, MoeShape
 
 SWIGLU_BOUND = "GPTOSS_SWIGLU_MXFP4_BF16_BOUND"  # aiter reads this one at import
 _NEVER = str(2**31)
@@ -32,3 +32,10 @@ def needed_variables(shape: MoeShape, gfx: str, tree: AiterTree | None) -> dict[
     if any(activation_format(call, tree) == shape.q_dtype_a for call in served):
         return {}
     return {name: value for name, value in variables.items() if value != "0" or shape.activation != "Situv2"}
+
+
+def is_selectable(shape: MoeShape, gfx: str, tree: AiterTree) -> bool:
+    """Whether any call and variables make this aiter take the shape's `q_dtype_a`."""
+    needs_layout = shape.q_dtype_w == FP4 and shape.gate_mode == INTERLEAVE and shape.activation != "Swiglu"
+    needs = [*needed_variables(shape, gfx, tree), *(["gate_mode"] if needs_layout else [])]
+    return all(tree.mentions(MOE_OP, name) for name in needs)
