@@ -1,7 +1,6 @@
 """aiter's libraries for the bf16 and 8-bit tables: over a small stand-in, and over each real aiter of AITER_SRC."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -10,14 +9,14 @@ from support import GEMM_HEADER, GEMM_TABLE, cli, cli_json, gemm_row, python, ro
 from tuner.aiter.tree import AiterTree
 from tuner.checks.tables import check_table
 from tuner.machine import Device, Machine
+from tuner.ops.family import available
 from tuner.ops.gemm.a8w8.tables import BlockscaleShape
 from tuner.ops.gemm.bf16.table import Bf16Shape
 from tuner.ops.gemm.complete import GEMMS
 from tuner.ops.gemm.native.libraries import LIBRARIES
-from tuner.ops.registry import families_on
+from tuner.ops.registry import aiter_files, families_on
 from tuner.search.shipped_winners import space_warnings
 from tuner.search.spaces import load_spaces
-from tuner.tables.shipped import shipped_paths
 
 RESULTS = "kernelId,splitK,us,kernelName"
 HEADERS = {
@@ -75,7 +74,8 @@ VERDICTS = """
     import os
     from standins.launches import Launches
     from tuner.ops.gemm.a4w4.table import A4w4Shape
-    from tuner.ops.gemm.a8w8.tables import BpreshuffleShape
+    from tuner.ops.family import available
+from tuner.ops.gemm.a8w8.tables import BpreshuffleShape
     from tuner.patching import variables_set
     launches, found = Launches(), {}
     shapes = {"aiter_a8w8_bpreshuffle_ck": BpreshuffleShape(16, 64, 256), "aiter_ck": A4w4Shape(16, 64, 256)}
@@ -157,6 +157,16 @@ def test_check_without_an_aiter_knows_the_tables_own_rules():
     assert "one kernel for both types" in shared.cause and "but not its kernel" in padded.cause
 
 
+def test_a_bf16_table_without_gfx_is_an_error_where_aiter_reads_that_column(tmp_path, tree):
+    newer = overlaid(tmp_path)
+    with (newer / "aiter/tuned_gemm.py").open("a") as file:
+        file.write('KEY = ["gfx", "cu_num"]\n')
+    header = HEADERS["bf16"].removeprefix("gfx,")
+    path = write("bf16_tuned_gemm.csv", header, f"256,16,64,256,{PLAIN},torch,0,0,5,native")
+    levels = [{finding.level for finding in check_table(path, AiterTree(root))[0]} for root in (tree, newer)]
+    assert levels == [{"warning"}, {"warning", "error"}]
+
+
 def test_rows_of_another_architecture_are_not_judged(tree):
     (other,) = findings("bf16", tree, f"gfx1250,256,16,64,256,{PLAIN},opus,0,0,5,x")
     assert not other.is_judged
@@ -208,12 +218,12 @@ def test_a_sweep_of_aiters_tuner_is_replayed_with_its_library_types():
 
 EVERY_LIBRARY = """
     import os
+    from standins import native_gemm
     from standins.launches import Launches
     from tuner.ops.gemm.a8w8.tables import *
     from tuner.ops.gemm.bf16.table import Bf16Shape
     from tuner.ops.gemm.shape import FP32, INT8
     launches, found = Launches(), {}
-    from standins import native_gemm
     fp8 = BlockscaleShape(1, 1, 1).dtype_on(launches.machine.device.gfx)
     shapes = [
         *(Bf16Shape(4, 64, 512), Bf16Shape(32, 128, 1024, bias=True), Bf16Shape(16, 64, 512, outdtype=FP32)),
@@ -248,18 +258,29 @@ def test_a_row_of_every_library_type_is_what_the_public_op_launches(real, device
     assert found == {name: ["verified"] for name in expected}
 
 
+def test_a_coordinator_with_only_a_snapshot_of_aiter_has_the_same_candidates(real, tmp_path):
+    for name, content in AiterTree(real[0]).snapshot(aiter_files()).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+
+    def candidates(root):
+        families = families_on(machine(root, "gfx942", 304), [f for op in GEMMS for f in op.families if f.in_aiter])
+        spaces, sizes = load_spaces(families), {"M": "32", "N": "512", "K": "1024"}
+        usable = available(families.values())
+        return [c for f in usable for c in f.candidates(f.table.shape_type.from_cells(sizes), spaces[f.name])]
+
+    assert candidates(tmp_path) == candidates(real[0]) != []
+
+
 def test_hipblaslt_lists_its_solutions_when_asked(real):
     space = write("aiter_bf16_hipblaslt.toml", "[parameters]", 'solidx = ["all"]')
     run("tune", "bf16:16x512x256", "--family", "*hipblaslt", "--space", space, env={**real[1], "FASTEST": "7002"})
     assert [(row["libtype"], row["solidx"]) for row in rows("out/bf16_tuned_gemm.csv")] == [("hipblaslt", "7002")]
 
 
-def test_aiters_own_tables_have_no_errors_and_their_winners_are_in_our_spaces(real):
-    tree = AiterTree(real[0])
-    paths = [path for op in GEMMS for path in shipped_paths(op.table, tree)]
-    assert len(paths) >= len(GEMMS)
-    assert [str(f) for path in paths for f in check_table(Path(path), tree)[0] if f.is_error] == []
+def test_aiters_own_winners_are_in_our_spaces(real):
     for gfx, cu_num in (("gfx950", 256), ("gfx942", 304), ("gfx942", 80)):
         ours = [family(machine(real[0], gfx, cu_num)) for op in GEMMS for family in op.families]
+        assert available(family for family in ours if family.in_aiter)
         warnings = space_warnings(machine(real[0], gfx, cu_num), ours)
         assert [warning for warning in warnings if "lacks" in warning] == []

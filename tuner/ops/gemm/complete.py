@@ -12,7 +12,7 @@ from tuner.ops.gemm.native.operation import NativeGemm
 class Bf16(NativeGemm, operation.Bf16):
     def check_columns(self, columns: Collection[str], origin: str) -> Iterator[Finding]:
         if "gfx" not in columns:
-            yield Finding(origin, "without gfx, aiter v0.1.16 and later raise KeyError", MERGE, is_error=False)
+            yield Finding(origin, "without gfx, only aiter releases before v0.1.16 read the table", MERGE, False)
         yield from super().check_columns({*columns, "gfx"}, origin)
 
 

@@ -84,5 +84,6 @@ BF16_TABLE = LibtypeTable(
     launch_columns=("splitK",),
     id_column="solidx",
     text_columns=("dtype", "outdtype"),
+    insists_on_gfx=True,
     kernel_pattern=r"bf16gemm|^flydsl_gemm\d*_abf16|^opus_gemm_(?!.*a\dw\d)",
 )

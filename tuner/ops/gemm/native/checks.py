@@ -174,13 +174,14 @@ def _ck_findings(row: Row, library: Ck, target: Target) -> Iterator[Finding]:
 
 def _shared_map_findings(table: Table) -> Iterator[Finding]:
     """The a8w8 module's compiled map has no type in its key, and pads M to powers of two, unlike Python."""
+    has_both_types = len({row.cells["q_dtype_w"] for row in table.rows}) > 1
     earlier: dict[_Alike, Row] = {}
     for row in table.rows:
         if row.key.gfx not in DEVICES:
             continue
         cells, m = row.cells, row.key.shape.batch
-        other = earlier.setdefault((*row.key[:2], *row.key.shape.sizes), row)
-        if other.cells["kernelName"] != cells["kernelName"] and other.key != row.key:
+        other = earlier.setdefault((*row.key[:2], *row.key.shape.sizes), row) if has_both_types else row
+        if other is not row and other.key != row.key and other.cells["kernelName"] != cells["kernelName"]:
             cause = f"aiter compiles one kernel for both types of these sizes, that of {row.origin}"
             yield Finding(other.origin, cause, "keep only the type that you serve", is_error=False)
         if cells["splitK"] != "0" and m % 16 == 0 and m != next_power_of_two(m):
