@@ -105,7 +105,10 @@ def every_type(tree, gfx="gfx950"):
     experts = {"Silu": "4", "Gelu": "6", "Swiglu": "8", "Situv2": "10"}
     shapes = (typed(TINY, expert=experts[kind[0]], **dict(zip(columns, map(str, kind), strict=True))) for kind in kinds)
     family = family_of(tree, gfx, 256 if gfx == "gfx950" else 304)
-    return [shape for shape in shapes if not family.refusal(shape)]
+    call = {} if family.tree.mentions(MOE_OP, "gate_mode") else {"gate_mode": "interleave"}  # as tune settles it
+    return [
+        shape for shape in shapes if not family.refusal(shape.with_call(call if shape.activation == "Swiglu" else {}))
+    ]
 
 
 def test_aiter_chooses_our_rows_from_the_table_and_from_apply(any_aiter):

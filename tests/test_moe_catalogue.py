@@ -120,6 +120,7 @@ def test_a_type_without_kernels_is_refused_with_the_reason(any_aiter):
     assert "no kernel for Gelu experts in FP8 x FP4" in family_of(tree).refusal(typed(act_type="Gelu", q_dtype_a="fp8"))
     has_layouts = AiterTree(tree).mentions(MOE_OP, "gate_mode")
     assert ("never looks up" in (family_of(tree).refusal(typed(q_dtype_a="bf16")) or "")) != has_layouts
+    assert (family_of(tree).refusal(typed(act_type="Swiglu", q_dtype_a="bf16")) is None) == has_layouts
     blocks = typed(q_dtype_a="fp8", q_dtype_w="fp8", q_type="per_1x128")
     assert "whose FP8 is torch.float8_e4m3fnuz" in family_of(tree, "gfx942", 304).refusal(blocks)
 

@@ -14,7 +14,7 @@ from tuner.ops.family import Launcher, Space
 from tuner.ops.moe.catalogue import KERNEL_SOURCES, catalogue_of
 from tuner.ops.moe.catalogue.kernel import FP8_OF, Types
 from tuner.ops.moe.choice import FAMILY, Choice, shipped_choices
-from tuner.ops.moe.formats import FP8, FP8_FNUZ
+from tuner.ops.moe.formats import FP8, FP8_FNUZ, SEPARATED
 from tuner.ops.moe.menu import BLOCKS, Menu
 from tuner.ops.moe.selection import is_selectable, needed_variables
 from tuner.ops.moe.shape import MOE_OP, MoeShape
@@ -68,20 +68,23 @@ class AiterMoe(AiterFamily[MoeShape]):
         if not (types := Types.of(gfx, shape)):
             other = FP8 if FP8_OF[gfx] == FP8_FNUZ else FP8_FNUZ
             return f"aiter never looks up {kind} as {other} on {gfx}, whose FP8 is {FP8_OF[gfx]}"
-        is_limited = (types.activation, types.a, types.w) == ("situv2", "bf16", "fp4")
-        if (
-            is_limited
-            and (shape.is_masked or shape.call.bias)
-            and self.tree.mentions(MOE_OP, "expert-parallel masking")
-        ):
-            return f"aiter raises on {kind} with an expert mask or biases; tune q_dtype_a = fp8 or fp4 instead"
         roomy = MoeShape.from_cells(shape.cells() | {name: str(size) for name, size in _ROOMY_SIZES.items()})
-        if catalogue_of(self.tree, types).faults or self._has_any(roomy, types, self.machine.has_flydsl):
-            if is_selectable(shape, gfx, self.tree):
-                return None
+        if not catalogue_of(self.tree, types).faults and not self._has_any(roomy, types, self.machine.has_flydsl):
+            without = " without FlyDSL, which it cannot use here" if self._has_any(roomy, types, True) else ""
+            return f"this aiter has no kernel for {kind} on {gfx}{without}"
+        return self._call_refusal(shape, types, kind)
+
+    def _call_refusal(self, shape: MoeShape, types: Types, kind: str) -> str | None:
+        tree = self.tree
+        is_limited = (types.activation, types.a, types.w) == ("situv2", "bf16", "fp4")
+        if is_limited and (shape.is_masked or shape.call.bias) and tree.mentions(MOE_OP, "expert-parallel masking"):
+            return f"aiter raises on {kind} with an expert mask or biases; tune q_dtype_a = fp8 or fp4 instead"
+        if not is_selectable(shape, types.gfx, tree):
             return f"this aiter never looks up {kind} at the token counts asked for: it takes another q_dtype_a there"
-        without = " without FlyDSL, which it cannot use here" if self._has_any(roomy, types, True) else ""
-        return f"this aiter has no kernel for {kind} on {gfx}{without}"
+        is_separated_swiglu = (types.activation, types.w, shape.gate_mode) == ("swiglu", "fp4", SEPARATED)
+        if is_separated_swiglu and not tree.mentions(MOE_OP, "gate_mode"):
+            return f"this aiter reads the weights of {kind} only with --gate-mode interleave"
+        return None
 
     def _has_any(self, shape: MoeShape, types: Types, has_flydsl: bool) -> bool:
         menu = self._menu(shape, types, _EVERYTHING, has_flydsl)
