@@ -74,8 +74,7 @@ VERDICTS = """
     import os
     from standins.launches import Launches
     from tuner.ops.gemm.a4w4.table import A4w4Shape
-    from tuner.ops.family import available
-from tuner.ops.gemm.a8w8.tables import BpreshuffleShape
+    from tuner.ops.gemm.a8w8.tables import BpreshuffleShape
     from tuner.patching import variables_set
     launches, found = Launches(), {}
     shapes = {"aiter_a8w8_bpreshuffle_ck": BpreshuffleShape(16, 64, 256), "aiter_ck": A4w4Shape(16, 64, 256)}
