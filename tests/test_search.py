@@ -111,7 +111,7 @@ def test_an_exhaustive_run_is_a_recording_again():
     assert Counter(trial["status"] for trial in rows("a/trials.csv")) == {"ok": 176, "wrong": 16}
     cli("tune", "--replay", "a/trials.csv", "--exhaustive", "--out", "b")
     assert rows(f"a/{GEMM_TABLE}") == rows(f"b/{GEMM_TABLE}")
-    assert "its own recording" in cli("tune", "--replay", "a/trials.csv", "--out", "a", code=2).stderr
+    assert "write over it" in cli("tune", "--replay", "a/trials.csv", "--out", "a", code=2).stderr
 
 
 def test_a_warm_start_orders_candidates_but_its_times_count_for_nothing():

@@ -1,5 +1,6 @@
 """The candidates of a shape that compete for one place: a table's row, a configuration file, or dispatch.csv."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -36,7 +37,7 @@ class Contest:
         self.changes = 0  # of the observations
         self._listed = set(self.candidates)
         self._untried = Counter(candidate.family for candidate in self._listed)
-        self._record_us, self._fruitless = float("inf"), 0
+        self._record_us, self._fruitless = math.inf, 0
         for observation in observations:
             self.observe(observation)
 
@@ -89,6 +90,10 @@ class Contest:
             self._record_us, self._fruitless = self.best.us, 0
         elif was_sampled:
             self._fruitless += 1
+
+    def ranking(self) -> list[Observation]:
+        """Fastest first, and failures last."""
+        return sorted(self.observations.values(), key=lambda seen: seen.us or math.inf)
 
     def is_open(self, patience: int | None) -> bool:
         """Whether it has candidates left, and a gain within the last `patience` trials for each of their families."""

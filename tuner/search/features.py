@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tuner.candidate import Candidate
 from tuner.ops.tiles import tiles
@@ -13,34 +13,41 @@ from tuner.shape import Shape
 Floats = NDArray[np.floating]
 Indices = NDArray[np.intp]
 
+# What suits a GPU, roughly: blocks at once on a compute unit, K steps that fill a pipeline, and a tile's M * N * K.
+_RESIDENT_BLOCKS, _PIPELINE_STEPS, _ROOMY_TILE = 3, 4, 2**20
+
+
+def division(products: ArrayLike, tile_sizes: Floats, cu_num: ArrayLike) -> Floats:
+    """How each tile divides a product: blocks for a compute unit, steps along K, and padded rows over real ones."""
+    m, n, k, groups = np.transpose(products)
+    tile_m, tile_n, tile_k, splits = tile_sizes.T
+    rows = np.ceil(m / tile_m)
+    blocks = groups * rows * np.ceil(n / tile_n) * splits
+    return np.stack([blocks / cu_num, np.ceil(k / tile_k / splits), rows * tile_m / m], axis=1)
+
 
 class Features:
-    """Numbers every candidate of a run once, however many shapes have it."""
+    """Numbers every candidate of a run once, however many shapes have it, and every kernel of each stage."""
 
-    def __init__(self, candidates: Iterable[Candidate], cu_num: int) -> None:
+    def __init__(self, candidates: Iterable[Candidate], stages: int, cu_num: int) -> None:
         self.candidates = list(dict.fromkeys(candidates))
         self._index = {candidate: index for index, candidate in enumerate(self.candidates)}
         self._cu_num = cu_num
         self.families = np.array([candidate.family for candidate in self.candidates])
-        described = [fields(candidate) for candidate in self.candidates]
-        columns = {name: column for column, name in enumerate(sorted({name for found in described for name in found}))}
-        matrix = np.zeros((len(described), len(columns)), np.float32)
-        for row, found in zip(matrix, described, strict=True):
-            row[[columns[name] for name in found]] = list(found.values())
-        # Fields that always go together, such as the fixed parts of a name, count once.
-        matrix = np.unique(matrix[:, np.ptp(matrix, axis=0) > 0], axis=1) if matrix.size else matrix
-        ranks = [np.unique(column, return_inverse=True)[1] for column in matrix.T]
-        self.fields = (
-            np.unique(np.array(ranks, np.float32).reshape(len(ranks), len(matrix)).T, axis=1) if ranks else matrix
-        )
-        numbers: dict[Candidate, int] = {}
-        # For each candidate, the numbers of its two stage kernels.
-        self.kernels = np.array(
-            [[numbers.setdefault(kernel, len(numbers)) for kernel in stage_kernels(c)] for c in self.candidates],
-            np.intp,
-        ).reshape(-1, 2)
-        self.kernel_count = len(numbers)
-        self._tiles = np.array([tiles(candidate) for candidate in self.candidates], np.float32)
+        self.kernels: list[list[Candidate]] = []  # of each stage
+        self.kernel_of: list[Indices] = []  # for each stage, the number of each candidate's kernel
+        by_stage = list(zip(*map(stage_kernels, self.candidates), strict=True)) if stages > 1 else [self.candidates]
+        for kernels in by_stage:
+            numbers: dict[Candidate, int] = {}
+            self.kernel_of.append(np.array([numbers.setdefault(kernel, len(numbers)) for kernel in kernels], np.intp))
+            self.kernels.append(list(numbers))
+        self._tiles = [
+            np.array([tiles(kernel)[stage] for kernel in kernels], np.float32)[self.kernel_of[stage]]
+            for stage, kernels in enumerate(self.kernels)
+        ]
+        ranks = np.hstack([_ranks(kernels)[own] for kernels, own in zip(self.kernels, self.kernel_of, strict=True)])
+        # Fields that always go together, such as the parts of a name or what both stages share, count once.
+        self.fields = ranks[:, list({column.tobytes(): index for index, column in enumerate(ranks.T)}.values())]
 
     def indices(self, candidates: Iterable[Candidate]) -> Indices:
         return np.fromiter(map(self._index.__getitem__, candidates), np.intp)
@@ -48,23 +55,42 @@ class Features:
     def traffic(self, shape: Shape, indices: Indices) -> Floats:
         """The logarithm of the operand elements that the busiest compute unit reads: a first guess at the time."""
         total = np.zeros(len(indices))
-        for stage, (m, n, k, groups) in enumerate(shape.work().products):
-            tile_m, tile_n, tile_k, splits = self._tiles[indices, stage].T
-            per_unit = groups * np.ceil(m / tile_m) * np.ceil(n / tile_n) * splits / self._cu_num
-            total += np.maximum(per_unit, 1) * np.ceil(k / tile_k / splits) * tile_k * (tile_m + tile_n)
+        for product, stage_tiles in zip(shape.work().products, self._tiles, strict=True):
+            per_unit, steps, _ = division(product, stage_tiles[indices], self._cu_num).T
+            tile_m, tile_n, tile_k, _ = stage_tiles[indices].T
+            total += np.maximum(per_unit, 1) * steps * tile_k * (tile_m + tile_n)
         return np.log(total)
+
+    def misfits(self, shape: Shape, indices: Indices) -> Floats:
+        """Logarithms of how far each leaves compute units idle, queues blocks, cuts K short, and overfills a block."""
+        total = np.zeros((len(indices), 4))
+        for product, stage_tiles in zip(shape.work().products, self._tiles, strict=True):
+            per_unit, steps, _ = division(product, stage_tiles[indices], self._cu_num).T
+            volume = stage_tiles[indices, :3].prod(1)
+            ratios = [1 / per_unit, per_unit / _RESIDENT_BLOCKS, _PIPELINE_STEPS / steps, volume / _ROOMY_TILE]
+            total += np.log(np.maximum(ratios, 1)).T
+        return total
 
     def on(self, shape: Shape, indices: Indices) -> Floats:
         """A row for each of these candidates."""
-        sizes = shape.work().products
+        products = shape.work().products
         columns: list[Floats] = []
-        for stage, (m, n, k, groups) in enumerate(sizes):
-            tile_m, tile_n, tile_k, splits = self._tiles[indices, stage].T
-            rows, row_length = np.ceil(m / tile_m), np.ceil(n / tile_n)
-            per_unit = groups * rows * row_length * splits / self._cu_num
-            steps = np.ceil(k / tile_k / splits)
-            columns += [per_unit, steps, tile_m * tile_n, rows * tile_m / m, rows]
+        for product, stage_tiles in zip(products, self._tiles, strict=True):
+            per_unit, steps, padding = division(product, stage_tiles[indices], self._cu_num).T
+            tile_m, tile_n, tile_k, _ = stage_tiles[indices].T
+            columns += [per_unit, steps, tile_m * tile_n, padding, np.ceil(product.m / tile_m)]
             columns += [np.ceil(per_unit) * steps * tile_k * (tile_m + tile_n), np.ceil(per_unit) * steps]
-        columns += [np.ones(len(indices))] * (14 - len(columns))
-        columns += [np.full(len(indices), size) for size in sizes[0]]
+        columns += [np.full(len(indices), size) for size in products[0]]
         return np.hstack([self.fields[indices], np.log2(np.stack(columns, axis=1))], dtype=np.float32)
+
+
+def _ranks(kernels: list[Candidate]) -> Floats:
+    """A column for each field that varies, with the rank of each kernel's value."""
+    described = [fields(kernel) for kernel in kernels]
+    columns = {name: column for column, name in enumerate(sorted({name for found in described for name in found}))}
+    matrix = np.zeros((len(described), len(columns)), np.float32)
+    for row, found in zip(matrix, described, strict=True):
+        row[[columns[name] for name in found]] = list(found.values())
+    for column in matrix.T:
+        column[:] = np.unique(column, return_inverse=True)[1]
+    return matrix[:, matrix.any(0)]

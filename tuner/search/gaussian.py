@@ -26,7 +26,7 @@ class Points(NamedTuple):
 class GaussianProcess:
     def __init__(self, features: int) -> None:
         # Inverse lengths, then the variances of the signal, the noise and a shape's offset.
-        self._prior = np.log([*[0.6 / np.sqrt(max(features, 1))] * features, 1, 0.02, 0.1])
+        self._prior = np.log([*[0.85 / np.sqrt(max(features, 1))] * features, 1, 0.02, 0.1])
         self._logs = self._prior
 
     @property

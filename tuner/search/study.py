@@ -1,8 +1,7 @@
 """The search for one shape."""
 
 from abc import abstractmethod
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import optuna
 from optuna.samplers import BaseSampler
@@ -44,15 +43,14 @@ class ShapeStudy:
         sampler: StudySampler,
         stored: StoredStudy | None = None,
         first: Collection[Candidate] = (),
-        hints: Iterable[Candidate] = (),
         incumbents: Collection[Candidate] = (),
         patience: int | None = None,
         contest_of: Callable[[str], str] = lambda family: "",
     ) -> None:
         """`first` are tried before all others, even past the budget, and need not be among the candidates.
 
-        So are the stored failures that are not final. `hints` are tried next, as far as the budget goes. With
-        `patience`, a contest is settled once that many trials in a row, for each of its families, have gained nothing.
+        So are the stored failures that are not final. With `patience`, a contest is settled once that many trials in a
+        row, for each of its families, have gained nothing. `contest_of` names a family's contest.
         """
         self.shape, self.candidates, self.budget, self.stored = shape, candidates, budget, stored
         self._patience, self._listed_first, self._contest_of = patience, set(first), contest_of
@@ -72,7 +70,7 @@ class ShapeStudy:
         self.encoding = Encoding([*candidates, *self.outsiders])
         self._pruner = records.ClearlyLostPruner()
         self.study = optuna.create_study(sampler=sampler, pruner=self._pruner)
-        self._first, self._hints = dict.fromkeys(first), deque(hints)
+        self._first = dict.fromkeys(first)
         self._retried: dict[Candidate, Failed] = {}
         self._read = 0  # the study's trials before this one are all finished, and in the views
         self._load(trials, incumbents)
@@ -166,10 +164,8 @@ class ShapeStudy:
     def ask(self, stop_early: bool = True) -> tuple[Candidate, float | None]:
         """The next candidate, and the time that it has to come close to if it is to be timed in full."""
         self._catch_up()
-        while self._hints and not self.is_new(self._hints[0]):
-            self._hints.popleft()
-        if queue := self._first or self._hints:
-            self.study.enqueue_trial(self.encoding.encode(next(iter(queue))))
+        if self._first:
+            self.study.enqueue_trial(self.encoding.encode(next(iter(self._first))))
         trial = self.study.ask(self.encoding.distributions)
         candidate = self.encoding.decode(trial.params)
         contest = self._contest(candidate)

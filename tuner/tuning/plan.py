@@ -18,7 +18,7 @@ from tuner.tables.shipped import merge_over_shipped
 from tuner.tables.table import Key, Table
 from tuner.tuning import costs
 from tuner.tuning.baseline import DEFAULT, Baseline, read_baseline
-from tuner.tuning.hints import MOST_HINTS, Hints, read_earlier
+from tuner.tuning.history import History, read_earlier
 from tuner.tuning.job import Job
 from tuner.tuning.output import Output
 from tuner.tuning.scope import Scope
@@ -36,7 +36,7 @@ class Plan:
     budget: int
     incumbents: Incumbents
     first: list[Candidate]
-    hints: list[Candidate]
+    history: History  # the same for all of a run
     exposed: list[Key]  # of aiter's own rows, which would serve the shape if we gave it none
     baseline_source: str  # what chose `incumbents.baseline`
     patience: int | None = None  # see ShapeStudy
@@ -75,18 +75,15 @@ def make_plans(job: Job, requests: Sequence[Request], scope: Scope, output: Outp
     serving = {op: merge_over_shipped([output.tuned.table(op)], scope.machine.aiter).table for op in ops}
     shipped = {op: merge_over_shipped([Table(op.table)], scope.machine.aiter).table for op in ops}
     baselines = {op: read_baseline(op, output.directory, scope.machine.aiter) for op in ops}
-    # A run that resumes has its own trials already, and must not take them for advice.
-    keys = {scope.key(request.shape) for request in requests}
-    is_resumed = (output.directory / "state" / "journal.log").exists()
-    own = [trial for trial in output.trials if not (is_resumed and trial.key in keys)]
-    hints = Hints(scope.searched, serving.values(), [*read_earlier(job.warm_starts, job.settings.err_ratio), *own])
+    earlier = read_earlier(job.warm_starts, job.settings.err_ratio)
+    history = History(scope.searched, list(serving.values()), earlier, output.trials)
     plans = []
     for request in requests:
         op, looked_up = op_of(request.shape), map(scope.key, request.shape.lookup_order(scope.machine.aiter))
         exposed = [key for key in looked_up if key in shipped[op].by_key and not job.replay]
         baseline, source = _baseline(request.shape, scope, baselines[op])
         incumbents = replace(_incumbents(request.shape, scope, output, serving[op]), baseline=baseline)
-        plans.append(_plan(job, request, scope, incumbents, hints, exposed, source))
+        plans.append(_plan(job, request, scope, incumbents, history, exposed, source))
     counts = Counter(plan.shape.OP for plan in plans)
     return [_paced(plan, job, runner, counts[plan.shape.OP]) for plan in plans]
 
@@ -132,7 +129,7 @@ def _incumbents(shape: Shape, scope: Scope, output: Output, serving: Table) -> I
 
 
 def _plan(
-    job: Job, request: Request, scope: Scope, incumbents: Incumbents, hints: Hints, exposed: list[Key], source: str
+    job: Job, request: Request, scope: Scope, incumbents: Incumbents, history: History, exposed: list[Key], source: str
 ) -> Plan:
     by_family = scope.candidates(request.shape)
     candidates = [candidate for members in by_family.values() for candidate in members]
@@ -158,5 +155,4 @@ def _plan(
         budget = _BASE_TRIALS + _TRIALS_PER_FAMILY * (len(by_family) - len(small)) + len(listed)
     if job.exhaustive or (not job.time_budget_s and len({*first, *candidates}) <= budget):
         first += candidates
-    advice = hints.for_shape(request.shape, set(candidates), min(MOST_HINTS, max(budget // 4, 1)))
-    return Plan(request, candidates, budget, incumbents, list(dict.fromkeys(first)), advice, exposed, source)
+    return Plan(request, candidates, budget, incumbents, list(dict.fromkeys(first)), history, exposed, source)

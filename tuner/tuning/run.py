@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,8 +25,10 @@ from tuner.shape import Shape
 from tuner.sources.reading import Refusal, Request
 from tuner.store.manifest import RunDevice, RunRecord, RunSettings
 from tuner.store.trials import render_trials
+from tuner.tables.table import Key
 from tuner.tuning.baseline import variables_before
 from tuner.tuning.building import build_ahead
+from tuner.tuning.history import History
 from tuner.tuning.job import Job, Sampler
 from tuner.tuning.output import Output
 from tuner.tuning.plan import Plan, make_plans
@@ -137,18 +139,18 @@ class Run:
 
     def _studies(self, plans: Sequence[Plan]) -> dict[ShapeStudy, Plan]:
         job, record, journal = self._job, self._record(), Journal(self.output.directory / "state")
-        sampler, studies = make_sampler(job.sampler, job.settings.seed, self._runner.machine), {}
-        contests = {name: contest_name(family) for name, family in self._runner.families.items()}
-        for plan in plans:
-            stored = journal.open(study_name(plan.shape, record, self.scope.conditions(plan.shape)))
+        stored = [journal.open(study_name(plan.shape, record, self.scope.conditions(plan.shape))) for plan in plans]
+        resumed = {self.scope.key(plan.shape) for plan, old in zip(plans, stored, strict=True) if old.trials()}
+        sampler = make_sampler(job.sampler, job.settings.seed, self._runner.machine, plans[0].history, resumed)
+        contests, studies = {name: contest_name(family) for name, family in self._runner.families.items()}, {}
+        for plan, old in zip(plans, stored, strict=True):
             study = ShapeStudy(
                 plan.shape,
                 plan.candidates,
                 plan.budget,
                 sampler,
-                stored,
+                old,
                 plan.first,
-                plan.hints,
                 plan.incumbents.all(),
                 plan.patience,
                 contests.__getitem__,
@@ -190,9 +192,11 @@ class Run:
         )
 
 
-def make_sampler(kind: Sampler, seed: int, machine: Machine) -> CandidateSampler:
+def make_sampler(
+    kind: Sampler, seed: int, machine: Machine, history: History, resumed: Collection[Key] = ()
+) -> CandidateSampler:
     if kind is Sampler.SURROGATE:
-        return SurrogateSampler(seed, machine.device.cu_num)
+        return SurrogateSampler(seed, machine.device.cu_num, *history.lessons(machine.device, resumed))
     if kind is Sampler.TPE:
         return OptunaSampler(seed, TPESampler(seed=seed % 2**32, multivariate=True))
     return RandomSampler(seed)

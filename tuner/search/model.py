@@ -1,0 +1,192 @@
+"""One model of time over all of a run's shapes of an operation, and all that earlier runs tried.
+
+The model predicts how far a candidate lies behind the best of its contest, so shapes of any size can teach each other.
+It starts from a guess, and learns how good that is. The candidate with the largest expected improvement for its cost
+goes next.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+from scipy.special import ndtr
+
+from tuner.candidate import Candidate
+from tuner.search.contest import Contest
+from tuner.search.features import Features, Floats, Indices
+from tuner.search.gaussian import GaussianProcess, Points
+from tuner.search.guess import SLOPES, Guess
+from tuner.search.prior import Prior
+from tuner.search.study import ShapeStudy
+
+_GUESSED_TRIALS = 4  # of the whole run. A model that starts sooner settles on its first luck.
+_SLOPES_WEIGHT = 4  # of the guess's own slopes, against those that the trials show
+_FAILURE_LAG = 1.0  # a failure counts as e times the best time
+_SOFTENING = 0.5  # lags much larger than this look alike, so that hopeless candidates do not shape the model
+_REFIT_GROWTH = 1.3
+_COMPILING_COST = 0.2  # in trials, where no stage is compiled yet
+_BORROW_EVERY, _BORROW_AT, _LENDERS = 6, 3, 4  # which trials take a winner from one of so many similar shapes
+_LAST_PART, _NEIGHBOURS = 1 / 8, 12  # of the budget, which goes to so many neighbours of the best
+# These bound the work for one trial, however many shapes and candidates there are.
+_FITTED_SHAPES, _FITTED_TRIALS, _CONSULTED_TRIALS, _POOL = 40, 400, 240, 2000
+
+
+class Model:
+    def __init__(
+        self,
+        studies: Sequence[ShapeStudy],
+        history: Sequence[Contest],
+        prior: Prior | None,
+        cu_num: int,
+        rng: np.random.Generator,
+    ) -> None:
+        self._contests = [*(c for study in studies for c in study.contests.values() if c.candidates), *history]
+        self._numbers, self._rng = {contest: number for number, contest in enumerate(self._contests)}, rng
+        extras = [*(c for s in studies for c in s.outsiders), *(c for old in history for c in old.observations)]
+        listed = (candidate for contest in self._contests for candidate in contest.candidates)
+        self._features = features = Features(chain(listed, extras), len(studies[0].shape.work().products), cu_num)
+        self._members = [features.indices(contest.candidates or contest.observations) for contest in self._contests]
+        self._tried = np.zeros(len(features.candidates), bool)
+        self._compiled = [np.zeros(len(kernels), bool) for kernels in features.kernels]
+        self._seen: dict[int, tuple[Floats, Floats, Floats]] = {}
+        self._seen_at = [-1] * len(self._contests)
+        self._begun: set[int] = set()
+
+        described = [prior.describe(kernels, stage) for stage, kernels in enumerate(features.kernels)] if prior else []
+        self._guesses, some = [], []
+        for contest, indices in zip(self._contests, self._members, strict=True):
+            self._guesses.append(Guess(contest, indices, features, prior, described))
+            some.append(features.on(contest.shape, rng.permutation(indices)[:256]))
+        spread = np.vstack(some).std(0, dtype=float)
+        self._varying = spread > 1e-4
+        self._scale = spread[self._varying]
+        self._centres = np.array([rows.mean(0)[self._varying] for rows in some]) / self._scale
+        self._process = GaussianProcess(len(self._scale))
+        self._fitted_at, self._level, self._unit, self._slopes = 0, 0.0, 1.0, SLOPES
+
+    def choose(self, study: ShapeStudy) -> Candidate:
+        contest = study.next_contest()
+        number = self._numbers[contest]
+        pool = self._pool(study, number)
+        count = sum(len(other.observations) for other in self._contests)
+        guess = self._guesses[number]
+        if guess.has_prior and number not in self._begun:
+            self._begun.add(number)
+            return self._features.candidates[int(pool[np.argmin(guess.surprise(pool))])]
+        if count < _GUESSED_TRIALS or (count < len(self._contests) and not contest.asked):
+            return self._features.candidates[guess.draw(pool, self._rng)]
+        if count >= _REFIT_GROWTH * self._fitted_at:
+            self._fit()
+            self._fitted_at = count
+        if contest.asked % _BORROW_EVERY == _BORROW_AT and (borrowed := self._borrowed(number, pool)):
+            return borrowed
+        known, y = self._consulted(number)
+        mean, deviation = self._process.predict(known, y, Points(self._x(number, pool), np.full(len(pool), number)))
+        mean += guess.signs(pool) @ self._slopes / self._unit
+        z = ((np.log(_SOFTENING) - self._level) / self._unit - mean) / deviation
+        improvement = deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+        stages = zip(self._compiled, self._features.kernel_of, strict=True)
+        cost = 1 + _COMPILING_COST * np.mean([~compiled[kernel_of[pool]] for compiled, kernel_of in stages], axis=0)
+        return self._features.candidates[int(pool[np.argmax(improvement / cost - 1e-12 * mean)])]
+
+    def _x(self, number: int, indices: Indices) -> Floats:
+        x: Floats = self._features.on(self._contests[number].shape, indices)[:, self._varying] / self._scale
+        return x
+
+    def _observed(self, number: int) -> tuple[Floats, Floats, Floats]:
+        """The features of a contest's trials, their guesses, and their softened lags."""
+        contest = self._contests[number]
+        if self._seen_at[number] != contest.changes:
+            self._seen_at[number], observations = contest.changes, contest.observations.values()
+            indices, best = self._features.indices(contest.observations), contest.best
+            self._tried[indices] = True
+            was_compiled = indices[[seen.was_compiled for seen in observations]]
+            for compiled, kernel_of in zip(self._compiled, self._features.kernel_of, strict=True):
+                compiled[kernel_of[was_compiled]] = True
+            best_us = best.us if best and best.us else 1.0
+            lags = [np.log(seen.us / best_us) if seen.us else _FAILURE_LAG for seen in observations]
+            self._seen[number] = (
+                self._x(number, indices),
+                self._guesses[number].signs(indices),
+                np.log(np.add(lags, _SOFTENING)),
+            )
+        return self._seen[number]
+
+    def _gathered(self, numbers: Sequence[int]) -> tuple[Points, Floats, Floats]:
+        xs, guesses, ys = zip(*map(self._observed, numbers), strict=True)
+        return (
+            Points(np.vstack(xs), np.repeat(numbers, list(map(len, ys)))),
+            np.concatenate(guesses),
+            np.concatenate(ys),
+        )
+
+    def _fit(self) -> None:
+        started = [number for number, contest in enumerate(self._contests) if contest.observations]
+        numbers = list(self._rng.permutation(started)[:_FITTED_SHAPES])
+        points, guesses, y = self._gathered(numbers)
+        centred = np.vstack([self._observed(number)[1] - self._observed(number)[1].mean(0) for number in numbers])
+        belief = _SLOPES_WEIGHT * np.eye(len(SLOPES))
+        self._slopes = np.linalg.solve(centred.T @ centred + belief, centred.T @ y + belief @ SLOPES).clip(min=0)
+        y = y - guesses @ self._slopes
+        self._level, self._unit = float(np.median(y)), float(y.std()) + 1e-3
+        kept = self._rng.permutation(len(y))[:_FITTED_TRIALS]
+        self._process.fit(Points(points.x[kept], points.shapes[kept]), (y[kept] - self._level) / self._unit)
+
+    def _by_likeness(self, number: int) -> list[int]:
+        """All the contests, this one first."""
+        apart = (((self._centres - self._centres[number]) * self._process.weights) ** 2).sum(1)
+        apart[number] = -1
+        return list(map(int, np.argsort(apart, kind="stable")))
+
+    def _borrowed(self, number: int, pool: Indices) -> Candidate | None:
+        """The best of a similar shape. Where all that a shape has tried is poor, the model takes it for good."""
+        similar = (self._contests[other].best for other in self._by_likeness(number)[1 : 1 + _LENDERS])
+        return next(
+            (best.candidate for best in similar if best and self._features.indices([best.candidate])[0] in pool), None
+        )
+
+    def _consulted(self, number: int) -> tuple[Points, Floats]:
+        """The trials of this contest and of those most like it, and then its trials in flight."""
+        nearest, count = [], 0
+        for other in self._by_likeness(number):
+            if count >= _CONSULTED_TRIALS:
+                break
+            if trials := len(self._contests[other].observations):
+                nearest.append(other)
+                count += trials
+        points, guesses, y = self._gathered(nearest)
+        kept = np.arange(len(y))
+        if len(y) > 1.5 * _CONSULTED_TRIALS:  # a long search: its best trials, and a sample of the rest
+            order = np.argsort(y, kind="stable")
+            kept = np.union1d(order[: _CONSULTED_TRIALS // 2], self._rng.permutation(order)[:_CONSULTED_TRIALS])
+        flying = self._features.indices(self._contests[number].pending)
+        x = np.vstack([points.x[kept], self._x(number, flying)])
+        shapes = np.append(points.shapes[kept], np.full(len(flying), number))
+        return Points(x, shapes), ((y - guesses @ self._slopes)[kept] - self._level) / self._unit
+
+    def _pool(self, study: ShapeStudy, number: int) -> Indices:
+        """The untried candidates to choose from."""
+        contest, features, members = self._contests[number], self._features, self._members[number]
+        asked, families = [*contest.observations, *contest.pending], contest.families_to_try()
+        pool: Indices = members[
+            ~np.isin(members, features.indices(asked)) & np.isin(features.families[members], families)
+        ]
+        is_ending = study.remaining <= _LAST_PART * study.budget < len(study.candidates)
+        if is_ending and (best := contest.best):
+            differences = self._differences(pool, best.candidate)
+            return np.compress(differences <= np.sort(differences)[:_NEIGHBOURS][-1], pool)
+        if len(pool) <= _POOL:
+            return pool
+        is_promising = self._tried[pool]
+        if contest.best:
+            is_promising |= self._differences(pool, contest.best.candidate) <= 2
+        chosen = np.lexsort((self._rng.random(len(pool)), ~is_promising))[:_POOL]
+        if (guess := self._guesses[number]).has_prior:
+            chosen = np.union1d(chosen, np.argpartition(guess.surprise(pool), _POOL // 4)[: _POOL // 4])
+        return pool[chosen]
+
+    def _differences(self, pool: Indices, candidate: Candidate) -> Indices:
+        """In how many fields each differs from the candidate."""
+        fields = self._features.fields
+        counts: Indices = (fields[pool] != fields[self._features.indices([candidate])]).sum(1)
+        return counts
