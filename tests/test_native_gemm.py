@@ -200,6 +200,11 @@ def test_an_unreadable_catalogue_costs_only_its_own_kernels(tmp_path):
     assert not finding.is_judged
 
 
+def test_asm_kernels_of_another_architecture_only_are_unavailable_without_a_warning(tree):
+    family = families_on(machine(tree, "gfx942", 304))["aiter_bf16_asm"]
+    assert family.unavailable() == "this aiter has no such kernels for gfx942"
+
+
 def test_a_sweep_of_aiters_tuner_is_replayed_with_its_library_types():
     sweep = write(
         "bf16_tuned_gemm_profile.csv",
@@ -230,7 +235,7 @@ EVERY_LIBRARY = """
         *(BlockscaleShape(16, 256, 512), BlockscaleBpreshuffleShape(16, 256, 1024)),
         *(kind(16, 256, 512, dtype) for kind in (BpreshuffleShape, A8w8Shape) for dtype in (fp8, INT8)),
     ]
-    for shape in shapes:
+    for shape in (shape for shape in shapes if any(family.does(shape) for family in launches.families)):
         launches.check_default(shape)
         for family, candidate in launches.sample(shape):
             found.setdefault(family.name, set()).add(launches.round_trip(family, shape, candidate))

@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from tuner.aiter.tree import AiterTree
@@ -30,8 +31,16 @@ class _Traits(NamedTuple):
 class _Asm(Library):
     """splitK is the number of slices. An id is only a label. `sources` has a `*` for the architecture."""
 
+    def _listing(self, tree: AiterTree, gfx: str) -> Path:
+        return tree.path(self.sources[0].replace("*", gfx))
+
+    def serves(self, tree: AiterTree, gfx: str) -> bool:
+        """Where no architecture has the file, it has moved, and that calls for a warning instead."""
+        having = [device for device in self.devices if self._listing(tree, device).is_file()]
+        return gfx in having or not having
+
     def read(self, tree: AiterTree, gfx: str) -> list[Kernel]:
-        lines = tree.path(self.sources[0].replace("*", gfx)).read_text(encoding="utf-8").splitlines()
+        lines = self._listing(tree, gfx).read_text(encoding="utf-8").splitlines()
         # The tables spell their titles differently: tileM, tile_m.
         listed = (
             {title.lower().replace("_", ""): cell for title, cell in row.items()} for row in csv.DictReader(lines)

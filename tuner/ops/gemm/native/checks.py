@@ -92,7 +92,11 @@ def _judged(row: Row, fmt: TableFormat, tree: AiterTree | None) -> _Verdict:
 
     libtype = libtype_of(row.cells, shape)
     library = libraries_of(fmt).get(libtype)
-    if library is None or gfx not in library.devices or (tree and not library.is_in(tree)):
+    if (
+        library is None
+        or gfx not in library.devices
+        or (tree and not (library.is_in(tree) and library.serves(tree, gfx)))
+    ):
         if tree and libtype not in _KNOWN_LIBTYPES and tree.mentions(fmt.loader, _dispatch_on(libtype)):
             return _Verdict([unjudged("", f"this aiter has a library type for {fmt.op} that we do not know")])
         effect = _UNKNOWN_LIBTYPE.get(fmt.op, "does not launch the row's kernel, though it logs a hit")

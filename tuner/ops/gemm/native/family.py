@@ -45,6 +45,8 @@ class NativeFamily(AiterFamily[GemmShape]):
             return reason
         if not self.library.is_in(self.tree):
             return f"this aiter launches no {self.library.libtype} kernels from its {self.table.op} table"
+        if not self.library.serves(self.tree, self.machine.device.gfx):
+            return f"this aiter has no such kernels for {self.machine.device.gfx}"
         if isinstance(self.library, Flydsl) and not self.machine.has_flydsl:
             return "needs FlyDSL, which this aiter cannot use here"
         return None

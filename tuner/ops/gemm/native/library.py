@@ -63,6 +63,10 @@ class Library:
         """Whether this aiter launches rows of this library type."""
         return f'"{self.libtype}"' in self.dispatch_source(tree)
 
+    def serves(self, tree: AiterTree, gfx: str) -> bool:
+        """False where this aiter has these kernels only for other architectures."""
+        return True
+
     def dispatch_source(self, tree: AiterTree) -> str:
         return _source(tree, self.table.loader, self.public)
 
