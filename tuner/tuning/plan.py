@@ -24,7 +24,7 @@ from tuner.tuning.output import Output
 from tuner.tuning.scope import Scope
 
 _BASE_TRIALS, _TRIALS_PER_FAMILY = 48, 16
-_LEAST_PATIENCE, _MOST_PATIENCE = 12, 40
+_LEAST_PATIENCE, _MOST_PATIENCE = 8, 44
 _PREFILL_WEIGHT = 0.1
 _ENUMERABLE = 200  # candidates of a family that needs no compiling
 
@@ -88,11 +88,15 @@ def make_plans(job: Job, requests: Sequence[Request], scope: Scope, output: Outp
     return [_paced(plan, job, runner, counts[plan.shape.OP]) for plan in plans]
 
 
+def patience_among(shapes: int) -> int:
+    """It is shorter where many shapes teach each other."""
+    return max(round(_MOST_PATIENCE / math.sqrt(shapes)), _LEAST_PATIENCE)
+
+
 def _paced(plan: Plan, job: Job, runner: Runner, shapes: int) -> Plan:
-    """The plan with its patience, which is shorter where many shapes teach each other, and the cost of a trial."""
+    """The plan with its patience, and the cost of a trial."""
     if not (job.trials or job.exhaustive):
-        patience = min(max(round(64 / math.sqrt(shapes)), _LEAST_PATIENCE), _MOST_PATIENCE)
-        plan = replace(plan, patience=patience)
+        plan = replace(plan, patience=patience_among(shapes))
     if job.replay:
         return plan
     compiling = {c.family for c in plan.candidates if runner.families[c.family].needs_compiling(c)}
