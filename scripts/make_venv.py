@@ -40,7 +40,9 @@ def main(extras: list[str]) -> None:
         venv.create(VENV, with_pip=True, symlinks=True)
     if find_spec("torch") and Path(sys.prefix).resolve() != VENV:
         # Not --system-site-packages, which passes over the virtual environment of AMD's containers.
-        inherited = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
+        inherited = site.getsitepackages()
+        if site.ENABLE_USER_SITE:
+            inherited.append(site.getusersitepackages())
         lines = "".join(f"import site; site.addsitedir({directory!r})\n" for directory in inherited)
         (next(VENV.glob("lib/python*/site-packages")) / "inherited.pth").write_text(lines)
     present = [module for module in ("torch", "triton") if venv_has(module)]
