@@ -44,7 +44,7 @@ def test_a_full_disk_leaves_the_old_tables_whole(keeps_state):
         shutil.copytree("other/state", "out/state", dirs_exist_ok=True)
     limit = len(before) + 100 if keeps_state else Path("out/state/journal.log").stat().st_size + 2000
     done = run(*args, code=2, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
-    assert "File too large" in done.stderr
+    assert "error: out/" in done.stderr and ": File too large" in done.stderr
     assert Path("out", GEMM_TABLE).read_bytes() == before and not list(Path("out").glob(".*"))
     cli(*args)
     assert len(rows(f"out/{GEMM_TABLE}")) == 8

@@ -12,7 +12,7 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial
 
 from tuner.errors import InputError
-from tuner.files import read_text, write_text
+from tuner.files import named_in_errors, read_text, write_text
 
 FORMAT_VERSION = 1
 
@@ -29,6 +29,16 @@ class _NoLock:
         pass
 
 
+class _File(JournalFileBackend):
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path), _NoLock())  # type: ignore[arg-type]
+        self._path = path
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        with named_in_errors(self._path):
+            super().append_logs(logs)
+
+
 class Journal:
     def __init__(self, directory: Path) -> None:
         version, log = directory / "format", directory / "journal.log"
@@ -41,7 +51,7 @@ class Journal:
         if log.exists():
             _cut_damaged_end(log)
         try:
-            self._storage = JournalStorage(JournalFileBackend(str(log), _NoLock()))  # type: ignore[arg-type]
+            self._storage = JournalStorage(_File(log))
         except (ValueError, KeyError, TypeError, AssertionError) as error:
             raise InputError(f"{log}: damaged ({error}); move it away to tune afresh, the tables are kept") from None
         self._studies = {study.study_name: study for study in self._storage.get_all_studies()}
