@@ -60,7 +60,7 @@ def tune(
     replay: Annotated[
         Path | None, Option(metavar="FILE", help="Answer from a trials.csv or aiter's profile file.")
     ] = None,
-    warm_start: Annotated[list[Path] | None, Option(metavar="DIR", help="An earlier run, whose best go first.")] = None,
+    warm_start: Annotated[list[Path] | None, Option(metavar="DIR", help="An earlier run to learn from.")] = None,
     op: common.Ops = None,
     family: Annotated[list[str] | None, Option(metavar="NAME", help="Search only these; see doctor.")] = None,
     space: Annotated[list[Path] | None, Option(metavar="FILE", help="A search space of your own, in TOML.")] = None,
