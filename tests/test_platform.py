@@ -42,6 +42,8 @@ def test_each_run_adds_to_the_log_and_a_failure_points_to_it():
 
 def test_the_log_is_bounded_and_keeps_the_latest(monkeypatch):
     monkeypatch.setattr(logs, "MOST_BYTES", 1000)
+    monkeypatch.setattr(logs.log, "handlers", [])  # pytest cannot report the lone surrogate below
+    monkeypatch.setattr(logs.log, "propagate", False)
     with logs.run_log(Path()):
         for number in range(200):
             log.debug("line %d of caf\udce9", number)
