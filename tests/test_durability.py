@@ -39,7 +39,7 @@ def test_a_full_disk_leaves_the_old_tables_whole(keeps_state):
     sizes = [(16 * m, 512) for m in range(1, 9)]
     cli("tune", "16x512x1024", "--replay", recording("r.csv", sizes), "--trials", 2)
     before, args = Path("out", GEMM_TABLE).read_bytes(), ("tune", "--replay", "r.csv", "--trials", 3)
-    if keeps_state:  # then the table is the first thing that does not fit
+    if keeps_state:  # then the journal is too large already
         cli(*args, "--out", "other")
         shutil.copytree("other/state", "out/state", dirs_exist_ok=True)
     limit = len(before) + 100 if keeps_state else Path("out/state/journal.log").stat().st_size + 2000

@@ -16,7 +16,9 @@ from tuner.ops.gemm.a8w8.triton_families import TritonA8w8, TritonBlockscale, Tr
 from tuner.ops.gemm.bf16.table import Bf16Shape
 from tuner.ops.gemm.bf16.triton_family import TritonA16w16
 from tuner.ops.gemm.shape import FP8, FP8_FNUZ
+from tuner.ops.registry import op_of
 from tuner.search.spaces import load_spaces
+from tuner.store.directory import Tuned
 from tuner.store.manifest import Manifest
 from tuner.tables.table import Key
 
@@ -104,7 +106,7 @@ def test_each_amd_gpu_gets_the_files_that_it_measured(tree):
         family = TritonBlockscale(Machine(device, aiter=tree))
         tuned = Candidate.of(family.name, family.configured(shape).values() | {"num_stages": stages})
         entries[Key(device.gfx, device.cu_num, shape)] = SimpleNamespace(triton={family.name: str(tuned)})
-    files = layer_files(Manifest(entries=entries), tree)
+    files = layer_files(Tuned({op_of(shape): None}, {}, Manifest(entries=entries)), tree)
     assert {name: json.loads(text)["M_LEQ_32"]["num_stages"] for name, text in files.items()} == {
         "gemm/gfx942-GEMM-A8W8_BLOCKSCALE-N=512-K=1024.json": 5,
         "gemm/gfx950-GEMM-A8W8_BLOCKSCALE-N=512-K=1024.json": 6,

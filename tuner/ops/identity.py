@@ -26,7 +26,6 @@ class _Evidence:
 def known_columns() -> set[str]:
     """The columns of every table, ours to handle or not."""
     ours = {column for op in operations() for column in op.table.known_columns}
-    ours.discard("err_ratio")  # a title is matched without its underscores, so every errRatio could be read as this
     return ours | {column for kind in UNHANDLED for column in kind.sizes + kind.columns}
 
 

@@ -3,9 +3,8 @@
 import re
 
 from tuner.candidate import Candidate
-from tuner.ops.tiles import tiles
+from tuner.ops.tiles import DIMENSIONS, tiles
 
-_DIMENSIONS = re.compile(r"(?<![\dx])(?![01]x)\d+(?:x\d+)+")  # but not a block of scales, such as 1x32
 _TILE_PARAMETER = re.compile(r"block_(size_)?k\d?", re.IGNORECASE)
 _LONGEST = 20
 
@@ -18,7 +17,7 @@ def short_name(candidate: Candidate) -> str:
     count = sum(bool(_TILE_PARAMETER.fullmatch(name)) for name, _ in candidate.params)
     texts = [value for _, value in candidate.params if isinstance(value, str)]
     words = [f"{m}x{n}x{k}" for m, n, k, _ in stages[:count]]
-    words = words or [match[0] for match in map(_DIMENSIONS.search, texts) if match]
+    words = words or [match[0] for match in map(DIMENSIONS.search, texts) if match]
     shown = " + ".join(words) or " ".join(dict.fromkeys(str(value) for _, value in candidate.params))[:_LONGEST]
     splits = stages[0][3]
     return f"{candidate.family} {shown} split {splits}" if splits > 1 else f"{candidate.family} {shown}"

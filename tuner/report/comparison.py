@@ -15,7 +15,7 @@ LAYER_COLUMNS = ("layer", "calls", "shape", "before µs", "after µs", "saved ms
 
 
 def millis(ms: float) -> str:
-    return f"{ms:,.0f}" if abs(ms) >= 1000 else f"{ms:.3f}"
+    return f"{ms:,.0f}" if abs(ms) >= 1000 else f"{round(ms, 3) + 0.0:.3f}"  # adding zero drops the sign of -0.0
 
 
 def step_verdict(step: StepGain) -> str:

@@ -1,9 +1,10 @@
 """What the operations of every GEMM table share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TypeVar, cast
 
 from tuner.models.layers import Layer, Linear
+from tuner.ops.finding import MERGE, Finding
 from tuner.ops.gemm import logs
 from tuner.ops.gemm.shape import GemmShape
 from tuner.ops.operation import Lookup, Operation, rate_cells
@@ -16,6 +17,11 @@ class GemmOperation(Operation[Gemm]):
 
     log_mark = logs.MARK
     other_log_marks = logs.OTHER_MARKS
+
+    def check_columns(self, columns: Collection[str], origin: str) -> Iterator[Finding]:
+        if absent := [column for column in ("gfx", "us") if column not in columns]:
+            cause = f"without {' and '.join(absent)} the table works alone, but not in a list with aiter's own"
+            yield Finding(origin, cause, MERGE, is_error=False)
 
     def from_log(self, text: str) -> Lookup | None:
         if not (line := logs.read_line(text)):

@@ -1,14 +1,14 @@
 """The operation `a4w4`."""
 
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.csv_files import Cells, CsvFile
 from tuner.ops.family import Family, Launcher
-from tuner.ops.finding import MERGE, Finding
+from tuner.ops.finding import Finding
 from tuner.ops.gemm.a4w4.aiter_triton_families import A16wfp4Preshuffle, Afp4wfp4, Afp4wfp4Preshuffle
 from tuner.ops.gemm.a4w4.catalogue import is_asm
 from tuner.ops.gemm.a4w4.checks import ignores_split, table_findings
@@ -55,11 +55,6 @@ class A4w4(GemmOperation[A4w4Shape]):
 
     def check(self, table: Table, tree: AiterTree | None) -> Iterator[Finding]:
         return table_findings(table, tree)
-
-    def check_columns(self, columns: Collection[str], origin: str) -> Iterator[Finding]:
-        if absent := [column for column in ("gfx", "us") if column not in columns]:
-            cause = f"without {' and '.join(absent)} the table works alone, but not in a list with aiter's own"
-            yield Finding(origin, cause, MERGE, is_error=False)
 
     def mended(self, row: Row, tree: AiterTree | None) -> Cells:
         return {**row.cells, "splitK": "0"} if ignores_split(row, tree) else row.cells

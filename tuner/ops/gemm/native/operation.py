@@ -1,7 +1,7 @@
 """aiter's side of the bf16 and 8-bit operations."""
 
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tuner.aiter.tree import AiterTree
@@ -9,7 +9,7 @@ from tuner.candidate import Candidate, Value
 from tuner.csv_files import Cells, CsvFile
 from tuner.errors import InputError
 from tuner.ops.family import Family, Launcher
-from tuner.ops.finding import MERGE, Finding
+from tuner.ops.finding import Finding
 from tuner.ops.gemm.native.checks import ignores_split, table_findings
 from tuner.ops.gemm.native.families import native_families
 from tuner.ops.gemm.native.libraries import BF16_LOADER, EIGHT_BIT_LOADER, HIPBLASLT, libraries_of, libtype_of
@@ -35,11 +35,6 @@ class NativeGemm(GemmOperation[Any]):
 
     def check(self, table: Table, tree: AiterTree | None) -> Iterator[Finding]:
         return table_findings(table, tree)
-
-    def check_columns(self, columns: Collection[str], origin: str) -> Iterator[Finding]:
-        if absent := [column for column in ("gfx", "us") if column not in columns]:
-            cause = f"without {' and '.join(absent)} the table works alone, but not in a list with aiter's own"
-            yield Finding(origin, cause, MERGE, is_error=False)
 
     def mended(self, row: Row, tree: AiterTree | None) -> Cells:
         return {**row.cells, "splitK": "0"} if ignores_split(row, self.table) else row.cells
