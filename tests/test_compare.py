@@ -119,12 +119,12 @@ def test_a_comparison_that_cannot_be_made_says_why(out, args, code, words):
 def test_a_model_goes_from_tuning_to_milliseconds_a_step_and_to_the_report():
     config = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 256, "num_hidden_layers": 3}
     model, toy = write("tiny/config.json", json.dumps(config)).parent, standins.environment("toy")
-    flags = ("--engine", "atom")
-    said = run("tune", model, *flags, "--max-tokens", 1, "--op", "a4w4", env=toy).stdout
+    flags = ("--engine", "atom", "--max-tokens", 1)
+    said = run("tune", model, *flags, "--op", "a4w4", env=toy).stdout
     assert "tiny (ATOM, TP1)" in said and "summed over the final races" in said
 
     # The toy's default takes 150 µs, and its best 75.
-    found = json.loads(run("compare", "out", model, *flags, "--batch", 1, "--pairs", 3, "--json", env=toy).stdout)
+    found = json.loads(run("compare", "out", model, *flags, "--pairs", 3, "--json", env=toy).stdout)
     (step,) = found["steps"]
     calls = sum(layer["count"] for layer in step["layers"])
     assert calls == 3 * 4 and step["result"] == "faster" and "attention" in found["note"]

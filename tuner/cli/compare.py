@@ -41,6 +41,7 @@ def compare(
     ],
     tp: common.Tp = 1,
     ep: common.Ep = 1,
+    max_tokens: common.MaxTokens = Serving.max_tokens,
     engine: common.EngineName = None,
     quant: common.QuantName = None,
     gate_mode: common.GateMode = None,
@@ -78,7 +79,7 @@ def compare(
     if not manifest.run or manifest.run.mode != "live":
         raise InputError(f"{directory}: it holds no results of a live run, so there is nothing to launch")
     path = first / "config.json" if first.is_dir() else first
-    serving = Serving(tp, ep, call=call_options(call, gate_mode=gate_mode), engine=engine, quant=quant)
+    serving = Serving(tp, ep, max_tokens, call_options(call, gate_mode=gate_mode), engine, quant)
     model = TunedModel(path, serving, AiterTree.installed(), directory, manifest, manifest.run.device)
     batches = batch or model.batches()
     if not batches or not all(model.step(size)[0] for size in batches):

@@ -60,7 +60,7 @@ class TunedModel:
 
     def batches(self) -> list[int]:
         """A spread of batch sizes: those at which the fewest layers lack tuning, so that the steps compare."""
-        steps = {batch: self.step(batch) for batch in BATCHES}
+        steps = {batch: self.step(batch) for batch in BATCHES if batch <= self.serving.max_tokens}
         gaps = {batch: list(left_out.values()).count(_NOT_TUNED) for batch, (tuned, left_out) in steps.items() if tuned}
         return [batch for batch, count in gaps.items() if count == min(gaps.values())]
 
