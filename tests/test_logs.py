@@ -131,3 +131,8 @@ def test_a_containers_json_log_is_read():
 
 def test_a_key_without_a_device_is_read():
     assert cli("shapes", CASES / "15-twelve-field-key.log").stdout.split() == ["64x2112x7168", "16x4096x256x64x8"]
+
+
+def test_a_line_that_was_copied_from_a_web_page_is_read():
+    line, shape, _ = LOOKUPS[-1]
+    assert found(line.replace(" ", "\xa0"))[0] == [(shape, False)]

@@ -22,6 +22,7 @@ _CHUNK = 2**23
 _LONGEST_LINE = 2**16
 _LONGEST_MESSAGE = 2000
 _AITER = b"[aiter]"
+_NO_BREAK_SPACE = "\xa0".encode()  # in a log that was copied from a web page
 _ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})")  # a container's JSON log writes < and > so
 _NO_LINES = (
     "there are no lines of aiter's in it. Either the server did not use aiter (vLLM needs VLLM_ROCM_USE_AITER=1, "
@@ -67,7 +68,7 @@ class LogReader:
                     raw.seek(start)
                 line = 1
                 for block in _blocks(gzip.GzipFile(fileobj=raw) if is_gzip else raw, to_the_end):
-                    self._scan(block, path, line)
+                    self._scan(block.replace(_NO_BREAK_SPACE, b" "), path, line)
                     line, start = line + block.count(b"\n"), start + len(block)
                 return raw.tell() if is_gzip and raw.seekable() else start
         except (OSError, zlib.error) as error:
