@@ -23,6 +23,7 @@ def is_known(shape):
         and ("swiglu_limit" in options or not shape.call.swiglu_limit)
         and (hasattr(quant, "per_1x32_i4_quant") or shape.q_dtype_w != INT4)
         and (hasattr(fp4_utils, "f32_to_mx_e8m0_scale") or not is_mxfp8)
+        and (not is_mxfp8 or "hidden_states.dtype == dtypes.fp8" in inspect.getsource(fused_moe.torch_moe_stage1))
     )
 
 

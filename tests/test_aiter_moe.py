@@ -279,7 +279,11 @@ def test_gpt_oss_is_called_with_its_biases_pads_and_either_layout(real):
         for each in (shape.with_call({**call, "gate_mode": mode, **more}) for more in ({}, mask)):
             trials += [(each, values) for values in ({}, *one_of_each_kind(offered(family, each)))]
     outcomes = trial_outcomes(trials, env)
-    assert len(trials) > 16 and [(t, o) for t, o in zip(trials, outcomes, strict=True) if o != "ok"] == []
+    # Some releases give a CKTile second stage no bias, which validation has to catch.
+    drops_bias = family.tree.mentions(MOE_OP, "stage2_has_bias=enable_bias and is_flydsl2,")
+    is_wrong = [drops_bias and values.get("kernelName2", "").startswith("cktile_") for _, values in trials]
+    expected = ["wrong" if wrong else "ok" for wrong in is_wrong]
+    assert len(trials) > 16 and [outcome.partition(":")[0] for outcome in outcomes] == expected
 
 
 def test_verify_sees_a_row_that_aiter_replaces():

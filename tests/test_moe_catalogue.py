@@ -110,7 +110,8 @@ def test_kernels_that_fail_under_a_mask_are_left_out(any_aiter):
         masked = offered(family, shape.with_call(MASKED), block_m=(16, 128))
         names = [(v, f"{v['kernelName1']} {v['kernelName2']}") for v in offered(family, shape, block_m=(16, 128))]
         assert masked == [v for v, both in names if not (re.search("mxmoe|opus_moe2", both) or v.get("flat"))]
-    assert any(v.get("flat") for v in offered(family, block_m=(16,))) == family.tree.mentions(MOE_OP, '"flat"')
+    has_flat = family.tree.mentions("hsa/gfx950/fmoe/silu/fmoe_bf16_pertokenMXfp4_g1u1_silu.csv", "flat")
+    assert any(v.get("flat") for v in offered(family, block_m=(16,))) == has_flat
 
 
 def test_a_type_without_kernels_is_refused_with_the_reason(any_aiter):

@@ -40,6 +40,7 @@ def install():
     after_import("triton", _give_triton_a_target)
     after_import("triton.runtime.interpreter", _complete_the_interpreter)
     after_import("torch", _accept_old_schemas)
+    after_import("aiter.tuned_gemm", _never_capturing)
     after_import("aiter.jit.core", _replace_natives)
     after_import("aiter.fused_moe", lambda module: import_module("standins.native_moe").install(module))
     for name in ("aiter.ops.gemm_op_a8w8", "aiter.ops.gemm_op_a16w16", "aiter.tuned_gemm"):
@@ -89,6 +90,10 @@ class _NotOfEach(ast.NodeTransformer):
         self.generic_visit(node)
         negate = ast.parse("lambda x: ~x if getattr(x, 'shape', ()) else not x", mode="eval").body
         return ast.Call(negate, [node.operand], []) if isinstance(node.op, ast.Not) else node
+
+
+def _never_capturing(module):
+    module.torch.cuda.is_current_stream_capturing = lambda: False
 
 
 def _accept_old_schemas(torch):
