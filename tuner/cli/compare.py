@@ -11,7 +11,6 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tuner.aiter.tree import AiterTree
 from tuner.cli import common
 from tuner.cli.progress import progress_bar
 from tuner.compare.command import Pairs, environments, run_once, run_pairs
@@ -75,12 +74,10 @@ def compare(
         common.show(as_json, pairs_json(found), pairs_text(found, "figure" if figure else "s"))
         raise typer.Exit(int(verdict(found.speedup) == SLOWER))
 
-    manifest = Tuned.require(directory).manifest
-    if not manifest.run or manifest.run.mode != "live":
-        raise InputError(f"{directory}: it holds no results of a live run, so there is nothing to launch")
     path = first / "config.json" if first.is_dir() else first
     serving = Serving(tp, ep, max_tokens, call_options(call, gate_mode=gate_mode), engine, quant)
-    model = TunedModel(path, serving, AiterTree.installed(), directory, manifest, manifest.run.device)
+    if not (model := TunedModel.of(path, serving, directory, Tuned.require(directory).manifest)):
+        raise InputError(f"{directory}: it holds no results of a live run, so there is nothing to launch")
     batches = batch or model.batches()
     if not batches or not all(model.step(size)[0] for size in batches):
         raise InputError(
@@ -89,9 +86,9 @@ def compare(
     if not engine:
         common.tell([f"no --engine, so this is the step of {RULES[serving.engines[0]].label}"])
     with progress_bar() as watcher:
-        comparison = measure(model, batches, replace(manifest.run.settings, seed=0), pairs or 30, watcher)
+        comparison = measure(model, batches, replace(model.run.settings, seed=0), pairs or 30, watcher)
     write_comparison(directory, comparison)
-    common.tell(filter(None, [caveat(manifest.run.mode, manifest.run.device.gfx)]))
+    common.tell(filter(None, [caveat(model.run.mode, model.device.gfx)]))
     common.show(as_json, comparison_json(comparison), comparison_text(comparison))
     raise typer.Exit(
         int(bool(comparison.faults) or not comparison.steps or SLOWER in map(step_verdict, comparison.steps))

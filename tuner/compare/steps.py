@@ -1,8 +1,11 @@
 """The layers of a model's step that a directory has tuned, and what they save by the final races."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
+
+from typing_extensions import Self
 
 from tuner.aiter.tree import AiterTree
 from tuner.machine import Device
@@ -12,7 +15,7 @@ from tuner.shape import Shape
 from tuner.sources.models import model_name, model_step
 from tuner.store.comparison import Comparison, LayerGain, StepGain, read_comparison, results_digest, write_comparison
 from tuner.store.directory import Tuned
-from tuner.store.manifest import Entry, Manifest, RunDevice
+from tuner.store.manifest import Entry, Manifest, RunDevice, RunRecord
 from tuner.tables.table import Key
 from tuner.tuning.baseline import variables_before
 
@@ -35,8 +38,19 @@ class TunedModel:
     serving: Serving
     tree: AiterTree | None
     directory: Path
-    manifest: Manifest
-    device: RunDevice
+    entries: Mapping[Key, Entry]
+    run: RunRecord
+
+    @classmethod
+    def of(cls, path: Path, serving: Serving, directory: Path, manifest: Manifest) -> Self | None:
+        """None unless the directory holds the results of a live run."""
+        if not manifest.run or manifest.run.mode != "live":
+            return None
+        return cls(path, serving, AiterTree.installed(), directory, manifest.entries, manifest.run)
+
+    @property
+    def device(self) -> RunDevice:
+        return self.run.device
 
     def step(self, batch: int) -> tuple[list[TunedLayer], dict[str, str]]:
         """The layers whose kernel env.sh chooses, in order; and the others, with the reason."""
@@ -56,7 +70,7 @@ class TunedModel:
 
     def _entry(self, shape: Shape) -> Entry | None:
         keys = (Key(self.device.gfx, self.device.cu_num, padded) for padded in shape.lookup_order(self.tree))
-        return next(filter(None, map(self.manifest.entries.get, keys)), None)
+        return next(filter(None, map(self.entries.get, keys)), None)
 
     def batches(self) -> list[int]:
         """A spread of batch sizes: those at which the fewest layers lack tuning, so that the steps compare."""
@@ -98,11 +112,8 @@ def estimate(model: TunedModel) -> Comparison:
 
 def record_estimate(path: Path, serving: Serving, directory: Path) -> Comparison | None:
     """Estimates the steps of a model that has just been tuned, and stores that, unless `compare` knows better."""
-    manifest = Tuned.read(directory).manifest
-    if not manifest.run or manifest.run.mode != "live":
-        return None
-    found = estimate(TunedModel(path, serving, AiterTree.installed(), directory, manifest, manifest.run.device))
-    if not found.steps:
+    model = TunedModel.of(path, serving, directory, Tuned.read(directory).manifest)
+    if not model or not (found := estimate(model)).steps:
         return None
     stored = read_comparison(directory)
     if stored and (stored.model, stored.serving) == (found.model, found.serving):

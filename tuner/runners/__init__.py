@@ -36,7 +36,12 @@ class Runner(Protocol):
 
     def cancel(self) -> None:
         """Until `resume`, calls in progress and new ones may end in CancelledError."""
+        return
 
-    def resume(self) -> None: ...
+    def resume(self) -> None:
+        """Takes calls again after `cancel`."""
+        return
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Ends its processes, if it has any."""
+        return

@@ -9,13 +9,14 @@ from tuner.candidate import Candidate
 from tuner.errors import InputError, SetupError
 from tuner.machine import Device, Machine
 from tuner.ops.registry import families_on
+from tuner.runners import Runner
 from tuner.shape import Shape
 from tuner.tables.table import Key
 
 ASSUMED_CORES = 16  # that compile beside each GPU
 
 
-class PlanningRunner:
+class PlanningRunner(Runner):
     """It knows the families and their candidates, and measures nothing. It takes FlyDSL to be installed there."""
 
     mode = "live"
@@ -42,12 +43,3 @@ class PlanningRunner:
 
     def verify(self, directory: Path, keys: Collection[Key]) -> NoReturn:
         self._refuse()
-
-    def cancel(self) -> None:
-        pass
-
-    def resume(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass

@@ -10,6 +10,7 @@ from tuner.errors import InputError
 from tuner.machine import Device, Machine
 from tuner.ops.operation import Operation
 from tuner.outcomes import Failed, Fault, Measured, Outcome
+from tuner.runners import Runner
 from tuner.runners.recorded import recorded_families
 from tuner.shape import Shape
 from tuner.store.recordings import read_recording
@@ -17,7 +18,7 @@ from tuner.tables.table import Key
 from tuner.verify.proof import Proof
 
 
-class ReplayRunner:
+class ReplayRunner(Runner):
     mode = "replayed"
     devices = slots = 1  # so that a seed fixes the result
 
@@ -47,12 +48,3 @@ class ReplayRunner:
 
     def verify(self, directory: Path, keys: Collection[Key]) -> list[Proof]:
         return []
-
-    def cancel(self) -> None:
-        pass
-
-    def resume(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
