@@ -95,3 +95,10 @@ def test_brackets_a_tilde_and_a_fifo_do_no_harm(monkeypatch, tmp_path):
     os.mkfifo("[a] jobs/pipe.log")
     cli("serve", job, "--once")
     assert published("home/served") == [16]
+
+
+def test_a_recording_among_the_services_own_files_is_refused_and_kept():
+    before = write("served/work/trials.csv", "kept").read_text()
+    write("job.toml", 'follow = "s.log"', 'out = "served"', 'replay = "served/work/trials.csv"')
+    assert "would write over it" in serve(16, code=2).stderr
+    assert Path("served/work/trials.csv").read_text() == before

@@ -18,7 +18,7 @@ from tuner.store.directory import Tuned, portable_files
 from tuner.store.writing import write_tuned
 from tuner.tuning.follow import Positions, log_files, new_misses
 from tuner.tuning.jobfile import JobFile
-from tuner.tuning.output import held
+from tuner.tuning.output import held, require_harmless_outputs
 from tuner.tuning.run import Run
 from tuner.tuning.scope import Scope
 from tuner.tuning.staleness import stale_rows, survey
@@ -26,6 +26,7 @@ from tuner.tuning.start import open_runner, read_job_sources
 from tuner.tuning.status import Failure, Status, read_status, write_status
 
 _BATCH = 16  # shapes between two releases
+_WORK = "work"
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ def serve(file: JobFile, once: bool = False) -> bool:
     with open_runner(file.job) as runner:  # closed again, so that an idle service holds no GPU
         job = survey(file, reading, runner).job
         scope = Scope(job, runner.machine, runner.families)
+    require_harmless_outputs(replace(job, out=job.out / _WORK))
     with held(job.out), run_log(job.out):
         service = _Service(replace(file, job=job), scope, on_device(reading, scope.machine.device, job.ops))
         try:
@@ -111,7 +113,7 @@ class _Service:
     def tune(self, runner: Runner) -> None:
         """Tunes a batch on top of what is published, so that rows which failed or were rolled back do not return."""
         base = current_release(self._root)
-        batch, work, published = self.pending[:_BATCH], self._root / "work", self._published()
+        batch, work, published = self.pending[:_BATCH], self._root / _WORK, self._published()
         log.info("tuning %s", ", ".join(map(str, batch)))
         for name in portable_files():
             (work / name).unlink(missing_ok=True)

@@ -15,7 +15,6 @@ from tuner.runners.replay import ReplayRunner
 from tuner.sources.files import read_sources
 from tuner.sources.models import model_notes, on_device
 from tuner.sources.reading import Reading, Refusal, Request
-from tuner.store import trials
 from tuner.tuning.job import Job
 from tuner.versions import too_old_triton
 
@@ -28,8 +27,6 @@ log = logging.getLogger(__name__)
 def open_runner(job: Job) -> Iterator[Runner]:
     runner: Runner
     if job.replay:
-        if job.replay.resolve() in ((job.out / trials.FILE_NAME).resolve(), job.out.resolve()):
-            raise InputError(f"{job.replay}: the run would overwrite its own recording; name another --out")
         runner = ReplayRunner(job.replay, job.settings.err_ratio, sole(job.ops))
     elif job.ray:
         if not find_spec("ray"):
