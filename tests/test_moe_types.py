@@ -206,13 +206,13 @@ def test_the_torch_family_passes_its_audit_with_every_option(example):
 
 
 def test_under_a_mask_a_rank_gets_its_share_of_the_routes():
-    shape = MoeShape(512, 64, 64, 9, 6).with_call({"global_experts": "65", "shared_experts": "1", "choices": "7"})
+    shape = MoeShape(4096, 64, 64, 9, 6).with_call({"global_experts": "65", "shared_experts": "1", "choices": "7"})
     for spare in (0, 1):
         shape = replace(shape, call=replace(shape.call, spare_slot=bool(spare), choices=7 + spare))
         tensors = MoeCase(shape, Draw(0, False, DEVICE), Settings()).tensors
         assert (len(tensors.expert_mask), int(tensors.expert_mask.sum())) == (65 + spare, 9)
         assert tensors.topk_ids.unique().tolist() == list(range(65 + spare))
-        assert int((local_ids(tensors) >= 0).sum()) == pytest.approx(512 * shape.local_choices, rel=0.1)
+        assert int((local_ids(tensors) >= 0).sum()) == pytest.approx(4096 * shape.local_choices, rel=0.06)
     alone = MoeShape(1, 64, 64, 1, 1).with_call({"global_experts": "64", "choices": "1"})
     assert local_ids(MoeCase(alone, Draw(0, False, DEVICE), Settings()).tensors).tolist() == [[0]]
 
