@@ -30,7 +30,7 @@ from tuner.tables.trial import Trial
 from tuner.tuning.history import History
 from tuner.tuning.plan import patience_among
 
-BUDGETS, SEEDS = (4, 8, 16), range(3)
+BUDGETS, SEEDS = (4, 8, 16), range(10)
 MOST_ALONE = 16  # shapes that are searched one at a time, each with a seed of its own
 FULL_SEARCH, EARLIER_TRIALS, STARTUP_TRIALS = 64, 16, 4
 Row = tuple[str, list[float]]

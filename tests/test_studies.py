@@ -158,3 +158,39 @@ def test_a_retried_failure_keeps_its_place_among_the_trials():
     before = rows("out/trials.csv")
     cli("tune", "--replay", path, "--exhaustive")
     assert rows("out/trials.csv") == before and any(trial["status"] == "timed_out" for trial in before[:100])
+
+
+def test_a_shape_that_stops_early_tries_its_neighbours_last_winners_and_only_once():
+    runner = ReplayRunner(recording("r.csv", [(m, n) for m in (16, 64, 256) for n in (512, 8192)]), 0.05)
+    *studies, finished = studies_of(runner, 64, patience=2)
+    search([finished], runner)
+    asked = finished.asked
+    search(studies, runner, finished=[finished])
+    winners = {study.ranking()[0][0] for study in (*studies, finished)}
+    assert len(winners) > 2 and all(winners <= study.outcomes.keys() for study in studies)
+    search([*studies, finished], runner)
+    assert finished.asked == asked and not winners <= finished.outcomes.keys()
+
+
+def test_an_offer_is_declined_past_the_budget_and_outside_the_space():
+    runner = ReplayRunner(recording("r.csv", ONE_SHAPE), 0.05)
+    (study,) = studies = studies_of(runner, 2, patience=1)
+    for candidate in (Candidate.of("made_up", SLOW | {"BLOCK_M": 48}), *study.candidates[:3]):
+        study.offer(candidate)
+    search(studies, runner)
+    assert list(study.outcomes) == study.candidates[:2]
+
+
+def test_shapes_do_not_compile_one_kernel_side_by_side():
+    runner = ReplayRunner(recording("r.csv", [(256, 2048 + 16 * step) for step in range(8)]), 0.05)
+    studies = studies_of(runner, 64, patience=8)
+    for study in studies:
+        candidate, _ = study.ask()
+        study.tell(candidate, runner.run(study.shape, candidate))
+
+    def program(candidate):
+        return str(candidate.values() | {"SPLIT_K": candidate.values()["SPLIT_K"] > 1})
+
+    compiled = {program(candidate) for study in studies for candidate in study.outcomes}
+    new = [kernel for study in studies if (kernel := program(study.ask()[0])) not in compiled]
+    assert len(new) == len(set(new)) > 1

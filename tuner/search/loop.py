@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from tuner.candidate import Candidate
 from tuner.outcomes import Failed, Fault, Outcome
 from tuner.runners import Runner
+from tuner.search.lending import lend_winners, nearest_studies
 from tuner.search.study import ShapeStudy
 
 _FIRST_LOOK = 4  # trials that every shape gets before time goes where it pays most
@@ -22,18 +23,22 @@ def search(
     stop_early: bool = True,
     worth: Callable[[ShapeStudy], float] = lambda study: study.best_us or 0.0,
     past_settled: bool = False,
+    finished: Sequence[ShapeStudy] = (),
 ) -> None:
     """Runs trials until every study is settled. They take turns, so that each can use what the others have found.
 
     Under a time limit the turns go by `worth`: the time at stake in a shape, for each second that a trial of it costs.
     With `past_settled`, what time is left goes to settled shapes. When it is up, only shapes that have no sound
-    candidate yet go on.
+    candidate yet go on. Studies that stop early end with the winners of their neighbours, here and among `finished`.
     """
+    lenders = nearest_studies((s for s in studies if s.patience and not s.is_settled), [*studies, *finished])
 
     def next_study(is_late: bool) -> ShapeStudy | None:
         if is_late:
             lacking = (s for s in studies if s.remaining > 0 and not s.best_us and not s.pending)
             return next((study for study in lacking if study.asked < 2 * _FIRST_LOOK), None)
+        if all(study.is_settled for study in studies):
+            lend_winners(lenders)
         waiting = [study for study in studies if not study.is_settled]
         if past_settled and not waiting:
             waiting = [study for study in studies if study.remaining > 0]

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from tuner.candidate import Candidate
+from tuner.search.compiling import CompileCosts
 from tuner.search.contest import Contest
 from tuner.search.features import Features, Floats, Indices
 from tuner.search.gaussian import GaussianProcess, Points
@@ -21,12 +22,13 @@ from tuner.search.study import ShapeStudy
 
 _GUESSED_TRIALS = 4  # of the whole run. A model that starts sooner settles on its first luck.
 _SLOPES_WEIGHT = 4  # of the guess's own slopes, against those that the trials show
-_FAILURE_LAG = 1.0  # a failure counts as e times the best time
+_FAILURE_LAG = 0.6  # a logarithm. Not more, since the best tile is often the largest that does not fail.
 _SOFTENING = 0.5  # lags much larger than this look alike, so that hopeless candidates do not shape the model
 _REFIT_GROWTH = 1.3
-_COMPILING_COST = 0.2  # in trials, where no stage is compiled yet
-_BORROW_EVERY, _BORROW_AT, _LENDERS = 6, 3, 4  # which trials take a winner from one of so many similar shapes
-_LAST_PART, _NEIGHBOURS = 1 / 8, 12  # of the budget, which goes to so many neighbours of the best
+_BORROW_EVERY, _BORROW_AT, _LENDERS = 6, 4, 4  # which trials take a winner from one of so many similar shapes
+_SCOUTS, _ALL_SCOUTS = 4, 100  # the first trials, of a contest and of the run, keep away from all that was tried
+_LAST_TRIALS, _LAST_DOUBT = 6, 0.65  # over so many, the weight of the model's doubt falls to this
+_WATCHED = 16  # similar contests, whose trials in flight count as begun
 # These bound the work for one trial, however many shapes and candidates there are.
 _FITTED_SHAPES, _FITTED_TRIALS, _CONSULTED_TRIALS, _POOL = 40, 400, 240, 2000
 
@@ -47,7 +49,7 @@ class Model:
         self._features = features = Features(chain(listed, extras), len(studies[0].shape.work().products), cu_num)
         self._members = [features.indices(contest.candidates or contest.observations) for contest in self._contests]
         self._tried = np.zeros(len(features.candidates), bool)
-        self._compiled = [np.zeros(len(kernels), bool) for kernels in features.kernels]
+        self._compile_costs = CompileCosts(features)
         self._seen: dict[int, tuple[Floats, Floats, Floats]] = {}
         self._seen_at = [-1] * len(self._contests)
         self._begun: set[int] = set()
@@ -67,7 +69,7 @@ class Model:
     def choose(self, study: ShapeStudy) -> Candidate:
         contest = study.next_contest()
         number = self._numbers[contest]
-        pool = self._pool(study, number)
+        pool = self._pool(number)
         count = sum(len(other.observations) for other in self._contests)
         guess = self._guesses[number]
         if guess.has_prior and number not in self._begun:
@@ -80,13 +82,16 @@ class Model:
             self._fitted_at = count
         if contest.asked % _BORROW_EVERY == _BORROW_AT and (borrowed := self._borrowed(number, pool)):
             return borrowed
+        flying = self._features.indices(candidate for other in self._contests for candidate in other.pending)
         known, y = self._consulted(number)
+        if not study.patience and contest.asked < _SCOUTS and count < _ALL_SCOUTS:  # they would use up a patience
+            pool = self._unexplored(pool, flying)
         mean, deviation = self._process.predict(known, y, Points(self._x(number, pool), np.full(len(pool), number)))
         mean += guess.signs(pool) @ self._slopes / self._unit
+        deviation *= np.interp(study.remaining, [1, _LAST_TRIALS + 1], [_LAST_DOUBT, 1])
         z = ((np.log(_SOFTENING) - self._level) / self._unit - mean) / deviation
         improvement = deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
-        stages = zip(self._compiled, self._features.kernel_of, strict=True)
-        cost = 1 + _COMPILING_COST * np.mean([~compiled[kernel_of[pool]] for compiled, kernel_of in stages], axis=0)
+        cost = 1 + self._compile_costs.of(pool, flying)
         return self._features.candidates[int(pool[np.argmax(improvement / cost - 1e-12 * mean)])]
 
     def _x(self, number: int, indices: Indices) -> Floats:
@@ -100,9 +105,7 @@ class Model:
             self._seen_at[number], observations = contest.changes, contest.observations.values()
             indices, best = self._features.indices(contest.observations), contest.best
             self._tried[indices] = True
-            was_compiled = indices[[seen.was_compiled for seen in observations]]
-            for compiled, kernel_of in zip(self._compiled, self._features.kernel_of, strict=True):
-                compiled[kernel_of[was_compiled]] = True
+            self._compile_costs.note_compiled(indices[[seen.was_compiled for seen in observations]])
             best_us = best.us if best and best.us else 1.0
             lags = [np.log(seen.us / best_us) if seen.us else _FAILURE_LAG for seen in observations]
             self._seen[number] = (
@@ -146,9 +149,9 @@ class Model:
         )
 
     def _consulted(self, number: int) -> tuple[Points, Floats]:
-        """The trials of this contest and of those most like it, and then its trials in flight."""
-        nearest, count = [], 0
-        for other in self._by_likeness(number):
+        """The trials of this contest and of those most like it, and then their trials in flight."""
+        by_likeness, nearest, count = self._by_likeness(number), [], 0
+        for other in by_likeness:
             if count >= _CONSULTED_TRIALS:
                 break
             if trials := len(self._contests[other].observations):
@@ -159,34 +162,39 @@ class Model:
         if len(y) > 1.5 * _CONSULTED_TRIALS:  # a long search: its best trials, and a sample of the rest
             order = np.argsort(y, kind="stable")
             kept = np.union1d(order[: _CONSULTED_TRIALS // 2], self._rng.permutation(order)[:_CONSULTED_TRIALS])
-        flying = self._features.indices(self._contests[number].pending)
-        x = np.vstack([points.x[kept], self._x(number, flying)])
-        shapes = np.append(points.shapes[kept], np.full(len(flying), number))
-        return Points(x, shapes), ((y - guesses @ self._slopes)[kept] - self._level) / self._unit
+        xs, shapes = [points.x[kept]], [points.shapes[kept]]
+        for other in by_likeness[:_WATCHED]:
+            if flying := self._contests[other].pending:
+                xs.append(self._x(other, self._features.indices(flying)))
+                shapes.append(np.full(len(flying), other))
+        return Points(np.vstack(xs), np.concatenate(shapes)), (
+            (y - guesses @ self._slopes)[kept] - self._level
+        ) / self._unit
 
-    def _pool(self, study: ShapeStudy, number: int) -> Indices:
+    def _pool(self, number: int) -> Indices:
         """The untried candidates to choose from."""
         contest, features, members = self._contests[number], self._features, self._members[number]
         asked, families = [*contest.observations, *contest.pending], contest.families_to_try()
         pool: Indices = members[
             ~np.isin(members, features.indices(asked)) & np.isin(features.families[members], families)
         ]
-        is_ending = study.remaining <= _LAST_PART * study.budget < len(study.candidates)
-        if is_ending and (best := contest.best):
-            differences = self._differences(pool, best.candidate)
-            return np.compress(differences <= np.sort(differences)[:_NEIGHBOURS][-1], pool)
         if len(pool) <= _POOL:
             return pool
         is_promising = self._tried[pool]
         if contest.best:
-            is_promising |= self._differences(pool, contest.best.candidate) <= 2
+            is_promising |= self._differences(pool, features.indices([contest.best.candidate])) <= 2
         chosen = np.lexsort((self._rng.random(len(pool)), ~is_promising))[:_POOL]
         if (guess := self._guesses[number]).has_prior:
             chosen = np.union1d(chosen, np.argpartition(guess.surprise(pool), _POOL // 4)[: _POOL // 4])
         return pool[chosen]
 
-    def _differences(self, pool: Indices, candidate: Candidate) -> Indices:
-        """In how many fields each differs from the candidate."""
+    def _unexplored(self, pool: Indices, flying: Indices) -> Indices:
+        """Those that differ in two fields from all that any shape has tried, or else in as many as they can."""
+        differences = self._differences(pool, np.union1d(np.flatnonzero(self._tried), flying))
+        return np.compress(differences >= min(2, differences.max()), pool)
+
+    def _differences(self, pool: Indices, others: Indices) -> Indices:
+        """In how many fields each differs from the closest of the others."""
         fields = self._features.fields
-        counts: Indices = (fields[pool] != fields[self._features.indices([candidate])]).sum(1)
+        counts: Indices = (fields[pool, None] != fields[others]).sum(2).min(1)
         return counts

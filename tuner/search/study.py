@@ -53,7 +53,7 @@ class ShapeStudy:
         row, for each of its families, have gained nothing. `contest_of` names a family's contest.
         """
         self.shape, self.candidates, self.budget, self.stored = shape, candidates, budget, stored
-        self._patience, self._listed_first, self._contest_of = patience, set(first), contest_of
+        self.patience, self._listed_first, self._contest_of = patience, set(first), contest_of
         groups: dict[str, list[Candidate]] = {}
         for candidate in candidates:
             groups.setdefault(contest_of(candidate.family), []).append(candidate)
@@ -119,7 +119,7 @@ class ShapeStudy:
 
     def _take_stock(self) -> None:
         contests = self.contests.values()
-        self._open = [contest for contest in contests if contest.is_open(self._patience)]
+        self._open = [contest for contest in contests if contest.is_open(self.patience)]
         self._untried = sum(contest.untried for contest in contests)
         for contest in contests:  # a claim that leads has to be measured, since only our own trials can win
             if contest.best and self.is_new(contest.best.candidate):
@@ -135,6 +135,13 @@ class ShapeStudy:
         """No more of its candidates are sampled."""
         self._contest(Candidate(family)).give_up(family)
         self._take_stock()
+
+    def offer(self, candidate: Candidate) -> None:
+        """It is tried even if the study is settled, provided that it is in the space, new, and within the budget."""
+        contest = self.contests.get(self._contest_of(candidate.family))
+        is_wanted = contest and candidate in contest and candidate.family in contest.families_left()
+        if is_wanted and self.is_new(candidate) and self.asked + len(self._first) < self.budget:
+            self._first[candidate] = None
 
     def next_contest(self) -> Contest:
         """They take turns. Once all are settled, any that has candidates left will do."""

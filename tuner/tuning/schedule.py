@@ -99,6 +99,7 @@ class Schedule:
             stop_early=not self._job.exhaustive,
             worth=lambda study: self._at_stake(study) / self._trial_seconds(study),
             past_settled=share is not None,
+            finished=[study for study in self._plans if study in self.verdicts],
         )
         if trials := sum(study.asked for study in wave) - asked:
             self._search_pace = (time.monotonic() - began) / (trials * sum(map(self._trial_seconds, wave)) / len(wave))
