@@ -13,6 +13,7 @@ from conftest import SOURCES
 from support import python, run
 from tuner import runtime
 from tuner.candidate import Candidate
+from tuner.measure.device_worker import DeviceWorker
 from tuner.ops.gemm.a4w4.case import A4w4Case
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.gemm.a4w4.triton_family import TritonGemm
@@ -85,6 +86,13 @@ def test_after_a_failed_capture_the_call_goes_on_with_another_stream_and_the_wor
             print(json.dumps(tainted.result, default=str))
     """
     assert python(source) == [["profiler", "graph"], True, True]
+
+
+def test_a_race_of_long_calls_takes_fewer_rounds():
+    worker = DeviceWorker([TritonGemm], Settings(iters=7), 0)
+    default = worker.families["triton_gemm"].default
+    races = [worker.race(shape, [default(shape)]) for shape in (SHAPE, A4w4Shape(8192, 8192, 8192))]
+    assert [len(timed.samples_us) for (timed,) in races] == [15, 7]
 
 
 def test_selftest_passes():

@@ -27,7 +27,7 @@ def served_extremes(row: Shape, tree: AiterTree | None = None) -> list[int]:
     reach = 16 * row.batch
     if served(reach):
         reach = 2 * row.batch
-    smallest = next(filter(served, range(1, row.batch)), row.batch)
+    smallest = 1 + bisect_left(range(1, row.batch), True, key=served)
     largest = row.batch + bisect_left(range(row.batch + 1, reach), True, key=lambda batch: not served(batch))
     return sorted({smallest, max(smallest, row.batch - 1), largest} - {row.batch})
 

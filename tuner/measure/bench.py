@@ -25,6 +25,7 @@ from tuner.shape import Shape
 _MOST_COPIES = 32
 _COPIES_BYTES = 2**28
 _COPIES_FLOPS = 2 * 10**11
+_LONG_SAMPLE_US = 500.0  # a race of shorter samples, in which the timer's noise counts, takes twice the rounds
 
 
 class Wrong(Exception):
@@ -77,7 +78,7 @@ class Bench:
                 alone[index] = len(ops)
                 ops.append([partial(launcher.run, quantised, *args[1:]) for args in copies])
         clocks = clocks_for(ops, self._device)
-        samples = self._sample(clocks, FIRST_SAMPLES if self._device.kind == "cpu" else 2 * self._settings.iters + 1)
+        samples = self._rounds(clocks, len(copies))
         return [
             Measured(
                 samples[index],
@@ -122,6 +123,16 @@ class Bench:
             for _ in range(count - 1)
         )
         return [case.args, *copies]
+
+    def _rounds(self, clocks: Sequence[Clock], calls: int) -> list[tuple[float, ...]]:
+        """A race's samples, of so many calls each."""
+        if self._device.kind == "cpu":
+            return self._sample(clocks, FIRST_SAMPLES)
+        rounds = max(self._settings.iters, FIRST_SAMPLES)
+        samples = self._sample(clocks, rounds)
+        if calls * min(map(median, samples)) > _LONG_SAMPLE_US:
+            return samples
+        return [first + more for first, more in zip(samples, interleave(clocks, rounds + 1), strict=True)]
 
     def _sample(self, clocks: Sequence[Clock], rounds: int) -> list[tuple[float, ...]]:
         warmup = 0 if self._device.kind == "cpu" else self._settings.warmup

@@ -39,7 +39,7 @@ class DeviceWorker(DeviceCalls):
 
     def probe(self) -> Failed | None:
         def compute() -> Failed | None:
-            x = (torch.arange(256 * 256) % 7).view(256, 256).float()
+            x = (torch.arange(32 * 32) % 7).view(32, 32).float()  # too small for threads, which would wait for cores
             there = x.to(self.machine.device.kind)
             return (
                 None if torch.equal((there @ there).cpu(), x @ x) else Failed(Fault.WRONG, "a plain product is wrong")

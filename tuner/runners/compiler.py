@@ -1,5 +1,6 @@
 """What runs in a compiling process: it fills Triton's cache on disk for a GPU that it never opens."""
 
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -56,6 +57,7 @@ def _misfit(kernels: Sequence[Any], device: Device, may_spill: bool) -> str | No
 
 class Compiler:
     def __init__(self, family_types: Sequence[type[Family]]) -> None:
+        os.nice(10)  # the GPU's worker and the sampler must not wait for a core
         self._family_types = family_types
         self._families: dict[str, Family] = {}
         with suppress(AttributeError):  # Triton 3.4, with which FlyDSL kernels are still compiled, keeps it elsewhere

@@ -228,7 +228,5 @@ class LocalRunner:
         self._verifier.worker.close()
 
     def _close_workers(self) -> None:
-        for worker in self._gpu_of:
-            worker.close()
-        for compiler in self._compilers.members:
-            compiler.close()
+        with ThreadPoolExecutor() as threads:  # a process that holds torch is slow to die
+            list(threads.map(Worker.close, [*self._gpu_of, *self._compilers.members]))

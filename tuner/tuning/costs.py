@@ -58,11 +58,11 @@ def race_seconds(shape: Shape, device: Device, places: int, call_s: float) -> fl
     entrants = places + 1
     if device.kind == "cpu":
         return 10 * entrants * call_s
-    return 3 * _case_seconds(shape) + entrants * (2 * _TRIAL_S + 70 * call_s)
+    return 3 * _case_seconds(shape) + entrants * (2 * _TRIAL_S + 50 * call_s)
 
 
 def proof_seconds(shape: Shape, device: Device, call_s: float) -> float:
-    return 12 * call_s if device.kind == "cpu" else _case_seconds(shape) + 2 * (_TRIAL_S + 40 * call_s)
+    return 12 * call_s if device.kind == "cpu" else _case_seconds(shape) + 2 * (_TRIAL_S + 25 * call_s)
 
 
 def _case_seconds(shape: Shape) -> float:

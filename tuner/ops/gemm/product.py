@@ -61,12 +61,13 @@ class ProductCase(Case[Product]):
 
     def compare(self, out: Tensor, reference: Product) -> Accuracy:
         value, spread, slices = reference
-        rel_err, err_ratio = relative_error(out, value), mismatch_ratio(out, value)
-        fault = ""
+        rel_err = relative_error(out, value)
+        # aiter's measure has an absolute tolerance, so it needs aiter's kind of data.
+        err_ratio = 0.0 if self._is_wide else mismatch_ratio(out, value)
         if rel_err > _MAX_REL_ERR:
             fault = f"relative error {rel_err:.2g}"
         elif stray := int(((out - value).abs() > _MAX_ELEMENT_ERR * (value.abs() + spread)).sum()):
             fault = f"{stray} outputs are far off"
-        elif not self._is_wide:  # aiter's measure has an absolute tolerance, so it needs aiter's kind of data
+        else:
             fault = err_ratio_fault(err_ratio, rel_err, slices, self._settings)
         return Accuracy(rel_err, err_ratio, fault)
