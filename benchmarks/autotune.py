@@ -15,6 +15,7 @@ import triton
 
 from tuner.candidate import Candidate
 from tuner.kernels.gemm import _gemm
+from tuner.kernels.hints import Hints
 from tuner.kernels.launch import launch_options
 from tuner.kernels.quantise import quantise_activations
 from tuner.measure.device_worker import DeviceWorker
@@ -50,7 +51,7 @@ def with_autotune() -> None:
     out = torch.empty((SHAPE.m, SHAPE.n), dtype=torch.bfloat16, device="cuda")
     kernel[lambda p: (triton.cdiv(SHAPE.m, p["BLOCK_M"]), triton.cdiv(SHAPE.n, p["BLOCK_N"]))](
         *(*quantise_activations(a, scaled=False), b, b_scale, out, SHAPE.m, SHAPE.n, SHAPE.k),
-        **{"EVEN_K": True, "QUANTISE": False, "SCALED": False, **launch_options()},
+        **{"EVEN_K": True, "QUANTISE": False, "SCALED": False, **Hints().options(), **launch_options()},
     )
     print(len(configs), configs[kernel.best_config])
 
