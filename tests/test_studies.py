@@ -16,6 +16,7 @@ from tuner.candidate import Candidate
 from tuner.outcomes import Measured
 from tuner.runners.replay import ReplayRunner
 from tuner.search.contest import contest_name
+from tuner.search.lending import Lending
 from tuner.search.loop import search
 from tuner.search.study import ShapeStudy
 from tuner.search.surrogate import SurrogateSampler
@@ -166,10 +167,25 @@ def test_a_shape_that_stops_early_tries_its_neighbours_last_winners_and_only_onc
     search([finished], runner)
     asked = finished.asked
     search(studies, runner, finished=[finished])
-    winners = {study.ranking()[0][0] for study in (*studies, finished)}
-    assert len(winners) > 2 and all(winners <= study.outcomes.keys() for study in studies)
+
+    def unsplit(candidates):
+        return {str(candidate.values() | {"SPLIT_K": 0}) for candidate in candidates}
+
+    winners = unsplit(study.ranking()[0][0] for study in (*studies, finished))
+    assert len(winners) > 2 and all(winners <= unsplit(study.outcomes) for study in studies)
     search([*studies, finished], runner)
-    assert finished.asked == asked and not winners <= finished.outcomes.keys()
+    assert finished.asked == asked and not winners <= unsplit(finished.outcomes)
+
+
+@pytest.mark.parametrize("m, splits", [(16, 8), (32, 4), (64, 2), (256, 1), (4096, 1)])
+def test_a_lent_kernel_is_split_to_fill_the_device_as_it_did(m, splits):
+    runner = ReplayRunner(recording("r.csv", [(128, 512), (m, 512)]), 0.05)
+    lender, study = studies_of(runner, 64, patience=2)
+    params = {"BLOCK_M": 16, "BLOCK_N": 64, "SPLIT_K": 1, "num_warps": 4}  # 64 blocks at home
+    lender.offer(Candidate.of("made_up", params))
+    lender.tell(lender.ask()[0], Measured((1.0,), 0.0))
+    Lending([study], [study, lender], 64).offer_winners()
+    assert study.ask()[0].values() == params | {"SPLIT_K": splits}
 
 
 def test_an_offer_is_declined_past_the_budget_and_outside_the_space():
@@ -192,5 +208,5 @@ def test_shapes_do_not_compile_one_kernel_side_by_side():
         return str(candidate.values() | {"SPLIT_K": candidate.values()["SPLIT_K"] > 1})
 
     compiled = {program(candidate) for study in studies for candidate in study.outcomes}
-    new = [kernel for study in studies if (kernel := program(study.ask()[0])) not in compiled]
+    new = [kernel for study in 4 * studies if (kernel := program(study.ask()[0])) not in compiled]
     assert len(new) == len(set(new)) > 1

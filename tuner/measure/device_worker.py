@@ -2,11 +2,14 @@
 
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from threading import Thread
 from typing import TypeVar
 
 import torch
 
 from tuner.candidate import Candidate
+from tuner.machine import Machine
 from tuner.measure import timing
 from tuner.measure.bench import Bench, Wrong
 from tuner.measure.blame import failure_of, headline
@@ -23,6 +26,16 @@ from tuner.worker.child import Tainted
 Result = TypeVar("Result")
 
 
+def _load_triton(machine: Machine) -> None:
+    """A second's work of the first launch, done while the first kernel compiles. That launch reports any error."""
+    if machine.device.kind != "cpu":
+        with suppress(Exception):
+            import triton
+
+            _ = triton.runtime.driver.active.utils
+            triton.runtime.cache.triton_key()
+
+
 class DeviceWorker(DeviceCalls):
     def __init__(self, family_types: Sequence[type[Family]], settings: Settings, gpu: int) -> None:
         if torch.cuda.is_available():
@@ -30,6 +43,8 @@ class DeviceWorker(DeviceCalls):
         self.machine = describe_machine()
         self.families = families_on(self.machine, family_types)
         self.bench = Bench(self.machine, settings)
+        self._loading = Thread(target=_load_triton, args=[self.machine], daemon=True)
+        self._loading.start()
 
     def describe(self) -> Description:
         if self.machine.device.kind == "cpu":
@@ -64,6 +79,7 @@ class DeviceWorker(DeviceCalls):
 
     def contained(self, task: Callable[[], Result]) -> Result | Failed:
         """The result of `task`, or its failure. Raises Tainted where the process is of no further use."""
+        self._loading.join()
         result: Result | Failed
         try:
             result = task()

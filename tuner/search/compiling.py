@@ -6,7 +6,7 @@ from tuner.candidate import Candidate
 from tuner.ops.tiles import SPLIT_PARAMETERS
 from tuner.search.features import Features, Floats, Indices
 
-_NEW = 0.2  # in trials, where no stage is compiled yet
+_NEW_IN_TIME, _NEW_IN_TRIALS = 2.0, 0.2  # a kernel that is not compiled yet, by what the search is short of
 _UNDER_WAY = 100.0  # a second compiler would repeat the work, before the first trial shows whether it is worth having
 
 
@@ -26,10 +26,11 @@ class CompileCosts:
         for compiled, program_of in zip(self._compiled, self._program_of, strict=True):
             compiled[program_of[indices]] = True
 
-    def of(self, pool: Indices, flying: Indices) -> Floats:
-        """In trials, for each candidate of the pool."""
+    def of(self, pool: Indices, flying: Indices, counts_trials: bool) -> Floats:
+        """In trials, for each candidate of the pool. It matters less to a search that has a set number of them."""
+        new = _NEW_IN_TRIALS if counts_trials else _NEW_IN_TIME
         stages = [
-            ~compiled[program_of[pool]] * np.where(np.isin(program_of[pool], program_of[flying]), _UNDER_WAY, _NEW)
+            ~compiled[program_of[pool]] * np.where(np.isin(program_of[pool], program_of[flying]), _UNDER_WAY, new)
             for compiled, program_of in zip(self._compiled, self._program_of, strict=True)
         ]
         costs: Floats = np.mean(stages, axis=0)

@@ -14,7 +14,7 @@ Floats = NDArray[np.floating]
 Indices = NDArray[np.intp]
 
 # What suits a GPU, roughly: blocks at once on a compute unit, K steps that fill a pipeline, and a tile's M * N * K.
-_RESIDENT_BLOCKS, _PIPELINE_STEPS, _ROOMY_TILE = 3, 4, 2**20
+RESIDENT_BLOCKS, _PIPELINE_STEPS, _ROOMY_TILE = 3, 4, 2**20
 
 
 def division(products: ArrayLike, tile_sizes: Floats, cu_num: ArrayLike) -> Floats:
@@ -67,7 +67,7 @@ class Features:
         for product, stage_tiles in zip(shape.work().products, self._tiles, strict=True):
             per_unit, steps, _ = division(product, stage_tiles[indices], self._cu_num).T
             volume = stage_tiles[indices, :3].prod(1)
-            ratios = [1 / per_unit, per_unit / _RESIDENT_BLOCKS, _PIPELINE_STEPS / steps, volume / _ROOMY_TILE]
+            ratios = [1 / per_unit, per_unit / RESIDENT_BLOCKS, _PIPELINE_STEPS / steps, volume / _ROOMY_TILE]
             total += np.log(np.maximum(ratios, 1)).T
         return total
 

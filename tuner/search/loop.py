@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from tuner.candidate import Candidate
 from tuner.outcomes import Failed, Fault, Outcome
 from tuner.runners import Runner
-from tuner.search.lending import lend_winners, nearest_studies
+from tuner.search.lending import Lending
 from tuner.search.study import ShapeStudy
 
 _FIRST_LOOK = 4  # trials that every shape gets before time goes where it pays most
@@ -31,14 +31,15 @@ def search(
     With `past_settled`, what time is left goes to settled shapes. When it is up, only shapes that have no sound
     candidate yet go on. Studies that stop early end with the winners of their neighbours, here and among `finished`.
     """
-    lenders = nearest_studies((s for s in studies if s.patience and not s.is_settled), [*studies, *finished])
+    borrowers = (study for study in studies if study.patience and not study.is_settled)
+    lending = Lending(borrowers, [*studies, *finished], runner.machine.device.cu_num)
 
     def next_study(is_late: bool) -> ShapeStudy | None:
         if is_late:
             lacking = (s for s in studies if s.remaining > 0 and not s.best_us and not s.pending)
             return next((study for study in lacking if study.asked < 2 * _FIRST_LOOK), None)
         if all(study.is_settled for study in studies):
-            lend_winners(lenders)
+            lending.offer_winners()
         waiting = [study for study in studies if not study.is_settled]
         if past_settled and not waiting:
             waiting = [study for study in studies if study.remaining > 0]

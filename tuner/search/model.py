@@ -84,14 +84,15 @@ class Model:
             return borrowed
         flying = self._features.indices(candidate for other in self._contests for candidate in other.pending)
         known, y = self._consulted(number)
-        if not study.patience and contest.asked < _SCOUTS and count < _ALL_SCOUTS:  # they would use up a patience
+        may_scout = not study.patience  # scouts would use it up
+        if may_scout and contest.asked < min(_SCOUTS, study.budget / 2) and count < _ALL_SCOUTS:
             pool = self._unexplored(pool, flying)
         mean, deviation = self._process.predict(known, y, Points(self._x(number, pool), np.full(len(pool), number)))
         mean += guess.signs(pool) @ self._slopes / self._unit
         deviation *= np.interp(study.remaining, [1, _LAST_TRIALS + 1], [_LAST_DOUBT, 1])
         z = ((np.log(_SOFTENING) - self._level) / self._unit - mean) / deviation
         improvement = deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
-        cost = 1 + self._compile_costs.of(pool, flying)
+        cost = 1 + self._compile_costs.of(pool, flying, counts_trials=not study.patience)
         return self._features.candidates[int(pool[np.argmax(improvement / cost - 1e-12 * mean)])]
 
     def _x(self, number: int, indices: Indices) -> Floats:

@@ -136,11 +136,14 @@ class ShapeStudy:
         self._contest(Candidate(family)).give_up(family)
         self._take_stock()
 
+    def has(self, candidate: Candidate) -> bool:
+        """Whether it is in the space, and of a family that is still searched."""
+        contest = self.contests.get(self._contest_of(candidate.family))
+        return contest is not None and candidate in contest and candidate.family in contest.families_left()
+
     def offer(self, candidate: Candidate) -> None:
         """It is tried even if the study is settled, provided that it is in the space, new, and within the budget."""
-        contest = self.contests.get(self._contest_of(candidate.family))
-        is_wanted = contest and candidate in contest and candidate.family in contest.families_left()
-        if is_wanted and self.is_new(candidate) and self.asked + len(self._first) < self.budget:
+        if self.has(candidate) and self.is_new(candidate) and self.asked + len(self._first) < self.budget:
             self._first[candidate] = None
 
     def next_contest(self) -> Contest:

@@ -24,7 +24,7 @@ from tuner.tuning.output import Output
 from tuner.tuning.scope import Scope
 
 _BASE_TRIALS, _TRIALS_PER_FAMILY = 48, 16
-_LEAST_PATIENCE, _MOST_PATIENCE = 8, 44
+_LEAST_PATIENCE, _MOST_PATIENCE = 6, 40
 _PREFILL_WEIGHT = 0.1
 _ENUMERABLE = 200  # candidates of a family that needs no compiling
 
@@ -55,7 +55,7 @@ class Plan:
     def expected_trials(self) -> int:
         if not self.patience:
             return self.trials
-        return min(self.trials, len(self.first) + 3 * self.patience * max(self._sampled_families, 1) // 2)
+        return min(self.trials, len(self.first) + 2 * self.patience * max(self._sampled_families, 1))
 
     @cached_property
     def _sampled_families(self) -> int:
