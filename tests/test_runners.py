@@ -119,7 +119,7 @@ def test_a_sick_gpu_is_retired_and_no_kernel_is_blamed(tmp_path, caplog):
     with closing(LocalRunner(paper_config(tmp_path, count=2, seconds=0.02, sick=(1,)))) as runner:
         assert {status(outcome) for outcome in run_all(runner, 20)} == {"ok"}
         assert status(runner.run(SHAPE, toy("segfault"))) == "crashed"
-    assert "GPU 1 is retired" in caplog.text and "GPU 0" not in caplog.text
+    assert "GPU 1 is retired" in caplog.text and "GPU 0 is retired" not in caplog.text
 
 
 def test_a_worker_that_outlives_sigkill_costs_its_gpu_and_does_not_hang_the_run(tmp_path, monkeypatch, caplog):

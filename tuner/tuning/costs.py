@@ -10,11 +10,11 @@ from tuner.ops.registry import families_on, op_of
 from tuner.shape import Shape
 
 USUAL_FINALISTS = 2  # that are usually within reach
-START_S = 6.0  # of a process that imports torch and opens the device
+START_S = 5.0  # of a process that imports torch and opens the device
 REPLAYED_TRIAL_S, REPLAYED_RACE_S = 0.01, 0.02
-_TRIAL_S = 0.03  # of checking and timing a kernel that takes no time
+_TRIAL_S = 0.025  # of checking and timing a kernel that takes no time
 _INTERPRETER_LIMIT = 2**23  # elements
-_GPU_FLOPS, _GPU_BYTES_PER_S, _DRAWN_PER_S = 1e14, 1e12, 5e9
+_GPU_FLOPS, _GPU_BYTES_PER_S, _DRAWN_PER_S = 2e14, 1e12, 5e9
 _CPU_FLOPS, _CPU_WEIGHTS_PER_S = 5e10, 2e8
 
 
@@ -47,6 +47,11 @@ def held_bytes(shapes: Collection[Shape]) -> float:
     )
 
 
+def share_compiled(shapes: int) -> float:
+    """Of the trials of so many shapes that share their kernels, the part that needs a new one."""
+    return min(2 / math.sqrt(shapes), 1.0)
+
+
 def trial_seconds(shape: Shape, device: Device, devices: int, compile_s: float) -> float:
     """From one trial to the next. `compile_s` is the time between compiled candidates, with all compilers at work."""
     call_s = call_seconds(shape, device)
@@ -58,11 +63,11 @@ def race_seconds(shape: Shape, device: Device, places: int, call_s: float) -> fl
     entrants = places + 1
     if device.kind == "cpu":
         return 10 * entrants * call_s
-    return 3 * _case_seconds(shape) + entrants * (2 * _TRIAL_S + 50 * call_s)
+    return 2 * _case_seconds(shape) + entrants * (_TRIAL_S + 40 * call_s)
 
 
 def proof_seconds(shape: Shape, device: Device, call_s: float) -> float:
-    return 12 * call_s if device.kind == "cpu" else _case_seconds(shape) + 2 * (_TRIAL_S + 25 * call_s)
+    return 12 * call_s if device.kind == "cpu" else _case_seconds(shape) + 2 * (_TRIAL_S + 20 * call_s)
 
 
 def _case_seconds(shape: Shape) -> float:

@@ -103,8 +103,10 @@ def _paced(plan: Plan, job: Job, runner: Runner, shapes: int) -> Plan:
     compilers = runner.slots - runner.devices
     each_s = max((runner.families[name].compile_s for name in compiling), default=0.0)
     compile_s = each_s / compilers if compilers else 0.0
-    # Kernels with configuration files are compiled anew for each batch size, and an audit has about three more.
-    audit_s = 3 * compile_s if any(runner.families[name].config_pattern for name in compiling) else 0.0
+    if any(runner.families[name].config_pattern for name in compiling):
+        audit_s = 3 * compile_s  # these are compiled anew for each batch size, and an audit has about three more
+    else:
+        audit_s, compile_s = 0.0, compile_s * costs.share_compiled(shapes)
     trial_s = costs.trial_seconds(plan.shape, runner.machine.device, runner.devices, compile_s)
     return replace(plan, trial_seconds=trial_s, audit_compile_s=audit_s)
 

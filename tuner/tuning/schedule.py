@@ -39,7 +39,8 @@ class Schedule:
     ) -> None:
         self._job, self._runner, self._plans, self._fits_table = job, runner, plans, fits_table
         self._watcher, self._deadline, self._device = watcher, deadline, runner.machine.device
-        self._search_pace = self._race_pace = 1.0  # the real time over the estimate, in the last wave
+        self._search_pace = self._race_pace = 1.0  # the real time over the estimate: of the last wave, and of all
+        self._raced_s = self._expected_s = 0.0
         self.verdicts: dict[ShapeStudy, Verdict] = {}
 
     def run(self) -> None:
@@ -125,7 +126,9 @@ class Schedule:
                 self._runner.resume()
                 raise
         if studies:
-            self._race_pace = (time.monotonic() - began) / expected
+            self._raced_s += time.monotonic() - began
+            self._expected_s += expected
+            self._race_pace = self._raced_s / self._expected_s
 
     def _tell(self, phase: str, last: ShapeStudy | None = None) -> None:
         subject, left = str(last.shape) if last else "", self._deadline - time.monotonic() if self._deadline else None
