@@ -25,7 +25,7 @@ _KNOWN_LIBTYPES = {library.libtype for library in LIBRARIES}
 _UNKNOWN_LIBTYPE = {"bf16": "raises KeyError", "a8w8_blockscale": "fails an assertion"}
 
 
-@dataclass
+@dataclass(slots=True)
 class _Verdict:
     """What holds for every row with one kernel, layer and device, whatever its M."""
 
@@ -39,12 +39,13 @@ class _Verdict:
 def table_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
     fmt = table.format
     columns = _alike_columns(fmt)
-    verdicts: dict[_Alike, _Verdict] = {}
+    verdicts: dict[_Alike, dict[_Alike, _Verdict]] = {}  # by the cells, and then by the layer
     unbuilt: dict[tuple[Library, str], tuple[Row, int]] = {}
     for row in table.rows:
         alike = _alike(row, columns)
-        if (verdict := verdicts.get(alike)) is None:
-            verdict = verdicts[alike] = _judged(row, fmt, tree)
+        by_layer, layer = verdicts.setdefault(alike[2:], {}), alike[:2]
+        if (verdict := by_layer.get(layer)) is None:
+            verdict = by_layer[layer] = _judged(row, fmt, tree)
         for finding in verdict.findings:
             yield replace(finding, origin=row.origin)
         most, why = verdict.batch_limit
@@ -92,11 +93,7 @@ def _judged(row: Row, fmt: TableFormat, tree: AiterTree | None) -> _Verdict:
 
     libtype = libtype_of(row.cells, shape)
     library = libraries_of(fmt).get(libtype)
-    if (
-        library is None
-        or gfx not in library.devices
-        or (tree and not (library.is_in(tree) and library.serves(tree, gfx)))
-    ):
+    if library is None or not _is_launched(library, tree, gfx):
         if tree and libtype not in _KNOWN_LIBTYPES and tree.mentions(fmt.loader, _dispatch_on(libtype)):
             return _Verdict([unjudged("", f"this aiter has a library type for {fmt.op} that we do not know")])
         effect = _UNKNOWN_LIBTYPE.get(fmt.op, "does not launch the row's kernel, though it logs a hit")
@@ -125,6 +122,11 @@ def _judged(row: Row, fmt: TableFormat, tree: AiterTree | None) -> _Verdict:
             replace(f, cause=f"{f.cause} (aiter ships it so)", is_error=False) for f in verdict.findings
         ]
     return verdict
+
+
+@cache
+def _is_launched(library: Library, tree: AiterTree | None, gfx: str) -> bool:
+    return gfx in library.devices and (not tree or (library.is_in(tree) and library.serves(tree, gfx)))
 
 
 def _dispatch_on(libtype: str) -> str:

@@ -81,7 +81,7 @@ class Hgemm(Flydsl):
     def _described(self, name: str, target: Target) -> Any:
         """aiter takes any name that it can parse, where it has a parser."""
         try:
-            parse = _hgemm(target.tree, target.gfx).get("_parse_hgemm_kernel_params")
+            parse = _hgemm_parser(target.tree, target.gfx)
         except Exception as error:
             raise Unreadable(f"{type(error).__name__}: {error}") from None
         if parse:
@@ -100,6 +100,12 @@ class Hgemm(Flydsl):
 def _hgemm(tree: AiterTree, gfx: str) -> dict[str, Any]:
     names = ("get_flydsl_splitk_hgemm_kernels", "_parse_hgemm_kernel_params", "selection_filter")
     return load_definitions(tree.path(HGEMM), names, _device(gfx))
+
+
+@cache
+def _hgemm_parser(tree: AiterTree, gfx: str) -> Any:
+    parse = _hgemm(tree, gfx).get("_parse_hgemm_kernel_params")
+    return parse and cache(parse)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
