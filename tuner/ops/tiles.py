@@ -7,7 +7,7 @@ from tuner.candidate import Candidate
 
 DIMENSIONS = re.compile(r"(?<![\dx])(?![01]x)\d+(?:x\d+)+")  # not a block of scales, such as 1x32
 _TILE_PARAMETER = re.compile(r"block_(?:size_)?([mnk])([12]?)", re.IGNORECASE)
-SPLIT_PARAMETERS = ("SPLIT_K", "NUM_KSPLIT", "ksplit")
+SPLIT_PARAMETERS = ("SPLIT_K", "NUM_KSPLIT", "ksplit", "splitK")
 _SPLIT_IN_NAME = re.compile(r"_kb(\d+)")
 # In these families splitK is the number of slices. In CK's and in a4w4's it is that number's log2.
 _COUNTS_SLICES = re.compile(r"aiter_\w+_(asm|opus|flydsl)")
@@ -26,7 +26,7 @@ def tiles(candidate: Candidate) -> tuple[Tile, Tile]:
         elif match := _TILE_PARAMETER.fullmatch(name):
             for stage in [own] if match[2] else stages:
                 stage[match[1].lower()] = max(value, 1)
-        elif name in (*SPLIT_PARAMETERS, "splitK"):
+        elif name in SPLIT_PARAMETERS:
             is_log2 = name == "splitK" and not _COUNTS_SLICES.fullmatch(candidate.family)
             own["splits"] = max(own["splits"], 2 ** min(value, 16) if is_log2 else value)
     first, second = ((stage["m"], stage["n"], stage["k"], stage["splits"]) for stage in stages)

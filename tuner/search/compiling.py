@@ -38,4 +38,5 @@ class CompileCosts:
 
 
 def _program(kernel: Candidate) -> object:
-    return kernel.family, *((name, value == 1 if name in SPLIT_PARAMETERS else value) for name, value in kernel.params)
+    params = ((name, value in (0, 1) if name in SPLIT_PARAMETERS else value) for name, value in kernel.params)
+    return kernel.family, *params

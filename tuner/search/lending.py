@@ -40,7 +40,7 @@ class Lending:
         values, wanted = winner.values(), self._fill(winner, home)
         variants = (
             Candidate.of(winner.family, values | {name: splits})
-            for name in values.keys() & {*SPLIT_PARAMETERS, "splitK"}
+            for name in values.keys() & SPLIT_PARAMETERS
             for splits in _SPLITS
         )
         legal = filter(study.has, variants)

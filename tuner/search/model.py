@@ -168,9 +168,8 @@ class Model:
             if flying := self._contests[other].pending:
                 xs.append(self._x(other, self._features.indices(flying)))
                 shapes.append(np.full(len(flying), other))
-        return Points(np.vstack(xs), np.concatenate(shapes)), (
-            (y - guesses @ self._slopes)[kept] - self._level
-        ) / self._unit
+        unexplained = (y - guesses @ self._slopes)[kept]
+        return Points(np.vstack(xs), np.concatenate(shapes)), (unexplained - self._level) / self._unit
 
     def _pool(self, number: int) -> Indices:
         """The untried candidates to choose from."""
