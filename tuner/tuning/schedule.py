@@ -23,6 +23,7 @@ from tuner.tuning.progress import Step, Watcher
 _MEMORY_SHARE = 0.2  # of the device's, for a wave. A worker keeps cases up to a quarter.
 _WAVE_SHARE = 0.5  # of the time left, for a wave that leaves shapes waiting
 _LEAST_WAVE_S = 20.0
+_MARGIN = 1.5  # by which the waves to come may outlast their estimate
 
 
 class Schedule:
@@ -80,7 +81,7 @@ class Schedule:
             return None
         if len(wave) == len(waiting):
             return 1.0
-        needed = self._seconds(waiting)
+        needed = _MARGIN * self._seconds(waiting)
         return self._seconds(wave) / needed if needed < self._spare_seconds() else None
 
     def _search(self, wave: Sequence[ShapeStudy], share: float | None) -> None:
