@@ -58,14 +58,22 @@ def test_trouble_on_the_gpu_costs_one_trial():
     def kernel(kind):
         return Candidate.of("triton_gemm", {"kind": kind})
 
-    with closing(LocalRunner(RunnerConfig(Settings(timeout_s=8), 1, (Troubled,)), cores=1)) as runner:
+    def sound_timer():
+        outcome = runner.run(SHAPE, kernel("sound"))
+        assert status(outcome) == "ok", outcome
+        return outcome.timer
+
+    settings = Settings(timeout_s=18)  # the worker compiles these kernels inside their trials
+    with closing(LocalRunner(RunnerConfig(settings, 1, (Troubled,)), cores=1)) as runner:
+        assert sound_timer() == "graph"
         for kind, expected in (("illegal access", "crashed"), ("hangs on replay", "timed_out")):
-            assert status(runner.run(SHAPE, kernel(kind))) == expected
-            assert runner.run(SHAPE, kernel("sound")).timer == "graph"
+            outcome = runner.run(SHAPE, kernel(kind))
+            assert status(outcome) == expected, outcome
+            assert sound_timer() == "graph"
         assert "after graph replay" in runner.audit(SHAPE, kernel("wrong on replay")).detail
         outcome = runner.run(SHAPE, kernel("not capturable"))
         assert status(outcome) == "ok" and outcome.timer == "profiler", outcome
-        assert runner.run(SHAPE, kernel("sound")).timer == "graph"
+        assert sound_timer() == "graph"
 
 
 def test_after_a_failed_capture_the_call_goes_on_with_another_stream_and_the_worker_asks_to_be_replaced():
