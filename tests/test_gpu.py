@@ -42,7 +42,7 @@ class Troubled(TritonGemm):
 
             out, is_captured = sound(a, b, b_scale), torch.cuda.is_current_stream_capturing()
             if kind == "illegal access":
-                _plan(2**22, 2**20, True, True, 0)(a, b, b_scale)
+                _plan(2**22, 2**20, scaled=True, shuffled=True, pad=0, rounds=True)(a, b, b_scale)
             elif kind == "hangs on replay" and is_captured:
                 torch.cuda._sleep(10**12)
             elif kind == "wrong on replay" and is_captured:
