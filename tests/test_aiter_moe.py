@@ -243,10 +243,7 @@ def test_verify_calls_with_the_mask_that_was_tuned_for(real):
 def test_every_pairing_of_backends_is_launched_and_right(real):
     tree, env = real
     family, trials = family_of(tree), []
-    needs_gpu = family.tree.mentions(MOE_OP, "fused_quant_fp8_sort")  # v0.1.14's MXFP8 quantiser allocates on "cuda"
     for shape in every_type(tree):
-        if needs_gpu and "float8" in shape.q_dtype_a and shape.q_type.endswith("per_1x32"):
-            continue
         if shape.activation == "Silu" and shape.q_dtype_a != "torch.bfloat16":
             shape = shape.with_batch(128 if "1x128" in shape.q_type else 4)
             trials += [(shape, values) for values in one_of_each_kind(offered(family, shape))]

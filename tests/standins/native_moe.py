@@ -92,6 +92,11 @@ def install(module):
     module.fused_moe_2stages, module.fused_moe_1stage = run_two_stages, run_one_stage
 
 
+def install_quantiser(module):
+    """v0.1.14 quantises to MXFP8 between the stages with a Triton kernel whose output it allocates on "cuda"."""
+    module.fused_quant_fp8_sort = _blank_quantised
+
+
 def _pretend_flydsl(module):
     """Only its lists of kernels are needed, and they import one helper of FlyDSL's."""
     sys.modules.setdefault("aiter.ops.flydsl.kernels.tensor_shim", SimpleNamespace(ptr_arg=None))

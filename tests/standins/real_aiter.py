@@ -42,7 +42,8 @@ def install():
     after_import("torch", _accept_old_schemas)
     after_import("aiter.tuned_gemm", _never_capturing)
     after_import("aiter.jit.core", _replace_natives)
-    after_import("aiter.fused_moe", lambda module: import_module("standins.native_moe").install(module))
+    after_import("aiter.fused_moe", _moe_standin("install"))
+    after_import("aiter.ops.triton.quant.fused_mxfp4_quant", _moe_standin("install_quantiser"))
     for name in ("aiter.ops.gemm_op_a8w8", "aiter.ops.gemm_op_a16w16", "aiter.tuned_gemm"):
         after_import(name, _gemm_standin("install"))
     after_import("aiter.ops.flydsl.gemm_a8w8_bpreshuffle_8wave", _gemm_standin("install_eight_waves"))
@@ -54,6 +55,10 @@ def install():
 
 def _gemm_standin(name):
     return lambda module: getattr(import_module("standins.native_gemm"), name)(module)
+
+
+def _moe_standin(name):
+    return lambda module: getattr(import_module("standins.native_moe"), name)(module)
 
 
 def _give_triton_a_target(triton):
