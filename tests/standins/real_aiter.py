@@ -42,23 +42,19 @@ def install():
     after_import("torch", _accept_old_schemas)
     after_import("aiter.tuned_gemm", _never_capturing)
     after_import("aiter.jit.core", _replace_natives)
-    after_import("aiter.fused_moe", _moe_standin("install"))
-    after_import("aiter.ops.triton.quant.fused_mxfp4_quant", _moe_standin("install_quantiser"))
+    after_import("aiter.fused_moe", _standin("native_moe", "install"))
+    after_import("aiter.ops.triton.quant.fused_mxfp4_quant", _standin("native_moe", "install_quantiser"))
     for name in ("aiter.ops.gemm_op_a8w8", "aiter.ops.gemm_op_a16w16", "aiter.tuned_gemm"):
-        after_import(name, _gemm_standin("install"))
-    after_import("aiter.ops.flydsl.gemm_a8w8_bpreshuffle_8wave", _gemm_standin("install_eight_waves"))
+        after_import(name, _standin("native_gemm", "install"))
+    after_import("aiter.ops.flydsl.gemm_a8w8_bpreshuffle_8wave", _standin("native_gemm", "install_eight_waves"))
     for name in ("gemm_a16w16", "gemm_a8w8_blockscale"):
-        after_import(f"aiter.ops.triton.gemm.basic.{name}", _gemm_standin("install_triton"))
-    after_import("aiter.ops.flydsl", _gemm_standin("install_flydsl"))
-    after_import("opus_gemm_tune", _gemm_standin("install_opus_tuner"))
+        after_import(f"aiter.ops.triton.gemm.basic.{name}", _standin("native_gemm", "install_triton"))
+    after_import("aiter.ops.flydsl", _standin("native_gemm", "install_flydsl"))
+    after_import("opus_gemm_tune", _standin("native_gemm", "install_opus_tuner"))
 
 
-def _gemm_standin(name):
-    return lambda module: getattr(import_module("standins.native_gemm"), name)(module)
-
-
-def _moe_standin(name):
-    return lambda module: getattr(import_module("standins.native_moe"), name)(module)
+def _standin(file, name):
+    return lambda module: getattr(import_module(f"standins.{file}"), name)(module)
 
 
 def _give_triton_a_target(triton):
