@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
-TESTED_TORCH = "torch==2.13.0"
+TESTED_TORCH, TRITON = "torch==2.13.0", "triton>=3.6"
 
 
 def in_venv(*args: str) -> str:
@@ -51,8 +51,9 @@ def main(extras: list[str]) -> None:
 
     print(f"Installing into {VENV}" + (f", beside the {' and '.join(present)} already here" if present else ""))
     install("--no-deps", "--editable", str(ROOT))
-    wanted = [name for name in requirements(extras) if re.split(r"[^\w-]", name)[0] not in present]
-    install(*wanted, *([] if "torch" in present else [TESTED_TORCH]))
+    install(*requirements(extras), *([] if "torch" in present else [TESTED_TORCH]))
+    if not venv_has("triton") and not Path("/dev/kfd").exists():  # a torch for the CPU comes without it
+        install(TRITON)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -9,6 +10,7 @@ from hypothesis import settings
 import standins
 import tuner.kernels  # noqa: F401 (it chooses Triton's interpreter by a variable, which `isolated` would take back)
 from standins import real_aiter
+from standins.scripted import ScriptedRunner
 from tuner.aiter.tree import AiterTree
 
 pytest.register_assert_rewrite("conformance")
@@ -57,3 +59,17 @@ def any_aiter(request, _prepared):
     if request.param == "standin":
         return standins.AITER_TREE, standins.environment("gfx950", standins.AITER_TREE)
     return _prepared(request.param)
+
+
+@pytest.fixture
+def use(monkeypatch):
+    """Makes the commands run on a scripted runner, and `regen --check` look at its machine."""
+
+    def use(*args, **options):
+        runner = ScriptedRunner(*args, **options)
+        for module in ("cli.tune", "cli.jobs", "tuning.staleness", "tuning.service"):
+            monkeypatch.setattr(f"tuner.{module}.open_runner", lambda *args, **options: nullcontext(runner))
+        monkeypatch.setattr("tuner.tuning.staleness.may_have_gpu", lambda: True)
+        return runner
+
+    return use

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -11,6 +13,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
+import standins
 from tuner.cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -106,3 +109,21 @@ def recording(path, sizes=((16, 512), (64, 512), (64, 4096)), gfx="sm90"):
         result = "wrong,1.0,0.5,," if params[2:] == [8, 8] else f"ok,1.0,1e-3,{us},{us} {us} {us}"
         lines.append(f"{gfx},64,{m},{n},1024,made_up,{','.join(map(str, params))},{result}")
     return write(path, *lines)
+
+
+def tree_with(*shipped, name="tree"):
+    """A copy of the stand-in aiter that ships these a4w4 rows."""
+    tree = shutil.copytree(standins.AITER_TREE, Path(name).resolve(), dirs_exist_ok=True)
+    write(tree / "aiter/configs" / GEMM_TABLE, GEMM_HEADER, *shipped)
+    return tree
+
+
+def source(script, *packages, shell="bash", **variables):
+    """The status of sourcing a script where Python finds these packages, aiter's variables then, and what it said."""
+    given = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, packages)), "AITER_TUNER_PYTHON": sys.executable}
+    command = [shell, "-c", '. "$1"; echo "STATUS=$?"; env', shell, str(Path(script).absolute())]
+    done = subprocess.run(command, env=given | variables, capture_output=True, text=True)
+    found = dict(
+        line.split("=", 1) for line in done.stdout.splitlines() if line.startswith(("STATUS=", "AITER_CONFIG_"))
+    )
+    return int(found.pop("STATUS")), found, done.stderr

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import standins
+from standins import AITER_TREE
 from support import ASM, GEMM_HEADER, GEMM_TABLE, cli, contents, gemm_row, python, rows, run, write
 from tuner.aiter.tree import AiterTree
 from tuner.machine import Device, Machine
@@ -60,7 +61,10 @@ def test_a_k_that_asm_gets_wrong_has_no_asm_row_and_a_ck_winner_names_the_rebuil
     done = run("tune", "16x64x320", *NATIVE, env=STANDIN)
     assert [row["kernelName"] for row in rows(f"out/{GEMM_TABLE}")] == ["a4w4_blockscale_256x128x128x128"]
     assert "the default kernel is not sound here: wrong" in done.stdout
-    assert "aiter/jit/module_gemm_a4w4_blockscale.so, then start once" in done.stdout
+    assert (
+        "aiter/jit/module_gemm_a4w4_blockscale.so, then start once"
+        in cli("deploy", "out", "--aiter", AITER_TREE).stderr
+    )
 
 
 def test_verify_names_what_ran_instead_of_an_ignored_row():

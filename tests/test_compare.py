@@ -14,7 +14,7 @@ from standins.scripted import ScriptedRunner
 from support import ASM, GEMM_HEADER, GEMM_TABLE, cli, cli_json, gemm_row, recording, run, write
 from tuner.cli import app
 from tuner.compare.command import run_pairs
-from tuner.compare.paired import verdict
+from tuner.measure.paired import verdict
 
 STOCK = "64x4096x1024"  # for which the stand-in aiter ships its 64x128 kernel
 TIMES = {"": 100.0, ASM("64x128"): 4.0, ASM("32x128"): 2.0}
@@ -40,9 +40,10 @@ def test_the_baseline_is_the_table_that_the_variable_names_unless_that_is_our_ow
     monkeypatch.setenv(
         "AITER_CONFIG_GEMM_A4W4", str(write("t.csv", GEMM_HEADER, gemm_row(64, 4096, 1024, ASM("256x256"))))
     )
-    result = cli("tune", STOCK)
-    assert "4.00x" in result.stdout and "env.sh replaces it" in result.stderr
-    monkeypatch.setenv("AITER_CONFIG_GEMM_A4W4", f"out/deploy/{GEMM_TABLE}")
+    assert "4.00x" in cli("tune", STOCK).stdout
+    monkeypatch.setenv("AITER_CONFIG_GEMM_A4W4", f"out/deploy/yours/{GEMM_TABLE}")
+    assert "4.00x" in cli("tune", STOCK).stdout
+    Path("t.csv").unlink()
     assert cli_json("tune", STOCK)["shapes"][0]["gain"]["source"] == "aiter's own row"
 
 
@@ -121,7 +122,7 @@ def test_a_model_goes_from_tuning_to_milliseconds_a_step_and_to_the_report():
     model, toy = write("tiny/config.json", json.dumps(config)).parent, standins.environment("toy")
     flags = ("--engine", "atom", "--max-tokens", 1)
     said = run("tune", model, *flags, "--op", "a4w4", env=toy).stdout
-    assert "tiny (ATOM, TP1)" in said and "summed over the final races" in said
+    assert "tiny (ATOM, TP1)" in said and "by the wall timer" in said and " 0.900 " in said
 
     # The toy's default takes 150 µs, and its best 75.
     found = json.loads(run("compare", "out", model, *flags, "--pairs", 3, "--json", env=toy).stdout)

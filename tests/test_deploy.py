@@ -25,14 +25,15 @@ from support import (
 )
 from tuner.aiter.tree import AiterTree
 from tuner.checks.directory import directory_findings
-from tuner.cli import deploy as commands
 from tuner.deploy.files import write_deployment
+from tuner.deploy.server import Server
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE
 from tuner.ops.registry import operations
 from tuner.store.directory import Tuned
 from tuner.store.writing import write_tuned
 from tuner.tables.shipped import shipped_table
 from tuner.verify.proof import Proof
+from tuner.verify.verifier import Verifier
 
 VARIABLE = A4W4_TABLE.variable
 CASE_16 = ROOT / "tests/cases/16-kernel-newer-than-aiter.csv"
@@ -71,16 +72,9 @@ def test_a_deployment_for_another_aiter_or_an_older_table_is_reported(monkeypatc
     assert errors(out, "--aiter", AITER_TREE, code=0) == errors(out, "--aiter", newer, code=0) == []
     write(f"newer/aiter/configs/model_configs/new_{GEMM_TABLE}", GEMM_HEADER, gemm_row(1, 64), gemm_row(2, 64))
     ((_, cause),) = errors(out, "--aiter", newer)
-    assert "made for another aiter" in cause and "hides 2 of this aiter's own rows" in cause
+    assert "made for another aiter" in cause and "hides 2 of the server's own rows" in cause
 
-    class Passing:
-        def __init__(self, *_):
-            pass
-
-        def verify(self, directory):
-            return [Proof(key, "table") for key in Tuned.read(directory).routes]
-
-    monkeypatch.setattr(commands, "Verifier", Passing)
+    monkeypatch.setattr(Verifier, "prove", lambda self, place, claims: [Proof(c.key, "table") for c in claims])
     assert "made for another aiter" in cli("verify", out, "--aiter", newer, code=1).stderr
     cli("deploy", out, "--aiter", newer)
     cli("verify", out, "--aiter", newer)
@@ -101,7 +95,8 @@ def test_masked_rows_of_aiters_are_left_out_of_deploy_and_of_activate(monkeypatc
 
     out, tree = replayed(), AiterTree(AITER_TREE)
     tuned, (wrong, *sound) = Tuned.read(out), shipped_table(A4W4_TABLE, tree).rows
-    entries = {key: replace(e, masks=[wrong.key.stored_cells()]) for key, e in tuned.manifest.entries.items()}
+    masks = {"masks": [wrong.key.stored_cells()], "raced": [A4W4_TABLE.choice(wrong.cells)]}
+    entries = {key: replace(e, **masks) for key, e in tuned.manifest.entries.items()}
     tuned = write_tuned(out, replace(tuned, manifest=replace(tuned.manifest, entries=entries)))
     monkeypatch.setattr(AiterTree, "installed", lambda: tree)
     point_at(out.resolve(), tuned)
@@ -208,7 +203,7 @@ def test_deploy_leaves_someone_elses_files_alone_in_a_directory_without_tables()
 def deployed(directory):
     write(Path(directory, GEMM_TABLE), GEMM_HEADER, gemm_row())
     write(Path(directory, MOE_TABLE), MOE_HEADER, moe_row())
-    write_deployment(Path(directory), Tuned.read(Path(directory)), None)
+    write_deployment(Path(directory), Tuned.read(Path(directory)), Server(AiterTree(AITER_TREE)))
     return Path(directory).resolve()
 
 
@@ -242,7 +237,7 @@ def test_env_sh_follows_a_move_where_it_can_and_never_exports_a_path_that_does_n
     for path in ("moved/env.sh", "./link.sh"):
         assert exported("bash", b'. "$1"', path) == (0, str(moved / "deploy" / GEMM_TABLE), "")
     status, value, said = exported("bash", b'eval "$(cat "$1")"', "moved/env.sh")
-    assert (status, value) == (1, "") and f"{VARIABLE} is not set; run aiter-tuner deploy" in said
+    assert (status, value) == (1, "") and "nothing is set; run aiter-tuner deploy" in said
 
     copy = shutil.copytree(deployed("first"), "copy", ignore=shutil.ignore_patterns("deploy"))
     assert exported("bash", b'. "$1"', f"{copy}/env.sh")[:2] == (1, "")

@@ -2,13 +2,14 @@
 
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from support import python, write
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.candidate import Candidate
+from tuner.deploy.overlay import make_overlay
+from tuner.deploy.server import Server
 from tuner.deploy.triton_files import layer_files
 from tuner.machine import Device, Machine
 from tuner.ops.gemm.a8w8.tables import A8w8Shape, BlockscaleBpreshuffleShape, BlockscaleShape
@@ -19,8 +20,8 @@ from tuner.ops.gemm.shape import FP8, FP8_FNUZ
 from tuner.ops.registry import op_of
 from tuner.search.spaces import load_spaces
 from tuner.store.directory import Tuned
-from tuner.store.manifest import Manifest
-from tuner.tables.table import Key
+from tuner.store.manifest import Entry, Manifest
+from tuner.tables.table import Key, Table
 
 H100, MI355X, MI300X = Device("sm90", 132), Device("gfx950", 256, warp_size=64), Device("gfx942", 304, warp_size=64)
 TILE = {"BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 2}
@@ -105,8 +106,11 @@ def test_each_amd_gpu_gets_the_files_that_it_measured(tree):
     for device, stages in ((MI300X, 5), (Device("gfx942", 80), 4), (MI355X, 6), (H100, 7)):
         family = TritonBlockscale(Machine(device, aiter=tree))
         tuned = Candidate.of(family.name, family.configured(shape).values() | {"num_stages": stages})
-        entries[Key(device.gfx, device.cu_num, shape)] = SimpleNamespace(triton={family.name: str(tuned)})
-    files = layer_files(Tuned({op_of(shape): None}, {}, Manifest(entries=entries)), tree)
+        entries[Key(device.gfx, device.cu_num, shape)] = Entry(
+            {}, 1, "", 1.0, 0.0, "", triton={family.name: str(tuned)}
+        )
+    results = Tuned({op_of(shape): Table(op_of(shape).table)}, {}, Manifest(entries=entries))
+    files, _ = layer_files(results, Server(tree), make_overlay(results, Server(tree)))
     assert {name: json.loads(text)["M_LEQ_32"]["num_stages"] for name, text in files.items()} == {
         "gemm/gfx942-GEMM-A8W8_BLOCKSCALE-N=512-K=1024.json": 5,
         "gemm/gfx950-GEMM-A8W8_BLOCKSCALE-N=512-K=1024.json": 6,

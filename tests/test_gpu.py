@@ -1,6 +1,7 @@
 """What only a real GPU can show."""
 
 import json
+import subprocess
 import sys
 import time
 from contextlib import closing
@@ -14,6 +15,7 @@ from support import python, run
 from tuner import runtime
 from tuner.candidate import Candidate
 from tuner.measure.device_worker import DeviceWorker
+from tuner.measure.interface import Disturbed
 from tuner.ops.gemm.a4w4.case import A4w4Case
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.gemm.a4w4.triton_family import TritonGemm
@@ -141,3 +143,19 @@ def test_of_aiters_triton_gemms_the_fused_one_is_rejected_on_nvidia():
             if family.is_opt_in and family.does(SHAPE)
         }
     assert list(found.values()) == ["wrong", "ok", "ok"]
+
+
+def test_nothing_is_timed_while_another_process_computes():
+    busy = (
+        "import torch\nx = torch.ones(8192, 8192, device='cuda')\nprint(flush=True)\nwhile True: (x @ x).sum().item()"
+    )
+    worker = DeviceWorker([TritonGemm], Settings(), 0)
+    default = worker.families["triton_gemm"].default(SHAPE)
+    assert status(worker.run(SHAPE, default, None)) == "ok"
+    with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as other:
+        try:
+            other.stdout.readline()
+            assert isinstance(worker.run(SHAPE, default, None), Disturbed)
+            assert isinstance(DeviceWorker([TritonGemm], Settings(), 0).run(SHAPE, default, None), Disturbed)
+        finally:
+            other.kill()

@@ -104,7 +104,7 @@ def test_logs_are_followed_through_growth_rotation_and_truncation():
 
     def news():
         nonlocal positions
-        misses, positions = new_misses(["s.log"], positions)
+        misses, positions, _ = new_misses(["s.log"], positions, False)
         return sorted(request.shape.m for request in misses)
 
     def append(text):

@@ -8,16 +8,18 @@ import pytest
 import standins
 from support import GEMM_HEADER, GEMM_TABLE, ROOT, cli, cli_json, gemm_row, miss, python, write
 from tuner.aiter.tree import AiterTree
+from tuner.deploy.server import Server
 from tuner.machine import Device, Machine
 from tuner.models.config import Serving
 from tuner.models.devices import named_device
 from tuner.models.engines import RULES, Engine
 from tuner.models.layers import Quant
+from tuner.models.model import model_name, read_model
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.table import MOE_TABLE
 from tuner.ops.registry import op_named
 from tuner.sources.files import read_sources
-from tuner.sources.models import engine_steps, model_name, model_step, on_device
+from tuner.sources.models import engine_steps, model_step, on_device
 from tuner.tables.shipped import shipped_table
 from tuner.tuning.job import Job
 from tuner.tuning.start import read_job_sources, wanted_rows
@@ -77,9 +79,13 @@ def layers(source, *flags):
     return {read_sources([shape]).requests[0].shape.layer for shape in listed}
 
 
+def layers_of(path, serving, batch, tree):
+    return model_step(read_model(path, serving), serving, batch, Server(tree))
+
+
 def step(config, engine=ATOM, batch=16, **serving):
     """By name, the count and the layer of each call, or its reason."""
-    found = model_step(saved(config), Serving(**{"tp": 8, **serving}, engine=engine), batch, None)
+    found = layers_of(saved(config), Serving(**{"tp": 8, **serving}, engine=engine), batch, None)
     return [(layer.name, layer.count, layer.shape.layer if layer.shape else layer.reason) for layer in found]
 
 
@@ -159,7 +165,7 @@ def test_a_decode_step_has_its_layers_in_order_with_their_counts():
 
 def test_each_engine_has_its_own_tables():
     def tabled(engine, **serving):
-        found = model_step(saved(LATENT | BLOCKS), Serving(tp=8, engine=engine, **serving), 1000, None)
+        found = layers_of(saved(LATENT | BLOCKS), Serving(tp=8, engine=engine, **serving), 1000, None)
         assert {layer.shape.batch for layer in found if layer.shape} == {1000}
         return {layer.shape.layer for layer in found if layer.shape and not layer.via_triton}
 
@@ -187,7 +193,8 @@ def test_each_engine_has_its_own_tables():
         (Quant.MXFP4_FP8, "ATOM reads none of aiter's tables for mxfp4-fp8 on gfx950", "q_dtype_a=float8_e4m3fn"),
     ],
 )
-def test_quant_overrides_the_config(quant, dense, experts):
+def test_quant_overrides_the_config(quant, dense, experts, monkeypatch):
+    monkeypatch.setenv("AITER_BF16_FP8_MOE_BOUND", "0")
     found = calls(LATENT | BLOCKS, quant=quant)
     assert (found["self_attn.qkv_a_proj"], found["router"]) == (dense, "bf16:256x7168")
     assert found["experts"].endswith(experts)
@@ -323,7 +330,7 @@ def test_decode_sizes_are_retuned_exactly_where_aiter_has_a_closer_row():
 
     def batches(tree, engine=ATOM, device=None, n=1280):
         reading = read_sources(source, Serving(tp=8, max_tokens=64, engine=engine), [op_named("a4w4")])
-        rows = (on_device(reading, device) if device else reading).rows(tree)
+        rows = (on_device(reading, device, (), Server(tree)) if device else reading).rows(tree)
         return sorted(row.shape.m for row in rows if row.shape.n == n)
 
     assert batches(tree) == [1, 4, 16, 32, 48, 64]  # ATOM has no graph of 3 or 24
@@ -360,7 +367,7 @@ def test_a_model_is_named_after_its_place():
 def test_a_run_ends_with_the_steps_for_the_operations_that_it_used():
     assert all(op_named(name) for rules in RULES.values() for name in rules.steps)
     vllm = "\n".join(engine_steps(VLLM, [op_named("a4w4")]))
-    assert "VLLM_ROCM_USE_AITER=1" in vllm and "FP4_ASM_GEMM=1" in vllm and "install-triton" in vllm
+    assert "VLLM_ROCM_USE_AITER=1" in vllm and "FP4_ASM_GEMM" not in vllm and "install-triton" in vllm
     assert "SGLANG" not in vllm and "bf16" not in vllm
     first, *rest = engine_steps(None, [op_named("a4w4")])
     assert "all covered" in first and {line.partition(":")[0] for line in rest} == {"vLLM", "SGLang", "ATOM"}
@@ -408,5 +415,5 @@ def test_our_keys_are_those_that_aiter_ships(real):
     tree = AiterTree(real[0])
     shipped = {row.key.shape.with_batch(1) for row in shipped_table(MOE_TABLE, tree).rows}
     for quant in (Quant.MXFP4, Quant.FP8):
-        found = model_step(saved(LATENT), Serving(tp=8, engine=ATOM, quant=quant), 1, tree)
+        found = layers_of(saved(LATENT), Serving(tp=8, engine=ATOM, quant=quant), 1, tree)
         assert [layer.shape in shipped for layer in found if layer.name == "experts"] == [True]

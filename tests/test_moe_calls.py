@@ -182,5 +182,5 @@ def test_a_run_records_its_call_and_verify_makes_that_call():
     run("tune", f"2x128x128x2x3:{BLOCK_FP8}", "--ep", 4, "--bias", "--trials", 1)
     manifest = read_manifest(Path("out/manifest.json"))
     ((key, entry),) = manifest.entries.items()
-    assert entry.complete and entry.call == {"bias": "1", "global_experts": "8", "choices": "3"}
+    assert entry.status.ships and entry.call == {"bias": "1", "global_experts": "8", "choices": "3"}
     assert "bias=1" in entry.conditions["call"] and manifest.as_called(key).shape.is_masked

@@ -12,18 +12,20 @@ from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.checks.tables import check_table
 from tuner.machine import Device, Machine
+from tuner.models.config import Serving
 from tuner.ops.moe import table as moe_table
 from tuner.ops.moe.aiter_family import AiterMoe
 from tuner.ops.moe.catalogue import catalogue_of
 from tuner.ops.moe.catalogue.kernel import Types
 from tuner.ops.moe.checks import table_findings
+from tuner.ops.moe.serving import settled
 from tuner.ops.moe.shape import MOE_OP, MoeShape
 from tuner.ops.registry import aiter_files
 from tuner.ops.tiles import tiles
 from tuner.search.shipped_winners import share_held, shipped_winners, space_warnings
 from tuner.search.spaces import load_spaces
 from tuner.tables.shipped import merge_over_shipped, shipped_paths
-from tuner.tables.table import Key, Row, read_table
+from tuner.tables.table import read_table
 
 CASES = Path(__file__).with_name("cases")
 DEEPSEEK = MoeShape(16, 7168, 256, 257, 9)
@@ -283,12 +285,12 @@ def test_a_whole_implementation_is_offered_where_aiter_ships_it():
 
 def test_a_row_says_which_variables_lead_aiter_to_it():
     def note(token, **cells):
-        row = Row(Key("gfx950", 256, typed(token=str(token), **cells)), {})
-        return family_of(standins.AITER_TREE).deployment_note(row) or ""
+        needed = family_of(standins.AITER_TREE).needed_variables(typed(token=str(token), **cells))
+        return " ".join(f"{name}={value}" for name, value in needed.items())
 
     assert "AITER_BF16_FP8_MOE_BOUND=0" in note(16, q_dtype_a="fp8")
     assert "GPTOSS_SWIGLU_MXFP4_BF16_BOUND=0" in note(16, act_type="Swiglu")
-    assert "sets AITER_SITUV2_A8W4=1," in note(512, act_type="Situv2", q_dtype_a="fp8")
+    assert note(512, act_type="Situv2", q_dtype_a="fp8") == "AITER_SITUV2_A8W4=1"
     assert note(16) == note(256, q_dtype_a="fp8") == note(256, act_type="Swiglu", q_dtype_a="bf16") == ""
 
 
@@ -308,3 +310,20 @@ def test_rows_that_aiter_cannot_tell_apart_are_not_both_deployed(any_aiter):
     ]
     assert kept == (["Swiglu"] if moe_table.ignores_activation(tree) else ["Swiglu", "Silu"])
     assert [f for f in table_findings(merged, tree) if "ignore the activation" in f.cause] == []
+
+
+def test_ck_names_come_from_the_built_module_where_there_is_one():
+    tree = shutil.copytree(standins.AITER_TREE, Path("tree").resolve())
+    names = [f"moe_ck2stages_gemm{stage}_64x32x32x128_of_another_build" for stage in (1, 2)]
+    write(
+        tree / "aiter/jit/module_moe_ck2stages_fp4x2_fp4x2_preshuffle_on_b16_silu_per_1x32_mulWeightStage2.so", *names
+    )
+    found = {values[f"kernelName{stage}"] for values in offered(family_of(tree)) for stage in (1, 2)}
+    assert {name for name in found if name.startswith("moe_ck2stages")} == set(names)
+
+
+def test_a_switch_in_the_environment_decides_a_models_key(monkeypatch):
+    shape = typed(act_type="Swiglu")
+    assert [key.q_dtype_a for key in settled(shape, Serving(), True, None)] == ["torch.bfloat16"]
+    monkeypatch.setenv("GPTOSS_SWIGLU_MXFP4_BF16_BOUND", "0")
+    assert [key.q_dtype_a for key in settled(shape, Serving(), True, None)] == [shape.q_dtype_a]

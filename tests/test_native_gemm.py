@@ -1,10 +1,12 @@
 """aiter's libraries for the bf16 and 8-bit tables: over a small stand-in, and over each real aiter of AITER_SRC."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
 import standins
+from support import ASM as A4W4_ASM
 from support import GEMM_HEADER, GEMM_TABLE, cli, cli_json, gemm_row, python, rows, run, write
 from tuner.aiter.tree import AiterTree
 from tuner.checks.tables import check_table
@@ -13,8 +15,9 @@ from tuner.ops.family import available
 from tuner.ops.gemm.a8w8.tables import BlockscaleShape
 from tuner.ops.gemm.bf16.table import Bf16Shape
 from tuner.ops.gemm.complete import GEMMS
-from tuner.ops.gemm.native.libraries import LIBRARIES
-from tuner.ops.registry import aiter_files, families_on
+from tuner.ops.gemm.native.libraries import LIBRARIES, libraries_of
+from tuner.ops.gemm.native.library import Target
+from tuner.ops.registry import OPERATIONS, aiter_files, families_on
 from tuner.search.shipped_winners import space_warnings
 from tuner.search.spaces import load_spaces
 
@@ -62,12 +65,14 @@ def test_a_run_tunes_deploys_and_verifies_three_tables(tree):
     assert (bf16["libtype"], bf16["kernelName"], int(bf16["splitK"]) > 1) == ("asm", ASM("32x64_splitk"), True)
     assert (blocks["libtype"], blocks["kernelId"], shuffled["kernelName"]) == ("ck", "1", "a8w8_bpreshuffle_32x64x128")
     assert {trial["status"] for trial in rows("out/trials.csv")} == {"ok"}
-    assert "module_gemm_a8w8_blockscale.so, then start once with env.sh; until then aiter raises" in done.stdout
-    assert "module_gemm_a8w8_bpreshuffle.so, then start once with env.sh; until then aiter silently" in done.stdout
+    assert done.stdout.count(" yes ") == 3
+    said = cli("deploy", "out", "--aiter", tree).stderr
+    assert "raises an error until it is rebuilt" in said and "silently runs another kernel until it is rebuilt" in said
 
     stale = run("verify", "out", env={**env, "STANDIN_STALE": "1"}, code=1).stdout
     assert f"a8w8_bpreshuffle_16x64x128 ran instead; delete {tree}/aiter/jit/module_gemm_a8w8_bpreshuffle.so" in stale
     assert f"built without the row's kernel; delete {tree}/aiter/jit/module_gemm_a8w8_blockscale.so" in stale
+    assert [len(rows(path)) for path in sorted(Path("out/deploy").glob("a8w8*.csv"))] == [1, 1]  # aiter's own
 
 
 VERDICTS = """
@@ -288,3 +293,31 @@ def test_aiters_own_winners_are_in_our_spaces(real):
         assert available(family for family in ours if family.in_aiter)
         warnings = space_warnings(machine(real[0], gfx, cu_num), ours)
         assert [warning for warning in warnings if "lacks" in warning] == []
+
+
+def test_a_row_of_another_cu_count_does_not_put_its_kernel_into_a_build(tmp_path):
+    tree = overlaid(tmp_path)
+    library = libraries_of(OPERATIONS["a8w8_blockscale"].table)["ck"]
+    name = list(library.kernels(Target(AiterTree(tree), "gfx942", 304)))[-1]
+    row = f"gfx942,{{}},16,128,256,ck,1,0,5.0,{name}".format
+    write(tree / "aiter/configs/a8w8_blockscale_tuned_gemm.csv", HEADERS["a8w8_blockscale"], row(80))
+    assert [bool(findings("a8w8_blockscale", tree, row(cu_num))) for cu_num in (80, 304)] == [False, True]
+
+
+def test_a_row_that_we_cannot_parse_is_launched_through_the_public_op(any_aiter):
+    found = python(
+        f"""
+        from standins import natives
+        from tuner.candidate import Candidate
+        from tuner.measure.device_worker import DeviceWorker
+        from tuner.ops.gemm.a4w4.table import A4w4Shape
+        from tuner.outcomes import status
+        from tuner.settings import Settings
+        cells = {{"kernelId": 0, "splitK": 0, "kernelName": "{A4W4_ASM("64x128")}"}}
+        worker = DeviceWorker([], Settings(iters=1), 0)
+        outcome = worker.run(A4w4Shape(16, 256, 256), Candidate.of("aiter_row", cells), None)
+        print(json.dumps([status(outcome), natives.CALLS[-1][0]]))
+        """,
+        any_aiter[1],
+    )
+    assert found == ["ok", A4W4_ASM("64x128")]

@@ -25,7 +25,9 @@ def test_no_code_outside_ops_names_a_kernel_column_or_an_operation():
         path for path in ROOT.glob("tuner/**/*.py") if not {"ops", "kernels"} & set(path.relative_to(ROOT).parts)
     ]
     found = {(path.name, word) for path in sources for word in quoted.findall(path.read_text())}
-    found -= {("engines.py", fmt.op) for fmt in tables}  # it lists which table each engine reads
+    found -= {
+        (name, fmt.op) for fmt in tables for name in ("engines.py", "vllm.py")
+    }  # they list which table each engine reads
     assert found == {("trials.py", "kernelId"), ("layers.py", "bf16")}  # a column of ours, and a number format
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import tomli
 
 import standins
 from support import ROOT, cli, command, recording, write
@@ -152,3 +153,20 @@ def test_a_directory_whose_name_is_not_utf_8_is_printed_and_sourced_as_it_is():
     assert done.returncode == 0 and b"Traceback" not in done.stderr, done.stderr
     advice = re.search(rb"source .*", done.stdout)[0]
     subprocess.run([b"bash", b"-c", advice + b' && test -f "$AITER_CONFIG_GEMM_A4W4"'], check=True)
+
+
+def test_no_way_of_installing_names_a_triton_or_a_version_of_torch():
+    project = tomli.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [text for texts in project["optional-dependencies"].values() for text in texts]
+    assert not [text for text in project["dependencies"] if re.search("torch|triton", text)]
+    assert {text for text in extras if re.search("torch|triton", text)} == {"torch"}
+
+
+@pytest.mark.parametrize(
+    ("missing", "version", "words"),
+    [("torch", "", "needs torch"), ("triton", "2.9.0", "needs Triton"), ("", "2.1.0+rocm5.6", "this is 2.1.0")],
+)
+def test_torch_and_triton_are_checked_when_they_are_used(monkeypatch, missing, version, words):
+    monkeypatch.setattr("tuner.versions.find_spec", lambda name: name != missing)
+    monkeypatch.setattr("tuner.versions.installed_versions", lambda tree: {"torch": version})
+    assert words in cli("tune", "16x64x256", code=1).stderr

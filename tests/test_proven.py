@@ -2,37 +2,18 @@
 
 import json
 import shutil
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 import standins
-from standins.scripted import ScriptedRunner
+from standins.scripted import tile_of
 from standins.soak import stored
-from support import ASM, GEMM_HEADER, GEMM_TABLE, cli, cli_json, gemm_row, recording, rows, run, write
+from support import ASM, GEMM_HEADER, GEMM_TABLE, cli, cli_json, gemm_row, recording, rows, run, tree_with, write
 from tuner.errors import SetupError
 from tuner.outcomes import Failed, Fault
 
 SHAPE = "24x512x1024"
-
-
-@pytest.fixture
-def use(monkeypatch):
-    """Makes the commands run on a scripted runner, and `regen --check` look at its machine."""
-
-    def use(*args, **options):
-        runner = ScriptedRunner(*args, **options)
-        for module in ("cli.tune", "cli.jobs", "tuning.staleness"):
-            monkeypatch.setattr(f"tuner.{module}.open_runner", lambda *args, **options: nullcontext(runner))
-        monkeypatch.setattr("tuner.tuning.staleness.may_have_gpu", lambda: True)
-        return runner
-
-    return use
-
-
-def tile_of(candidate):
-    return str(candidate.values().get("kernelName", "default")).rpartition("_")[2].removesuffix("E")
 
 
 def killed(key):
@@ -78,12 +59,6 @@ def test_the_kernel_of_a_row_is_tried_again_whatever_became_of_it(use):
     runner = use(lambda shape, candidate: 2.0 if candidate.params else 9.0)
     assert "64x128" in cli_json("tune", SHAPE)["shapes"][0]["winner"]
     assert set(map(tile_of, runner.tried)) == {"64x128", "default"}
-
-
-def tree_with(*shipped):
-    tree = shutil.copytree(standins.AITER_TREE, Path("tree").resolve())
-    write(tree / "aiter/configs" / GEMM_TABLE, GEMM_HEADER, *shipped)
-    return tree
 
 
 def deployed():

@@ -14,14 +14,19 @@ import standins
 from standins.paper import PaperGpus
 from standins.toy import Toy, toy
 from support import GEMM_HEADER, GEMM_TABLE, gemm_row, rows, run, wait_for, write
+from tuner.deploy.overlay import make_overlay
+from tuner.deploy.server import Server
 from tuner.errors import SetupError
+from tuner.measure import interface
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.outcomes import Measured, status
 from tuner.runners.gpus import objection_to
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.replay import ReplayRunner
 from tuner.settings import Settings
+from tuner.store.directory import Tuned
 from tuner.tables.table import Key
+from tuner.verify.proof import claims_of
 
 SHAPE = A4w4Shape(32, 64, 256)
 CONFIG = RunnerConfig(Settings(timeout_s=5), family_types=(Toy,))
@@ -100,7 +105,10 @@ class TestConformance:
 
     def test_it_verifies_what_it_can_run(self, runner, tmp_path):
         write(tmp_path / GEMM_TABLE, GEMM_HEADER, gemm_row(32, 64, 256, toy("slow", 1)).replace("gfx950,256", "cpu,1"))
-        faults = [proof.fault for proof in runner.verify(tmp_path, [Key("cpu", 1, SHAPE)])]
+        tuned = Tuned.read(tmp_path)
+        files, claims = make_overlay(tuned, Server(None)).files(), claims_of(tuned, [Key("cpu", 1, SHAPE)])
+        faults = [proof.fault for proof in runner.prove(files, claims)]
+        runner.end_proofs()
         assert faults == ["slower than the default"] * (runner.mode == "live")
 
 
@@ -145,13 +153,24 @@ def test_with_no_gpu_left_the_run_stops(tmp_path):
         run_all(runner, 3)
 
 
-def test_gpus_that_differ_or_do_not_open_are_left_out_and_a_busy_one_is_named(tmp_path, caplog):
-    config = paper_config(tmp_path, count=4, names={1: "other"}, dead=(2,), used_bytes=5 * 2**30)
-    with closing(LocalRunner(config)) as runner:
+def test_gpus_that_differ_or_do_not_open_are_left_out(tmp_path, caplog):
+    with closing(LocalRunner(paper_config(tmp_path, count=4, names={1: "other"}, dead=(2,)))) as runner:
         assert runner.devices == 2
-    assert all(
-        words in caplog.text for words in ("GPU 1 is left out", "GPU 2 is left out", "another process is using GPU 3")
-    )
+    assert "GPU 1 is left out" in caplog.text and "GPU 2 is left out" in caplog.text
+
+
+def test_a_gpu_that_another_process_computes_on_is_left_out(tmp_path, caplog):
+    with closing(LocalRunner(paper_config(tmp_path, count=2, shared={0: 10**6}))) as runner:
+        assert [runner.run(SHAPE, toy("good", 1)).us for _ in range(2)] == [2.0, 2.0]  # the time of GPU 1
+    assert "GPU 0 is retired" in caplog.text and "another process computes on GPU 0" in caplog.text
+
+
+def test_the_last_gpu_is_waited_for_and_then_the_run_stops(tmp_path, caplog, monkeypatch):
+    with closing(LocalRunner(paper_config(tmp_path, shared={0: 1}))) as runner:
+        assert isinstance(runner.run(SHAPE, toy("good", 1)), Measured) and "waiting up to" in caplog.text
+    monkeypatch.setattr(interface, "WAIT_S", 0.05)
+    with closing(LocalRunner(paper_config(tmp_path, shared={0: 10**6}))) as runner, pytest.raises(SetupError):
+        runner.run(SHAPE, toy("good", 1))
 
 
 def test_a_lost_nodes_trials_are_requeued_and_another_kind_of_node_is_left_out(tmp_path, monkeypatch, caplog):

@@ -45,12 +45,12 @@ def archived(path="selftest.zip"):
 
 
 def test_on_the_cpu_our_families_pass_each_planted_fault_is_found_and_no_secret_is_archived(monkeypatch):
-    def verify(runner, directory, keys, real=LocalRunner.verify):
+    def prove(runner, files, claims, real=LocalRunner.prove):
         changes = {"planted_doubted": {"doubt": "it shows no name"}, "planted_slower": {"fault": SLOWER}}
-        return [replace(p, **changes.get(p.ran.partition("/")[0], {})) for p in real(runner, directory, keys)]
+        return [replace(p, **changes.get(p.ran.partition("/")[0], {})) for p in real(runner, files, claims)]
 
     types = [family for family in family_types() if family.name != "triton_moe"]  # it alone takes as long as the rest
-    monkeypatch.setattr(LocalRunner, "verify", verify)
+    monkeypatch.setattr(LocalRunner, "prove", prove)
     monkeypatch.setattr(report, "RunnerConfig", partial(RunnerConfig, family_types=(*types, *planted.FAMILIES)))
     os.environ.update(
         CUDA_VISIBLE_DEVICES="",

@@ -85,7 +85,7 @@ def test_a_shape_of_equal_sizes_and_another_type_holds_back_no_other():
 
 
 def test_a_pattern_that_matches_nothing_is_named_once():
-    assert cli("serve", "job.toml", "--once").stderr.count("follow matches no file: ./s.log") == 1
+    assert cli("serve", "job.toml", "--once", code=1).stderr.count("follow matches no file: ./s.log") == 1
 
 
 def test_brackets_a_tilde_and_a_fifo_do_no_harm(monkeypatch, tmp_path):
@@ -102,3 +102,60 @@ def test_a_recording_among_the_services_own_files_is_refused_and_kept():
     write("job.toml", 'follow = "s.log"', 'out = "served"', 'replay = "served/work/trials.csv"')
     assert "would write over it" in serve(16, code=2).stderr
     assert Path("served/work/trials.csv").read_text() == before
+
+
+@pytest.mark.parametrize(
+    "content", [b"\x1f\x8b\x08\x00garbage" * 9, f"{miss(16)}\n".encode("utf-16"), bytes(range(128, 256)) * 9]
+)
+def test_once_fails_on_a_log_that_it_cannot_read(content):
+    Path("s.log").write_bytes(content)
+    assert "s.log" in serve(code=1).stderr
+
+
+def test_once_reads_a_last_line_without_a_newline():
+    Path("s.log").write_text(miss(16))
+    serve()
+    assert published() == [16]
+
+
+def test_once_does_not_succeed_when_it_is_stopped(runner):
+    def interrupt(key):
+        raise KeyboardInterrupt
+
+    runner.on_verify = interrupt
+    serve(16, code=130)
+    assert status() == (None, False, [16])
+
+
+def test_a_miss_that_a_prompt_quotes_is_not_tuned():
+    prefixes = ("(Worker_TP1 pid=7) ", "[2026-08-01 10:00:00 TP7] ", "2026-08-01T10:00:00.1Z stderr F ", "web-1  | ")
+    quotes = ("INFO Received request 1: prompt: '{}'", '{{"role": "user", "content": "why?\\n{}"}}', "user says {}")
+    own = [prefix + miss(16 << i) for i, prefix in enumerate(prefixes)]
+    write("s.log", *(quote.format(miss(512)) for quote in quotes), quotes[0].format(miss(16)), *own)
+    serve()
+    assert published() == [16, 32, 64, 128]
+
+
+def test_nothing_is_published_on_top_of_a_deleted_release():
+    serve(16)
+    shutil.rmtree("served/releases/1")
+    assert "the current release has been deleted" in serve(32, code=2).stderr
+    os.unlink("served/current")
+    serve()
+    assert published() == [16, 32]
+
+
+def test_a_switch_that_is_cut_off_between_its_links_is_completed():
+    serve(16), serve(32)
+    symlink_to = Path.symlink_to
+
+    def cut_off(path, target):
+        if path.name == ".previous.link":
+            raise OSError(5, "cut off")
+        symlink_to(path, target)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "symlink_to", cut_off)
+        serve(64, code=2)
+    cli("rollback", "served")
+    assert published() == [16, 32] and os.readlink("served/previous") == "releases/3"

@@ -147,8 +147,9 @@ def test_a_new_row_is_one_line_and_the_users_cells_are_not_escaped_anywhere():
     assert table.read_text().splitlines()[:-1] == lines and rows(table)[-1]["M"] == "32"
     assert "team.csv keeps its spelling, in which aiter would read 4 rows, not 3" in said
     cli("merge", table, "-o", "merged.csv")
+    cli("deploy", "team.tuning", "--aiter", AITER_TREE)
     for derived in ("merged.csv", f"team.tuning/deploy/{GEMM_TABLE}"):
-        assert list(pandas.read_csv(derived)["M"]) == [64, 16, 32] and rows(derived)[0]["notes"] == "-5% vs default"
+        assert list(pandas.read_csv(derived)["M"])[:3] == [64, 16, 32] and rows(derived)[0]["notes"] == "-5% vs default"
 
 
 def test_what_we_write_ourselves_stays_text():
@@ -255,11 +256,11 @@ def test_rows_that_someone_appends_during_the_run_survive(out, path, monkeypatch
         write_results(*args)  # as after verifying
 
     monkeypatch.setattr(Output, "write", append_and_write)
-    said = cli("tune", "--replay", profile(32, 64), "-o", out).stderr
+    said = cli("tune", "--replay", profile(32, 64), "-o", out, "--aiter", AITER_TREE).stderr
     assert table.read_text().splitlines()[3:] == theirs
     assert [row["M"] for row in rows(table)] == ["16", "32", "8", "64"]
     assert said.count(f"{path}: someone else wrote the row of 64x4096x512") == 1
-    assert rows(next(Path().glob(f"*/deploy/{GEMM_TABLE}"))) == rows(table)
+    assert rows(next(Path().glob(f"*/deploy/{GEMM_TABLE}")))[:4] == rows(table)
 
 
 def test_a_line_appended_while_the_new_file_is_being_written_survives():

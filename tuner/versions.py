@@ -1,6 +1,5 @@
 """The versions of the libraries that a measurement depends on, read without importing them."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -8,20 +7,42 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from packaging.version import InvalidVersion, Version
+
 from tuner import __version__
 from tuner.aiter.definitions import load_definitions
 from tuner.aiter.tree import AiterTree
+from tuner.errors import SetupError
 
+OLDEST_TORCH = Version("2.9")
 # For our GEMM and MoE kernels and for compiling ahead. The quantiser, which aiter's native kernels need, runs on 3.4.
-OLDEST_TRITON = (3, 6)
+OLDEST_TRITON = Version("3.6")
 
 
 def too_old_triton(versions: Mapping[str, str]) -> str | None:
     """Why Triton kernels cannot be tuned with these versions."""
-    found = re.match(r"(\d+)\.(\d+)", versions.get("triton", ""))
-    if found and (int(found[1]), int(found[2])) < OLDEST_TRITON:
-        return f"needs Triton {'.'.join(map(str, OLDEST_TRITON))} or later, and this is {versions['triton']}"
+    if _is_older(versions.get("triton", ""), OLDEST_TRITON):
+        return f"needs Triton {OLDEST_TRITON} or later, and this is {versions['triton']}"
     return None
+
+
+def require_torch() -> None:
+    """Raises SetupError unless torch and Triton are there to measure with. Installing us brings neither."""
+    on_amd = "On an AMD GPU, work in a ROCm image."
+    if not find_spec("torch"):
+        raise SetupError(f"measuring needs torch, which is not installed. {on_amd} Elsewhere, add the extra [torch]")
+    if _is_older(found := installed_versions(None).get("torch", ""), OLDEST_TORCH):
+        raise SetupError(f"measuring needs torch {OLDEST_TORCH} or later, and this is {found}")
+    if not find_spec("triton"):
+        raise SetupError(f"measuring needs Triton, which is not installed. {on_amd} Elsewhere, install PyPI's")
+
+
+def _is_older(found: str, oldest: Version) -> bool:
+    """A build from before a release counts as that release, and one whose version cannot be read as new."""
+    try:
+        return Version(found).release < oldest.release
+    except InvalidVersion:
+        return False
 
 
 def installed_versions(tree: AiterTree | None) -> dict[str, str]:

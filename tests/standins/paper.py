@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner.machine import Device, Machine
-from tuner.measure.interface import Description
+from tuner.measure.interface import Description, Disturbed
 from tuner.outcomes import Failed, Fault, Measured
 
 
@@ -19,7 +19,7 @@ class PaperGpus:
     seconds: object = 0.0  # for each trial, or a mapping from shape and candidate
     sick: tuple = ()  # these GPUs fail from their second trial on
     dead: tuple = ()  # these never open
-    used_bytes: int = 0
+    shared: dict = field(default_factory=dict)  # for how many trials another process computes on each GPU
     names: dict = field(default_factory=dict)
 
     def __call__(self, family_types, settings, gpu):
@@ -40,7 +40,7 @@ class _DeviceWorker:
 
     def describe(self):
         name = self.gpus.names.get(self.gpu, os.environ.get("PAPER_NAME", "paper"))
-        return Description(Machine(Device("paper", 1, name, "cpu")), self.gpus.count, self.gpus.used_bytes)
+        return Description(Machine(Device("paper", 1, name, "cpu")), self.gpus.count)
 
     def _note(self, line):
         with (self.gpus.directory / f"gpu{self.gpu}").open("a") as file:
@@ -56,6 +56,8 @@ class _DeviceWorker:
         self._note(f"begin {candidate}")
         if candidate.values().get("kind") == "segfault" or self._is_sick():
             os.abort()
+        if len(self.gpus.calls(self.gpu)) <= self.gpus.shared.get(self.gpu, 0):
+            return Disturbed(Fault.TIMED_OUT)
         seconds = self.gpus.seconds
         time.sleep(seconds if isinstance(seconds, float) else seconds[shape, candidate])
         self._note(f"end {candidate}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from tuner.errors import InputError
 
 TRITON_CONFIGS = "aiter/ops/triton/configs"
-_LANDMARK = "aiter/fused_moe.py"  # PyPI's "aiter" is an unrelated package, and has none
+LANDMARK = "aiter/fused_moe.py"  # PyPI's "aiter" is an unrelated package, and has none
 # The digest of these files is part of the names of stored studies, so the list must never change.
 _VERSIONED = (
     "aiter/ops/gemm_op_a4w4.py",
@@ -34,7 +34,7 @@ class AiterTree:
     def installed(cls) -> "AiterTree | None":
         spec = importlib.util.find_spec("aiter")
         roots = [Path(package).parent for package in (spec and spec.submodule_search_locations) or ()]
-        return next((cls(root) for root in roots if (root / _LANDMARK).is_file()), None)
+        return next((cls(root) for root in roots if (root / LANDMARK).is_file()), None)
 
     @classmethod
     def at(cls, directory: Path | None) -> "AiterTree | None":
@@ -42,9 +42,9 @@ class AiterTree:
         if directory is None:
             return cls.installed()
         for root in (directory.resolve(), directory.resolve().parent):
-            if (root / _LANDMARK).is_file():
+            if (root / LANDMARK).is_file():
                 return cls(root)
-        raise InputError(f"{directory}: not an aiter source tree (it has no {_LANDMARK})")
+        raise InputError(f"{directory}: not an aiter source tree (it has no {LANDMARK})")
 
     def path(self, relative: str) -> Path:
         return self._base(relative) / relative

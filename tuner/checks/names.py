@@ -9,6 +9,7 @@ from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.errors import InputError
 from tuner.machine import Device, Machine
+from tuner.ops import as_written
 from tuner.ops.family import Family, available, chosen_by
 from tuner.ops.finding import RETUNE, Finding, unjudged
 from tuner.ops.operation import Operation
@@ -30,6 +31,8 @@ class Names:
         family = next((family for family in op.families if family.name == candidate.family), None)
         if not _FORM.fullmatch(name):
             fault = "it is not of the form family/parameter=value"
+        elif candidate.family == as_written.FAMILY:
+            return  # a row of the server's own
         elif not family and candidate.family in self._recorded_families:
             yield unjudged(origin, "their kernels are known only from the manifest")
             return
@@ -37,6 +40,8 @@ class Names:
             fault = f"{op.name} has no family of that name"
         elif family.in_aiter:
             return  # what these take differs from kernel to kernel, and the row is judged instead
+        elif family.parameters and self._is_replayed:  # a recording need not vary every parameter
+            fault = _parameter_fault(family, candidate, may_lack=True)
         elif family.parameters:
             fault = _parameter_fault(family, candidate)
         else:  # without a search space, it has only a few
@@ -46,12 +51,20 @@ class Names:
             yield Finding(origin, f"there is no kernel {name}: {fault}", RETUNE)
 
     @cached_property
+    def _record(self) -> manifest.Manifest:
+        try:
+            return manifest.read_manifest(self._directory / manifest.FILE_NAME)
+        except InputError:
+            return manifest.Manifest()
+
+    @property
+    def _is_replayed(self) -> bool:
+        return bool(self._record.run and self._record.run.mode != "live")
+
+    @cached_property
     def _recorded_families(self) -> set[str]:
         """Those that the directory was tuned with and that we do not have, such as a recording's."""
-        try:
-            record = manifest.read_manifest(self._directory / manifest.FILE_NAME)
-        except InputError:
-            return set()
+        record = self._record
         winners = {Candidate.parse(entry.winner).family for entry in record.entries.values()}
         return {*winners, *(record.run.search_spaces if record.run else ())} - {each.name for each in family_types()}
 
@@ -60,11 +73,13 @@ _parsed = cache(Candidate.parse)
 
 
 @cache
-def _parameter_fault(family: type[Family], candidate: Candidate) -> str:
+def _parameter_fault(family: type[Family], candidate: Candidate, may_lack: bool = False) -> str:
     values = candidate.values()
     if unknown := [key for key in values if key not in family.parameters]:
         return f"{family.name} has no parameter {unknown[0]}"
-    if missing := [key for key in family.parameters if key not in values and key not in family.optional]:
+    if missing := [
+        key for key in family.parameters if key not in values and key not in family.optional and not may_lack
+    ]:
         return f"it lacks {', '.join(missing)}, as if cut short"
     # A family with configuration files also runs whatever aiter's own files hold.
     limits = {} if family.config_pattern else family.allowed

@@ -17,12 +17,14 @@ from tuner.checks.fixing import fix_table
 from tuner.checks.tables import check_table
 from tuner.cli import common
 from tuner.deploy.files import ENV_FILE
-from tuner.deploy.outdated import deployment_findings
+from tuner.deploy.outdated import deployment_findings, left_out_findings
+from tuner.deploy.overlay import make_overlay
+from tuner.deploy.server import Server
 from tuner.errors import InputError
 from tuner.ops.finding import Finding
 from tuner.ops.operation import Operation
 from tuner.ops.registry import operations
-from tuner.store import dispatch
+from tuner.store import dispatch, manifest
 from tuner.store.directory import Tuned
 
 _MOST_ALIKE = 20  # lines shown for one kind of warning
@@ -99,9 +101,12 @@ def _check_one(path: Path, tree: AiterTree | None, named: Operation | None, fix:
 
 def _beside_the_tables(directory: Path, tree: AiterTree | None) -> list[Finding]:
     findings = [finding for finding in record_findings(directory, tree) if finding.is_judged]
-    if (directory / ENV_FILE).exists():
+    if (directory / ENV_FILE).exists() or (directory / manifest.FILE_NAME).exists():
         with suppress(InputError):  # a file that cannot be read has been named already
-            findings += deployment_findings(directory, Tuned.read(directory), tree)
+            tuned = Tuned.read(directory)
+            server = Server.found(directory, tree, tuned.manifest.run)
+            findings += left_out_findings(tuned, make_overlay(tuned, server))
+            findings += deployment_findings(directory, tuned, server)
     return findings
 
 

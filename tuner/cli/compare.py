@@ -11,20 +11,24 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from tuner.aiter.tree import AiterTree
 from tuner.cli import common
 from tuner.cli.progress import progress_bar
 from tuner.compare.command import Pairs, environments, run_once, run_pairs
-from tuner.compare.measuring import measure
-from tuner.compare.paired import SLOWER, verdict
-from tuner.compare.steps import TunedModel
+from tuner.compare.model import compare_steps
+from tuner.deploy.server import Server
 from tuner.errors import InputError
+from tuner.measure.paired import SLOWER, verdict
 from tuner.models.config import Serving, call_options
 from tuner.models.engines import RULES
 from tuner.report.comparison import comparison_json, comparison_text, pairs_json, pairs_text, step_verdict
 from tuner.report.text import caveat
+from tuner.sources.models import add_model
+from tuner.sources.reading import Reading
 from tuner.store.comparison import write_comparison
 from tuner.store.directory import Tuned
 from tuner.tuning.progress import Step
+from tuner.tuning.steps import TunedModel
 
 
 class Better(str, Enum):
@@ -76,8 +80,12 @@ def compare(
 
     path = first / "config.json" if first.is_dir() else first
     serving = Serving(tp, ep, max_tokens, call_options(call, gate_mode=gate_mode), engine, quant)
-    if not (model := TunedModel.of(path, serving, directory, Tuned.require(directory).manifest)):
+    tuned = Tuned.require(directory)
+    if not (run := tuned.manifest.run) or run.mode != "live":
         raise InputError(f"{directory}: it holds no results of a live run, so there is nothing to launch")
+    server = Server.found(directory, AiterTree.installed(), run)
+    add_model(path, reading := Reading(serving=replace(serving, engine=serving.engines[0])))
+    model = TunedModel(reading.models[0], serving, server, tuned.manifest.entries, run.device)
     batches = batch or model.batches()
     if not batches or not all(model.step(size)[0] for size in batches):
         raise InputError(
@@ -86,9 +94,9 @@ def compare(
     if not engine:
         common.tell([f"no --engine, so this is the step of {RULES[serving.engines[0]].label}"])
     with progress_bar() as watcher:
-        comparison = measure(model, batches, replace(model.run.settings, seed=0), pairs or 30, watcher)
+        comparison = compare_steps(directory, tuned, model, batches, pairs or 30, watcher)
     write_comparison(directory, comparison)
-    common.tell(filter(None, [caveat(model.run.mode, model.device.gfx)]))
+    common.tell(filter(None, [caveat(run.mode, model.device.gfx)]))
     common.show(as_json, comparison_json(comparison), comparison_text(comparison))
     raise typer.Exit(
         int(bool(comparison.faults) or not comparison.steps or SLOWER in map(step_verdict, comparison.steps))

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,8 @@ from typer import Argument, Option
 
 from tuner.aiter.tree import AiterTree
 from tuner.cli import common
+from tuner.deploy.overlay import make_overlay
+from tuner.deploy.server import Server
 from tuner.errors import InputError
 from tuner.machine import Device
 from tuner.models.config import Serving, call_options
@@ -23,8 +26,10 @@ from tuner.report.text import columns
 from tuner.sources.files import read_sources
 from tuner.sources.models import model_notes, on_device
 from tuner.sources.reading import Request
+from tuner.store import manifest
+from tuner.store.directory import Tuned
 from tuner.tables.coverage import Cover, cover, missing_buckets
-from tuner.tables.shipped import CONFIGS, merge_over_shipped
+from tuner.tables.shipped import CONFIGS
 from tuner.tables.table import Table
 
 _TUNED_HEADER = re.compile(rb"""(^|[,;|\t])[ "]*(cu[_ ]?num|kernel[_ ]?name1?)[ "]*([,;|\t]|\r?$)""", re.I | re.M)
@@ -63,9 +68,11 @@ def coverage(
     serving = Serving(tp, ep, max_tokens, call_options(call, gate_mode=gate_mode), engine, quant)
     reading = read_sources(sources, serving, ops)
     device = _device(own, gfx)
-    reading = on_device(reading, device, ops)
+    tuned = Tuned.read(table) if table and (table / manifest.FILE_NAME).is_file() else None
+    server = Server.found(table or Path(), tree, tuned.manifest.run if tuned else None)
+    reading = on_device(reading, device, ops, server)
     calls = list(dict.fromkeys(request.shape for request in reading.settled(tree) if _is_listed(request)))
-    tables = _as_served(table, own, dict.fromkeys(map(op_of, calls)), tree)
+    tables = _as_served(table, own, dict.fromkeys(map(op_of, calls)), server, tuned)
     judged = [shape for shape in calls if op_of(shape) in tables]
     common.tell([*reading_notes(reading), *model_notes(reading, tree)])
     if not judged:
@@ -141,12 +148,13 @@ def _own_tables(path: Path, ops: Collection[Operation]) -> dict[Operation, Table
 
 
 def _as_served(
-    path: Path | None, own: dict[Operation, Table], used: Collection[Operation], tree: AiterTree | None
+    path: Path | None, own: dict[Operation, Table], used: Collection[Operation], server: Server, tuned: Tuned | None
 ) -> dict[Operation, Table]:
-    """A run's env.sh adds aiter's own rows to ours. A single file, or another aiter's directory, stands alone."""
-    if not tree or (path and (not path.is_dir() or (_configs(path) / _MODELS).is_dir())):
+    """A run's env.sh adds the server's own rows to ours. A single file, or another aiter's directory, stands alone."""
+    if not server.tree or (path and (not path.is_dir() or (_configs(path) / _MODELS).is_dir())):
         return own
-    return {op: merge_over_shipped([own.get(op, Table(op.table))], tree).table for op in used}
+    overlay = make_overlay(replace(tuned or Tuned({}, {}, manifest.Manifest()), tables=own), server)
+    return {op: overlay.tables.get(op) or server.table(op) for op in used}
 
 
 def _device(own: Mapping[Operation, Table], gfx: str | None) -> Device:

@@ -3,7 +3,6 @@
 import shlex
 import sys
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,19 +13,20 @@ from tuner.aiter.tree import AiterTree
 from tuner.checks.directory import directory_findings
 from tuner.cli import common
 from tuner.deploy import triton_files
-from tuner.deploy.contents import merged_table
-from tuner.deploy.files import ENV_FILE, write_deployment
-from tuner.deploy.outdated import deployment_findings
+from tuner.deploy.files import ENV_FILE, needs_aiter, write_deployment
+from tuner.deploy.outdated import left_out_findings
+from tuner.deploy.overlay import NO_AITER, make_overlay
 from tuner.deploy.own_files import refuse_overwriting
+from tuner.deploy.server import Server
 from tuner.errors import InputError, SetupError
 from tuner.files import write_text
 from tuner.ops.finding import Finding
-from tuner.ops.registry import family_types
 from tuner.report.summary import proofs_json, proofs_text
+from tuner.report.text import counted
 from tuner.run_log import run_log
 from tuner.settings import Settings
 from tuner.store.directory import Tuned
-from tuner.verify.verifier import Verifier
+from tuner.tuning.verifying import verify_directory
 
 
 def verify(
@@ -38,36 +38,39 @@ def verify(
     """In a fresh process, call the public op for each row. A row that is ignored, wrong or slow exits 1."""
     common.use_aiter(aiter)
     tuned = Tuned.require(directory)
-    run, outdated = tuned.manifest.run, list(deployment_findings(directory, tuned, AiterTree.installed()))
-    _print_findings(outdated)
-    # The calls are those that were tuned, and the data and the timing are the defaults.
-    fresh = Settings()
-    settings = replace(
-        run.settings if run else fresh, seed=fresh.seed, warmup=fresh.warmup, iters=fresh.iters, timeout_s=timeout
-    )
+    server = Server.found(directory, AiterTree.installed(), tuned.manifest.run)
     with run_log(directory):
-        proofs = Verifier(settings, family_types()).verify(directory)
-    if not proofs:
+        proofs, findings = verify_directory(directory, tuned, server, timeout)
+    _print_findings(findings)
+    if not proofs and not findings:
         raise SetupError(f"{directory}: none of its rows is for this device, so nothing was verified")
     common.show(as_json, proofs_json(proofs), proofs_text(proofs))
-    raise typer.Exit(int(bool(outdated) or any(proof.objection for proof in proofs)))
+    raise typer.Exit(int(any(f.is_error for f in findings) or any(proof.objection for proof in proofs)))
 
 
 def deploy(directory: common.Results, aiter: common.Aiter = None) -> None:
-    """Make deploy/, env.sh, cfg_2stages.py and triton/ again. A row that this aiter cannot launch exits 1."""
+    """Make deploy/, env.sh, cfg_2stages.py and triton/ again. A row that cannot be used here exits 1."""
     tuned, tree = Tuned.read(directory), AiterTree.at(aiter)
-    write_deployment(directory, tuned, tree)
+    server = Server.found(directory, tree, tuned.manifest.run)
+    if tuned.tables and needs_aiter(tuned, server):
+        _print_findings(finding for finding in directory_findings(directory, tree) if finding.is_error)
+        raise SetupError(f"{NO_AITER}. Run this where the server's aiter is installed, or name its tree with --aiter")
+    overlay = write_deployment(directory, tuned, server)
     Tuned.require(directory)  # only now, since what was made from the last table has to go with it
-    if not tree:
-        common.tell(["no aiter is installed, so its own rows are not in deploy/, and its kernels were not looked up"])
-    for op, table in tuned.tables.items():
-        overlaps = merged_table(tuned, op, tree).overlaps
-        common.tell(o for o in overlaps if o.kept.key != o.dropped.key and table.by_key.get(o.dropped.key) is o.dropped)
-    if errors := [finding for finding in directory_findings(directory, tree) if finding.is_error]:
-        _print_findings(errors)
+    if unmerged := sum(objection.cause == NO_AITER for objection in overlay.left_out.values()):
+        common.tell([f"{counted(unmerged, 'row')} for AMD GPUs left out: {NO_AITER}"])
+    common.tell(overlap for overlap in overlay.overlaps if overlap.kept.key != overlap.dropped.key)
+    left_out = list(left_out_findings(tuned, overlay))
+    named = {finding.origin for finding in left_out}
+    findings = [finding for finding in directory_findings(directory, tree) if finding.origin not in named]
+    unbuilt = [finding for finding in findings if finding.is_about_a_build]
+    errors = [finding for finding in findings if finding.is_error]
+    _print_findings([*left_out, *unbuilt, *errors])
+    if errors:
         print(f"{directory / ENV_FILE} is written, but do not use it yet: {len(errors)} errors")
         raise typer.Exit(1)
     print(f"To use the tables: source {shlex.quote(str(directory / ENV_FILE))}")
+    raise typer.Exit(int(any(finding.is_error for finding in left_out)))
 
 
 def _print_findings(findings: Iterable[Finding]) -> None:
@@ -85,8 +88,14 @@ def install_triton(
         raise InputError("no aiter is installed; name its tree with --aiter")
     if undo:
         paths = triton_files.uninstall(tree)
-    elif files := directory and triton_files.layer_files(Tuned.require(directory), tree):
-        paths = triton_files.install(files, tree)
+    elif directory and any(
+        e.triton and k.gfx.startswith("gfx") for k, e in Tuned.require(directory).manifest.entries.items()
+    ):
+        tuned = Tuned.read(directory)
+        server = Server.found(directory, tree, tuned.manifest.run)
+        files, withheld = triton_files.layer_files(tuned, server, make_overlay(tuned, server))
+        common.tell(withheld, "left out")
+        paths = triton_files.install(files, tree) if files else []
     else:
         raise InputError("name a directory in which aiter's Triton GEMMs were tuned on an AMD GPU, or --undo")
     print("\n".join([*map(str, paths), f"{len(paths)} files {'restored' if undo else 'installed'}"]))

@@ -49,7 +49,7 @@ def regen(
         with held(directory), run_log(directory), progress_bar() as progress:
             from tuner.tuning.run import Run
 
-            summary = Run(found.job, runner, progress).tune(list(found.stale))
+            summary = Run(found.job, runner, progress, models=reading.models).tune(list(found.stale))
     summary.refusals[:0] = found.refusals
     common.finish(summary, as_json, fresh=found.fresh)
 

@@ -11,6 +11,7 @@ from tuner.aiter.tree import AiterTree
 from tuner.cli import common
 from tuner.csv_files import render_csv
 from tuner.deploy.own_files import refuse_overwriting
+from tuner.deploy.server import Server
 from tuner.errors import InputError
 from tuner.files import write_text
 from tuner.models.config import Serving, call_options
@@ -18,7 +19,7 @@ from tuner.models.devices import named_device
 from tuner.ops.registry import bare_operations, op_of, operations
 from tuner.report.summary import reading_notes
 from tuner.sources.files import read_sources
-from tuner.sources.models import model_notes
+from tuner.sources.models import model_notes, on_device
 from tuner.sources.reading import Refusal
 
 Sources = Annotated[list[str], Argument(metavar="SOURCE...", help=common.SOURCES_HELP)]
@@ -43,6 +44,7 @@ def shapes(
     ops, options = common.all_named(op), call_options(call, gate_mode=gate_mode)
     serving = Serving(tp, ep, max_tokens, options, engine, quant, named_device(device))
     tree, reading = AiterTree.at(aiter), read_sources(sources, serving, ops)
+    reading = on_device(reading, serving.device, ops, Server.found(Path(), tree, None))
     rows, refusals, notes = [], reading.refusals, [*reading_notes(reading), *model_notes(reading, tree)]
     for request in reading.rows(tree):
         if cause := request.shape.unsupported():

@@ -14,12 +14,10 @@ from typer import Argument, Option
 
 from tuner.cli import common
 from tuner.cli.progress import progress_bar
-from tuner.compare.steps import record_estimate
 from tuner.errors import InputError
 from tuner.models.config import Serving, call_options
 from tuner.models.devices import named_device
 from tuner.ops.registry import op_of
-from tuner.report.comparison import comparison_json, steps_text
 from tuner.report.summary import reading_notes
 from tuner.report.text import columns, duration
 from tuner.run_log import run_log
@@ -158,7 +156,7 @@ def tune(
     ):
         from tuner.tuning.run import Run
 
-        run = Run(job, runner, progress, started)
+        run = Run(job, runner, progress, started, reading.models)
         rows, refusals = wanted_rows(job, reading, runner.machine, runner)
         kept = [] if retune_all else [row for row in rows if run.output.is_settled(run.scope.key(row.shape))]
         if kept:
@@ -173,13 +171,8 @@ def tune(
     summary.refusals[:0] = refusals
     if summary.refusals and not (summary.results or kept or summary.interrupted):
         raise InputError("\n".join(["no shape can be tuned", *map(str, summary.refusals)]))
-    comparison = None
-    if reading.models and not summary.interrupted:
-        comparison = record_estimate(reading.models[0].path, job.serving, summary.directory)
-    closing = [steps_text(comparison)] if comparison else []
-    if reading.models or engine:
-        closing += engine_steps(engine, {op_of(result.key.shape) for result in summary.results if result.entry})
-    common.finish(summary, as_json, closing, model=comparison and comparison_json(comparison))
+    ops = {op_of(result.key.shape) for result in summary.results if result.entry}
+    common.finish(summary, as_json, engine_steps(engine, ops) if reading.models or engine else [])
 
 
 def _import_ahead() -> None:

@@ -9,10 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.compare.paired import Estimate, speedup_of
+from tuner.deploy.env_script import sourced
 from tuner.deploy.files import ENV_FILE
+from tuner.deploy.guard import is_deployed_from
+from tuner.deploy.server import Server
 from tuner.errors import InputError, SetupError
-from tuner.verify.verifier import sourced
+from tuner.measure.paired import Estimate, speedup_of
+from tuner.store import dispatch
 
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*(?:[eE][-+]?\d+)?")
 
@@ -43,11 +46,15 @@ def environments(directory: Path) -> dict[bool, dict[str, str]]:
     script = directory / ENV_FILE
     if not script.is_file():
         raise InputError(f"{directory}: no {ENV_FILE} here; name the --out of a tuning run, or run deploy")
-    ours = sourced(script, {"PATH": os.environ.get("PATH", os.defpath)})
-    before = {
-        name: value for name, value in os.environ.items() if not (name.startswith("AITER_") and ours.get(name) == value)
-    }
-    return {False: before, True: sourced(script, before)}
+    server = Server.found(directory, None, None)
+    before = {name: value for name, value in os.environ.items() if not _leads_to(directory, name, value)}
+    before |= {name: tables.value for name, tables in server.users.items() if tables.is_set}
+    return {False: before, True: before | sourced(script, before)}
+
+
+def _leads_to(directory: Path, name: str, value: str) -> bool:
+    is_dispatch = name == dispatch.VARIABLE and Path(value).resolve().is_relative_to(directory.resolve())
+    return is_dispatch or (name.startswith("AITER_CONFIG_") and is_deployed_from(value, directory))
 
 
 def run_once(command: Sequence[str], environment: Mapping[str, str], figure: re.Pattern[str] | None) -> float:

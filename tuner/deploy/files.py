@@ -1,39 +1,111 @@
-"""Writes the files that are made from a directory's tables and the installed aiter."""
+"""Writes the files that are made from a directory's tables for the server at hand."""
 
+import json
+import os
+import shutil
 from pathlib import Path
+from typing import Any
 
-from tuner.aiter.tree import AiterTree
-from tuner.deploy import triton_files
-from tuner.deploy.contents import deployed_files, deployed_name, require_usable_path
-from tuner.deploy.env_script import env_script, is_env_script
+from tuner.aiter.tree import LANDMARK
+from tuner.deploy import guard, sglang, triton_files, vllm
+from tuner.deploy.env_script import GUARD, env_script, is_env_script
+from tuner.deploy.overlay import NO_AITER, Overlay, make_overlay, require_usable_path
+from tuner.deploy.server import DIRECTORY, Server, deployed_name
 from tuner.files import write_text
 from tuner.ops.registry import op_of, operations
+from tuner.store import dispatch
 from tuner.store.directory import Tuned
+from tuner.tables.shipped import shipped_patterns
 from tuner.tables.writing import write_table
 
 ENV_FILE = "env.sh"
 
 
-def write_deployment(directory: Path, tuned: Tuned, tree: AiterTree | None) -> None:
-    """Also removes what was made from a table that is gone."""
+def needs_aiter(tuned: Tuned, server: Server) -> bool:
+    """Tells whether all the rows are for AMD GPUs, with no aiter at hand to merge them with."""
+    keys = [*(key for table in tuned.tables.values() for key in table.by_key), *tuned.manifest.entries]
+    return not server.tree and bool(keys) and all(key.gfx.startswith("gfx") for key in keys)
+
+
+def write_deployment(directory: Path, tuned: Tuned, server: Server) -> Overlay:
+    """Returns the overlay for this shell. It also removes what was made from a table that is gone."""
     require_usable_path(directory)
-    files = deployed_files(tuned, tree) if tuned.tables else {}
-    for file in files.values():
-        if file.table:
-            write_table(directory / file.name, file.table, file.text)
-        elif not (directory / file.name).exists():  # one that is there is the user's, and what `tuned` was read from
-            write_text(directory / file.name, file.text)
+    overlay = make_overlay(tuned, server)
     for op, table in tuned.tables.items():
         if op.module_name:
-            write_text(directory / op.module_name, op.render_module(table))
-    triton_files.write_layer_files(directory, tuned, tree)
-    if files:
-        names = {variable: file.name for variable, file in files.items()}
-        write_text(directory / ENV_FILE, env_script(directory.resolve(), names))
-    elif is_env_script(directory / ENV_FILE):
-        (directory / ENV_FILE).unlink()
+            withheld = (key for key, objection in overlay.left_out.items() if objection.cause != NO_AITER)
+            write_text(directory / op.module_name, op.render_module(table.updated(drop=withheld)))
+    triton_files.write_layer_files(directory, tuned, server, overlay)
+    if tuned.tables and not needs_aiter(tuned, server):
+        _write_overlay(directory, tuned, server, overlay)
+    else:
+        if is_env_script(directory / ENV_FILE):
+            (directory / ENV_FILE).unlink()
+        for name in (GUARD, f"{DIRECTORY}/{guard.RECORD}", *map(deployed_name, tuned.tables)):
+            (directory / name).unlink(missing_ok=True)
+        shutil.rmtree(directory / DIRECTORY / guard.ALONE, ignore_errors=True)
     for path in orphans(directory, tuned):
         path.unlink()
+    return overlay
+
+
+def _write_overlay(directory: Path, tuned: Tuned, server: Server, overlay: Overlay) -> None:
+    """Where the user has tables, env.sh can be sourced with their variables set or unset, so both cases get a file."""
+    is_set = any(tables.is_set for tables in server.users.values())
+    unset = make_overlay(tuned, server.with_variables_unset()) if is_set else overlay
+    alone = make_overlay(tuned, server.with_variables_set()) if server.users else overlay
+    tables = {}
+    for op, table in unset.tables.items():
+        write_table(directory / deployed_name(op), table)
+        yours = server.users[op.table.variable].value if op.table.variable in server.users else ""
+        if yours:
+            write_table(directory / deployed_name(op, is_alone=True), alone.tables[op])
+        else:
+            (directory / deployed_name(op, is_alone=True)).unlink(missing_ok=True)
+        tables[op.table.variable] = {
+            "file": deployed_name(op),
+            "yours": yours,
+            "digest": guard.digest(guard.named_files(yours)),
+        }
+    others = {dispatch.VARIABLE: dispatch.FILE_NAME} if tuned.routes else {}
+    if overlay.routes != tuned.routes:
+        others[dispatch.VARIABLE] = f"{DIRECTORY}/{dispatch.FILE_NAME}"
+        write_text(directory / others[dispatch.VARIABLE], dispatch.render_dispatch(overlay.routes))
+    else:
+        (directory / DIRECTORY / dispatch.FILE_NAME).unlink(missing_ok=True)
+    record = {
+        "directory": str(directory.resolve()),
+        "tables": tables,
+        "others": others,
+        **_installation(server, overlay),
+    }
+    write_text(directory / DIRECTORY / guard.RECORD, json.dumps(record, indent=1) + "\n")
+    write_text(directory / GUARD, Path(guard.__file__).read_text(encoding="utf-8"))
+    names = {op.table.variable: deployed_name(op) for op in tuned.tables} | others
+    write_text(directory / ENV_FILE, env_script(directory.resolve(), names))
+
+
+def _installation(server: Server, overlay: Overlay) -> dict[str, Any]:
+    """All that is installed and went into the overlay, in the form that the guard compares."""
+    formats, tree = [op.table for op in overlay.tables], server.tree
+    stock = ["aiter/_version.py", *(pattern for fmt in formats for pattern in (fmt.loader, *shipped_patterns(fmt)))]
+    packages = {"aiter": _package(tree.root if tree else None, stock, Path(LANDMARK).name)}
+    switches = {}
+    if tree and any(row.key.gfx.startswith("gfx") for table in overlay.tables.values() for row in table.rows):
+        rows = [pattern for fmt in formats for pattern in sglang.patterns(fmt)]
+        packages["sglang"] = _package(guard.package_root("sglang"), rows)
+        if server.engines.get("sglang"):
+            packages["torch"] = _package(guard.package_root("torch"), ["torch/version.py"])  # it names the ROCm
+            switches[sglang.SWITCH] = os.environ.get(sglang.SWITCH)
+        if "vllm" not in server.engines and {fmt.op for fmt in formats} & {switch.op for switch in vllm.SWITCHES}:
+            packages["vllm"] = _package(guard.package_root("vllm"), [])
+    modules = {path.name: path.stat().st_size for path in sorted(overlay.modules)}
+    return {"packages": packages, "switches": switches, "modules": modules}
+
+
+def _package(root: Path | None, patterns: list[str], landmark: str = "__init__.py") -> dict[str, Any]:
+    digest = guard.package_digest(root, patterns) if root else None
+    return {"root": root and str(root), "landmark": landmark, "patterns": patterns, "digest": digest}
 
 
 def orphans(directory: Path, tuned: Tuned) -> list[Path]:
@@ -42,5 +114,6 @@ def orphans(directory: Path, tuned: Tuned) -> list[Path]:
     for op in operations():
         merged = directory / deployed_name(op)
         if op not in tuned.tables and (merged.exists() or op in tuned_ops):
-            paths += [directory / op.module_name, merged] if op.module_name else [merged]
+            paths += [directory / op.module_name] if op.module_name else []
+            paths += [merged, directory / deployed_name(op, is_alone=True)]
     return [path for path in paths if path.is_file()]

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from tuner import run_log
-from tuner.deploy import contents, triton_files
+from tuner.deploy import server, triton_files
 from tuner.deploy.files import ENV_FILE
 from tuner.errors import InputError
 from tuner.ops.registry import operations
 from tuner.store import comparison, manifest, trials
 from tuner.store.directory import TUNING_SUFFIX, portable_files
 
-_DIRECTORIES = ("state", contents.DIRECTORY, triton_files.DIRECTORY)
+_DIRECTORIES = ("state", server.DIRECTORY, triton_files.DIRECTORY)
 _OF_THE_SERVICE = ("status.json", "releases", "work")
 
 
@@ -49,7 +49,7 @@ def _is_run(directory: Path) -> bool:
     has_results = any(os.path.exists(directory / name) for name in portable_files() if name != manifest.FILE_NAME)
     has_state = any(os.path.exists(directory / "state" / name) for name in ("journal.log", "lock"))
     is_served = all(os.path.exists(directory / name) for name in _OF_THE_SERVICE[:2])
-    is_deployed = all(os.path.exists(directory / name) for name in (ENV_FILE, contents.DIRECTORY))
+    is_deployed = all(os.path.exists(directory / name) for name in (ENV_FILE, server.DIRECTORY))
     return has_state or is_served or (has_results and (is_deployed or os.path.exists(directory / manifest.FILE_NAME)))
 
 

@@ -1,16 +1,21 @@
 """The JSON files of aiter's Triton GEMMs. No variable points aiter at them, so they go into its installation."""
 
 import json
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.candidate import Candidate
+from tuner.deploy import vllm
+from tuner.deploy.overlay import Overlay, families_for
+from tuner.deploy.server import Server
 from tuner.errors import InputError
 from tuner.files import holds, read_text, write_text
-from tuner.ops.registry import operations
+from tuner.ops.family import Family
+from tuner.ops.registry import op_of, operations
+from tuner.shape import Shape
 from tuner.store.directory import Tuned
+from tuner.store.manifest import Entry
 from tuner.tables.table import Key
 
 DIRECTORY = "triton"
@@ -19,27 +24,44 @@ _LEDGER = "aiter-tuner-installed.json"
 _Record = dict[str, Any]  # of one file: what it held before, and all that we have written to it
 
 
-def layer_files(tuned: Tuned, tree: AiterTree) -> dict[str, str]:
-    """Text by name, in this aiter's layout. A name says which AMD GPU it is for, and holds what that one measured.
+def layer_files(tuned: Tuned, server: Server, overlay: Overlay) -> tuple[dict[str, str], list[str]]:
+    """Text by name, in this aiter's layout; and why some that would gain are withheld.
 
-    GPUs that differ only in their CU count share their files, and there the larger one's result stays.
+    A name says which AMD GPU it is for, and holds what that one measured. GPUs that differ only in their CU count share
+    their files, and there the larger one's result stays.
     """
     files: dict[str, str] = {}
-    entries, families = tuned.manifest.entries, [family for op in tuned.tables for family in op.families]
-    keys = sorted((key for key in entries if key.gfx.startswith("gfx")), key=Key.order)
-    for gfx, family in product(dict.fromkeys(key.gfx for key in keys), families):
-        chosen = {
-            key.shape: Candidate.parse(entries[key].triton[family.name])
-            for key in keys
-            if key.gfx == gfx and family.name in entries[key].triton
-        }
-        files |= family.config_files(chosen, tree, gfx)
-    return files
+    withheld, tree, entries = [], server.tree, tuned.manifest.entries
+    assert tree
+    chosen: dict[tuple[str, type[Family]], dict[Shape, Candidate]] = {}
+    for key in sorted((key for key in entries if key.gfx.startswith("gfx")), key=Key.order):
+        op, entry = op_of(key.shape), entries[key]
+        for family in families_for(key.gfx, key.cu_num, tree) if op in tuned.tables and entry.status.ships else ():
+            if family.name not in entry.triton or not _gains(entry, family, key.shape):
+                continue
+            name, table = family.config_name(key.shape, tree, key.gfx), overlay.tables[op]
+            if "vllm" in server.engines and (cause := vllm.moved(key, table, table, tree, [name])):
+                withheld.append(f"{Path(name).name}: {cause}")
+            else:
+                chosen.setdefault((key.gfx, type(family)), {})[key.shape] = Candidate.parse(entry.triton[family.name])
+    for (gfx, kind), candidates in chosen.items():
+        files |= kind.config_files(candidates, tree, gfx)
+    return files, list(dict.fromkeys(withheld))
 
 
-def write_layer_files(directory: Path, tuned: Tuned, tree: AiterTree | None) -> None:
+def _gains(entry: Entry, family: Family, shape: Shape) -> bool:
+    """Tells whether the entry's configuration has beaten the one that this aiter has, or has taken its place."""
+    installed, gain = str(family.configured(shape)), entry.triton_gains.get(family.name)
+    if gain is None:  # what aiter had was wrong
+        return installed != entry.triton[family.name] or entry.raced is not None
+    return gain.before != gain.after and installed in (gain.before, gain.after)
+
+
+def write_layer_files(directory: Path, tuned: Tuned, server: Server, overlay: Overlay) -> None:
     """Without an aiter to give the layout, it only removes the files of tables that are gone."""
-    files = {directory / DIRECTORY / name: text for name, text in layer_files(tuned, tree).items()} if tree else {}
+    tree = server.tree
+    texts = layer_files(tuned, server, overlay)[0] if tree else {}
+    files = {directory / DIRECTORY / name: text for name, text in texts.items()}
     ops = [op for op in operations() if tree or op not in tuned.tables]
     for pattern in {family.config_pattern for op in ops for family in op.families if family.config_pattern}:
         for path in set((directory / DIRECTORY).rglob(pattern)) - files.keys():

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from threading import Thread
 from typing import TypeVar
 
@@ -16,11 +17,14 @@ from tuner.measure.blame import failure_of, headline
 from tuner.measure.device import describe_machine
 from tuner.measure.guards import Trespass
 from tuner.measure.interface import Description, DeviceCalls, TimerCheck
+from tuner.measure.sharing import Watch
+from tuner.ops import as_written
 from tuner.ops.family import Family, Launcher, Unsupported
-from tuner.ops.registry import families_on
+from tuner.ops.registry import families_on, op_of
 from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.settings import Settings
 from tuner.shape import Shape
+from tuner.tables.table import Key
 from tuner.worker.child import Tainted
 
 Result = TypeVar("Result")
@@ -43,14 +47,12 @@ class DeviceWorker(DeviceCalls):
         self.machine = describe_machine()
         self.families = families_on(self.machine, family_types)
         self.bench = Bench(self.machine, settings)
+        self._watch = None if self.machine.device.kind == "cpu" else Watch(self.machine.device)
         self._loading = Thread(target=_load_triton, args=[self.machine], daemon=True)
         self._loading.start()
 
     def describe(self) -> Description:
-        if self.machine.device.kind == "cpu":
-            return Description(self.machine, 1)
-        free, total = torch.cuda.mem_get_info()
-        return Description(self.machine, torch.cuda.device_count(), total - free)
+        return Description(self.machine, 1 if self.machine.device.kind == "cpu" else torch.cuda.device_count())
 
     def probe(self) -> Failed | None:
         def compute() -> Failed | None:
@@ -66,16 +68,23 @@ class DeviceWorker(DeviceCalls):
         return self.contained(lambda: timing.check_clocks(self.machine.device))
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None) -> Outcome:
-        return self.contained(lambda: self.bench.trial(shape, self.bind(shape, candidate), best_us))
+        return self.measured(lambda: self.bench.trial(shape, self.bind(shape, candidate), best_us))
 
     def audit(self, shape: Shape, candidate: Candidate) -> Failed | None:
         return self.contained(lambda: self.bench.audit(shape, self.bind(shape, candidate)))
 
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed:
-        return self.contained(lambda: self.bench.race(shape, [self.bind(shape, c) for c in candidates]))
+        return self.measured(lambda: self.bench.race(shape, [self.bind(shape, c) for c in candidates]))
 
     def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
+        if candidate.family == as_written.FAMILY:
+            row = as_written.row_of(candidate, Key(self.machine.device.gfx, self.machine.device.cu_num, shape))
+            return op_of(shape).as_written(row, self.machine.aiter)
         return self.families[candidate.family].bind(shape, candidate)
+
+    def measured(self, task: Callable[[], Result]) -> Result | Failed:
+        """As `contained`, for a task that takes times."""
+        return self.contained(partial(self._watch.alone, task) if self._watch else task)
 
     def contained(self, task: Callable[[], Result]) -> Result | Failed:
         """The result of `task`, or its failure. Raises Tainted where the process is of no further use."""

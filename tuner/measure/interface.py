@@ -1,18 +1,29 @@
 """What the coordinator may ask of a device's worker process. It needs no torch."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 from tuner.candidate import Candidate
+from tuner.errors import SetupError
 from tuner.machine import Machine
 from tuner.outcomes import Failed, Measured, Outcome
 from tuner.shape import Shape
+
+WAIT_S = 60.0
+
+Result = TypeVar("Result")
+log = logging.getLogger(__name__)
 
 
 class Description(NamedTuple):
     machine: Machine
     gpus: int  # visible ones
-    used_bytes: int = 0  # of this GPU's memory, by all processes
+
+
+class Disturbed(Failed):
+    """The measurement does not count, since another process computed on the GPU. It is no fault of the kernel's."""
 
 
 class TimerCheck(NamedTuple):
@@ -36,3 +47,16 @@ class DeviceCalls(Protocol):
     def audit(self, shape: Shape, candidate: Candidate) -> Failed | None: ...
 
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed: ...
+
+
+def undisturbed(measure: Callable[[], Result], gpu: int, wait_s: float) -> Result:
+    """Measures again until no other process computes on the GPU. Raises SetupError if that takes too long."""
+    deadline, result = time.monotonic() + wait_s, measure()
+    if isinstance(result, Disturbed) and wait_s:
+        log.warning("another process computes on GPU %d; waiting up to %.0f s for it to end", gpu, wait_s)
+    while isinstance(result, Disturbed):
+        if time.monotonic() >= deadline:
+            raise SetupError(f"another process computes on GPU {gpu}, which would spoil its timings")
+        time.sleep(min(wait_s / 10, 1))
+        result = measure()
+    return result

@@ -67,7 +67,7 @@ def _ballast(size: int) -> Tensor:
     return torch.ones(size // 4, device="cuda")
 
 
-def _flush(device: Device) -> None:
+def flush(device: Device) -> None:
     # Reading, since a write would leave dirty lines for the op to pay for. It also keeps the GPU busy
     # while the host queues the sample.
     _ballast(max(4 * device.cache, 2**28)).sum()
@@ -84,7 +84,7 @@ class GraphClock:
 
     def start(self) -> Callable[[], float]:
         begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        _flush(self._device)
+        flush(self._device)
         begin.record()
         self._graph.replay()
         end.record()
@@ -105,7 +105,7 @@ class ProfilerClock:
         self._calls, self._device = calls, device
 
     def start(self) -> Callable[[], float]:
-        _flush(self._device)
+        flush(self._device)
         torch.cuda.synchronize()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             for call in self._calls:

@@ -67,8 +67,8 @@ class Unknown(Exception):
 class Config:
     """The fields of a config.json. It remembers which were asked for. A field of the wrong type raises ValueError."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values, self._asked = values, set[str]()
+    def __init__(self, values: Mapping[str, Any], architecture: str = "") -> None:
+        self._values, self._asked, self.architecture = values, set[str](), architecture
 
     @classmethod
     def read(cls, path: Path) -> "Config":
@@ -82,12 +82,13 @@ class Config:
             raise InputError(f"{path}: too deeply nested, or with too long a number, to be a config.json") from None
         if not isinstance(values, dict):
             raise InputError(f"{path}: not a JSON object, as a config.json is")
+        named = values.get("architectures")
         while inner := next((values[name] for name in _WRAPPED if isinstance(values.get(name), dict)), None):
             values = {
                 **inner,
                 **{name: values[name] for name in _INHERITED if values.get(name) and not inner.get(name)},
             }
-        return cls(values)
+        return cls(values, str(named[0]) if named and isinstance(named, list) else "")
 
     def value(self, *names: str) -> Any:
         """The first of them that is set, or None."""

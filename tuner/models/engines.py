@@ -34,6 +34,7 @@ class Route:
     gfx: str = ""  # only on this device
     when: _Test | None = None  # only for these layers and batch sizes
     n_multiple: int = 1
+    guess: _Test | None = None  # set where it depends on what aiter has tuned: for when no aiter is at hand
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,13 @@ class Rules:
     switch: str  # what makes it use aiter at all
     steps: Mapping[str, str]  # by operation: what else its results need
 
-    def routed(self, layer: Layer, batch: int, device: Device) -> Layer:
-        """The layer as it is called for this batch, or with the reason why no table is read for it."""
+    def routed(
+        self, layer: Layer, batch: int, device: Device, is_tuned: Callable[[Linear], bool] | None = None
+    ) -> Layer:
+        """The layer as it is called for this batch, or with the reason why no table is read for it.
+
+        `is_tuned` tells whether aiter has the rows or the file on which the engine would send a layer that way.
+        """
         if layer.reason:
             return layer
         if isinstance(layer, Experts):
@@ -69,7 +75,9 @@ class Rules:
                     return replace(layer, reason=f"{self.label} runs {route.own}")
                 dtype = {Quant.BF16: layer.dtype, Quant.INT8: "int8"}.get(layer.quant, fp8_of(device.gfx))
                 n = round_up(layer.n, route.n_multiple)
-                return replace(layer, n=n, dtype=dtype, op=route.op, via_triton=route.via_triton)
+                routed = replace(layer, n=n, dtype=dtype, op=route.op, via_triton=route.via_triton)
+                if not route.guess or (is_tuned(routed) if is_tuned else route.guess(layer, batch, device)):
+                    return routed
         cause = f"{self.label} reads none of aiter's tables for {layer.quant.value} on {device.gfx}"
         return replace(layer, reason=cause)
 
@@ -96,11 +104,12 @@ def _is_vllm_triton_bf16(layer: Linear, batch: int, device: Device) -> bool:
     return (layer.n, layer.k) in gpt_oss and (batch <= 2048 or layer.n <= 512)
 
 
-_VLLM_TRITON_FP8 = (
+_TRITON_FP8 = (
     *((512, 7168), (2112, 7168), (3072, 1536), (4096, 7168), (4608, 7168), (7168, 256), (7168, 2048)),
-    *((1024, 8192), (8192, 1024), (8192, 32768), (32768, 8192)),
+    *((1024, 8192), (8192, 1024), (8192, 32768), (32768, 8192), (7168, 16384), (16384, 1536)),
 )
-_SGLANG_TRITON_FP8 = (*_VLLM_TRITON_FP8, (7168, 2304), (7168, 16384), (16384, 1536))
+_VLLM_TRITON_FP8 = (*_TRITON_FP8, (24576, 1536), (32768, 512), (36864, 7168), (7168, 18432))  # aiter v0.1.20's files
+_SGLANG_TRITON_FP8 = (*_TRITON_FP8, (7168, 2304))
 _MXFP4_MULTIPLES = dict.fromkeys(MXFP4_KINDS, 256)
 _INSTALL = "which read no table: run `aiter-tuner install-triton`"
 
@@ -113,11 +122,18 @@ _VLLM = Rules(
         Route(Quant.BF16, "bf16", via_triton=True, gfx="gfx950", when=_is_vllm_triton_bf16),
         Route(Quant.BF16, own="its own skinny kernel up to 5 tokens", gfx="gfx950", when=_is_vllm_skinny),
         Route(Quant.BF16, "bf16", gfx="gfx950"),
-        Route(Quant.FP8, "a8w8_blockscale", via_triton=True, gfx="gfx950", when=_among(*_VLLM_TRITON_FP8)),
+        Route(Quant.FP8, "a8w8_blockscale", via_triton=True, gfx="gfx950", guess=_among(*_VLLM_TRITON_FP8)),
         Route(Quant.FP8, "a8w8_blockscale"),
-        Route(Quant.FP8_CHANNEL, "a8w8_bpreshuffle", when=lambda layer, *_: layer.n % 16 == layer.k % 16 == 0),
-        Route(Quant.FP8_CHANNEL, "a8w8"),
+        Route(
+            Quant.FP8_CHANNEL,
+            "a8w8_bpreshuffle",
+            when=lambda layer, *_: layer.n % 16 == layer.k % 16 == 0,
+            guess=lambda *_: True,
+        ),
+        Route(Quant.FP8_CHANNEL, "a8w8", guess=lambda *_: True),
+        Route(Quant.FP8_CHANNEL, own="torch's GEMM, since aiter has no row for it at any batch size"),
         Route(Quant.INT8, "a8w8"),
+        Route(Quant.MXFP4, "a4w4", gfx="gfx950", guess=lambda *_: False),
         Route(Quant.MXFP4, "a4w4", via_triton=True, gfx="gfx950"),
     ),
     graph_sizes=(1, 2, 4, *range(8, 256, 8), *range(256, LARGEST_DECODE + 1, 16)),
@@ -132,9 +148,8 @@ _VLLM = Rules(
     routes_shared=False,
     switch="VLLM_ROCM_USE_AITER=1",
     steps={
-        "a4w4": f"MXFP4 layers go to aiter's Triton GEMMs, {_INSTALL}. Or set VLLM_ROCM_USE_AITER_FP4_ASM_GEMM=1",
-        "a8w8_blockscale": f"on gfx950, 11 block FP8 sizes go to aiter's Triton GEMMs, {_INSTALL}",
-        "a8w8_bpreshuffle": "one row moves a per-channel FP8 layer to aiter at every batch size, so tune them all",
+        "a4w4": f"MXFP4 layers that aiter has not tuned for its a4w4 op go to its Triton GEMMs, {_INSTALL}",
+        "a8w8_blockscale": f"on gfx950, block FP8 layers that aiter has a file for go to its Triton GEMMs, {_INSTALL}",
         "bf16": "only recent releases read the bf16 table, and only on gfx950",
         "fmoe": "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=1 changes the MoE key; tune for it with --shared-experts N",
     },

@@ -27,8 +27,8 @@ _BY_BLOCK = (
 )
 _PERIODS = ("full_attention_interval", "decoder_sparse_step", "interleave_moe_layer_step")
 _FP8_EXPERTS = (
-    "its experts are MXFP4 with FP8 activations. The server needs AITER_BF16_FP8_MOE_BOUND=0 for these keys, "
-    "and ATOM also ATOM_MOE_GU_ITLV=1"
+    "its experts are MXFP4 with FP8 activations, which aiter uses at every size only with AITER_BF16_FP8_MOE_BOUND=0 "
+    "(ATOM also needs ATOM_MOE_GU_ITLV=1). The keys follow this shell's variables, so set the server's here too"
 )
 
 
@@ -39,6 +39,7 @@ class Model:
     layers: dict[Engine, Counter[Layer]]  # in the order of their first use
     notes: list[str]
     warnings: list[str]  # about layers that are missing, or may be wrong
+    architecture: str = ""
 
 
 def _head(block: Block) -> Iterator[Layer]:
@@ -77,7 +78,7 @@ def read_model(path: Path, serving: Serving) -> Model:
         raise InputError(f"{path}: {error}") from None
     if not any(layers.values()):
         raise InputError(f"{path}: none of its layers can be read: {'; '.join(warnings)}")
-    return Model(path, model_name(path), layers, notes, warnings)
+    return Model(path, model_name(path), layers, notes, warnings, config.architecture)
 
 
 def model_name(path: Path) -> str:

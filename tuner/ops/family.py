@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic
 
 from typing_extensions import TypeVar
 
+from tuner.aiter.modules import Module
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate, Value
 from tuner.csv_files import Cells
@@ -124,6 +125,11 @@ class Family(ABC, Generic[ShapeType]):
         """The configuration files that choose these candidates on `gfx`: text by name, in this aiter's layout."""
         return {}
 
+    @classmethod
+    def config_name(cls, shape: ShapeType, tree: AiterTree, gfx: str) -> str:
+        """The name of the configuration file of the shape's layer, where the family has such files."""
+        return ""
+
     def to_cells(self, candidate: Candidate) -> dict[str, str]:
         """The cells of a table row that choose this candidate."""
         return self.table.named_cells(candidate)
@@ -133,9 +139,13 @@ class Family(ABC, Generic[ShapeType]):
         candidate = Candidate.parse(self.table.kernel_name(cells))
         return candidate if candidate.family == self.name else None
 
-    def deployment_note(self, row: Row) -> str | None:
-        """What the user has to do before aiter launches this row."""
-        return None
+    def modules_for(self, row: Row) -> list[Module]:
+        """The compiled modules of aiter's that may have been built without the row's kernel."""
+        return []
+
+    def needed_variables(self, shape: ShapeType) -> dict[str, str]:
+        """The variables that this process lacks, and without which aiter never looks the shape up."""
+        return {}
 
 
 def available(families: Iterable[Family]) -> list[Family]:

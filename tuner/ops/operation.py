@@ -1,10 +1,13 @@
 """What an operation has to provide."""
 
+import os
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, cast
 
+from tuner.aiter.imported import forget_table_paths
 from tuner.aiter.tree import AiterTree
 from tuner.csv_files import Cells, CsvFile
 from tuner.errors import InputError
@@ -15,6 +18,7 @@ from tuner.ops.finding import Finding
 from tuner.settings import Settings
 from tuner.shape import Shape
 from tuner.tables.format import TableFormat
+from tuner.tables.shipped import merge_over_shipped
 from tuner.tables.table import Row, Table
 from tuner.tables.trial import Trial
 
@@ -156,6 +160,25 @@ class Operation(ABC, Generic[ShapeType]):
     def public(self, shape: ShapeType) -> Launcher:
         """aiter's public op, which follows its active table."""
         raise Unsupported(f"aiter has no public op for {self.name}")
+
+    def as_written(self, row: Row, tree: AiterTree | None) -> Launcher:
+        """The public op under this row, whatever kernel it names.
+
+        aiter's own rows stay in the table, since aiter may build a module from it.
+        """
+        public = self.public(cast(ShapeType, row.key.shape))
+        file = tempfile.NamedTemporaryFile("w", suffix=".csv")  # noqa: SIM115 (it lives as long as `run`)
+        file.write(merge_over_shipped([Table(self.table, (row,))], tree).table.render())
+        file.flush()
+
+        def run(*args: Any) -> Any:
+            if os.environ.get(self.table.variable) != file.name:
+                os.environ[self.table.variable] = file.name
+                forget_table_paths()
+                self.forget_table()
+            return public.run(*args)
+
+        return replace(public, run=run)
 
     def launched(
         self, row: Row, case: "Case[Any]", environment: Mapping[str, str], families: Sequence[Family]

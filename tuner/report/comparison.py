@@ -5,7 +5,7 @@ from statistics import median
 from typing import Any
 
 from tuner.compare.command import Pairs
-from tuner.compare.paired import CANNOT_TELL, FASTER, SLOWER, verdict
+from tuner.measure.paired import CANNOT_TELL, FASTER, SAME, SLOWER, verdict
 from tuner.report.text import columns, micros
 from tuner.store.comparison import Comparison, LayerGain, StepGain
 
@@ -22,6 +22,8 @@ def step_verdict(step: StepGain) -> str:
     if step.interval_ms is None:
         return "estimate"
     low, high = step.interval_ms
+    if low == high == 0:  # both sides launch the same kernels
+        return SAME
     if low > 0:
         return FASTER
     return SLOWER if high < 0 else CANNOT_TELL
@@ -55,12 +57,11 @@ def _title(comparison: Comparison) -> str:
 def method(comparison: Comparison) -> str:
     if not comparison.is_measured:
         return "summed over the final races (aiter-tuner compare measures it whole)"
-    timers = {step.timer for step in comparison.steps}
-    return (
-        "measured in one graph"
-        if timers == {"graph"}
-        else f"measured in order, by the {' and '.join(sorted(timers))} timer"
-    )
+    timers = {step.timer for step in comparison.steps} - {"summed"}
+    whole = "in one graph" if timers == {"graph"} else f"in order, by the {' and '.join(sorted(timers))} timer"
+    if not (summed := [step.batch for step in comparison.steps if step.timer == "summed"]):
+        return f"measured {whole}"
+    return f"measured {whole}, and from batch {min(summed)} on layer by layer" if timers else "measured layer by layer"
 
 
 def steps_text(comparison: Comparison) -> str:

@@ -5,15 +5,18 @@ from collections.abc import Collection
 from statistics import geometric_mean
 
 from tuner.report.text import counted
-from tuner.store.manifest import Entry
+from tuner.store.manifest import Entry, Status
 
 
 def gain_lines(entries: Collection[Entry], is_amd: bool) -> list[str]:
     """The gain of env.sh first, and then those that need more than that."""
     lines = []
-    if unverified := sum(bool(entry.unverified) for entry in entries):
-        lines.append(f"Not verified, and not counted below: {counted(unverified, 'shape')}.")
-        entries = [entry for entry in entries if not entry.unverified]
+    for status, words in ((Status.UNPROVEN, "Not verified"), (Status.WITHDRAWN, "Withdrawn")):
+        if count := sum(entry.status is status for entry in entries):
+            lines.append(f"{words}, so not deployed and not counted below: {counted(count, 'shape')}.")
+    if switched := sum(bool(entry.needs) for entry in entries if entry.status.ships):
+        lines.append(f"Not counted below: {counted(switched, 'shape')} that aiter looks up only with other variables.")
+    entries = [entry for entry in entries if entry.status.ships and not entry.needs]
     gains = [entry.gain for entry in entries if entry.gain and not entry.via_triton]
     if gains:
         way = "env.sh" if is_amd else "env.sh and tuner.runtime (aiter launches no row on this device)"

@@ -19,7 +19,7 @@ from tuner.report.roofline import Floor, floor, peaks_of
 from tuner.report.text import caveat, micros
 from tuner.store.comparison import read_comparison
 from tuner.store.directory import Tuned
-from tuner.store.manifest import Entry
+from tuner.store.manifest import Entry, Status
 from tuner.store.trials import read_trials_in
 from tuner.tables.table import Key
 from tuner.tables.trial import Trial
@@ -86,7 +86,7 @@ class _Layer:
 
     @property
     def unfinished(self) -> int:
-        return sum(not (shape.entry and shape.entry.complete) for shape in self.shapes)
+        return sum(not (shape.entry and shape.entry.status is Status.DONE) for shape in self.shapes)
 
 
 def render_page(directory: Path) -> str:
@@ -104,7 +104,7 @@ def render_page(directory: Path) -> str:
         comparison=read_comparison(directory),
         words=comparison_words,
         answer=gain_lines(list(manifest.entries.values()), manifest.run.device.gfx.startswith("gfx")),
-        verified=sum(entry.is_verified for entry in manifest.entries.values()) if manifest.run.mode == "live" else 0,
+        verified=sum(entry.status.ships for entry in manifest.entries.values()) if manifest.run.mode == "live" else 0,
         short_name=short_name,
         caveat=caveat(manifest.run.mode, manifest.run.device.gfx),
         shapes=shapes,

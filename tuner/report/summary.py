@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 from tuner.candidate import Candidate
 from tuner.deploy.files import ENV_FILE
 from tuner.ops.short_names import short_name
+from tuner.report.comparison import comparison_json, steps_text
 from tuner.report.gains import gain_lines
 from tuner.report.text import caveat, columns, folded, micros
 from tuner.sources.reading import Reading
+from tuner.store.manifest import Status
 from tuner.verify.proof import Proof
 
 if TYPE_CHECKING:
@@ -19,10 +21,7 @@ if TYPE_CHECKING:
 
 
 def summary_text(summary: "Summary") -> str:
-    worst = {
-        proof.key: proof for proof in sorted(summary.proofs, key=lambda proof: (bool(proof.fault), bool(proof.doubt)))
-    }
-    rows = [_row(result, worst.get(result.key)) for result in summary.results]
+    rows = [_row(result, summary.mode) for result in summary.results]
     device = summary.machine.device
     lines = [f"{device}. {caveat(summary.mode, device.gfx)}".rstrip()]
     if rows:
@@ -30,7 +29,11 @@ def summary_text(summary: "Summary") -> str:
             columns(("shape", "trials", "before µs", "after µs", "speed-up", "error", "verified", "kernel"), rows)
         )
     lines += folded(f"{result.key.shape}: {note}" for result in summary.results for note in result.notes)
-    lines += folded(f"{proof.key.shape}: verify: {proof.objection}" for proof in summary.proofs if proof.objection)
+    lines += folded(
+        f"{result.key.shape}: {result.entry.status.value}: {result.entry.cause}"
+        for result in summary.results
+        if result.entry and result.entry.cause
+    )
     lines += gain_lines([result.entry for result in summary.results if result.entry], device.is_amd)
     if summary.unfinished and not summary.interrupted:
         some = ", ".join(map(str, summary.unfinished[:3])) + (" and others" if len(summary.unfinished) > 3 else "")
@@ -38,13 +41,26 @@ def summary_text(summary: "Summary") -> str:
             f"The time ran out with {len(summary.unfinished)} shapes unfinished: {some}. The same command resumes."
         )
     if summary.interrupted:
-        lines.append("Interrupted, and not verified. The same command resumes.")
-    elif any(result.entry for result in summary.results):
-        lines.append(f"To use the tables: source {shlex.quote(str(summary.directory / ENV_FILE))}")
+        lines.append("Interrupted. Only what was proven is in the tables, and the same command resumes.")
+    if summary.overlay:
+        shown = {result.key for result in summary.results if not result.ships}
+        left_out = summary.overlay.left_out.items()
+        lines += folded(
+            f"{key.shape}: left out of deploy/: {cause}" for key, (cause, _) in left_out if key not in shown
+        )
+        if not summary.results or any(result.ships for result in summary.results):
+            lines.append(f"To use the tables: source {shlex.quote(str(summary.directory / ENV_FILE))}")
+    elif any(result.ships for result in summary.results):
+        where = shlex.quote(str(summary.directory))
+        lines.append(
+            f"No aiter is installed, so there is no env.sh. Where the server's is, run: aiter-tuner deploy {where}"
+        )
+    if summary.comparison:
+        lines.append(steps_text(summary.comparison))
     return "\n".join(lines)
 
 
-def _row(result: "Result", proof: Proof | None) -> tuple[object, ...]:
+def _row(result: "Result", mode: str) -> tuple[object, ...]:
     """What env.sh gives the shape; or where aiter has no sound kernel for it, the winner."""
     entry, route = result.entry, result.route
     if not (entry and route):
@@ -54,7 +70,11 @@ def _row(result: "Result", proof: Proof | None) -> tuple[object, ...]:
         times = (micros(gain.before_us), micros(gain.after_us), f"{gain.speedup[0]:.2f}x")
     else:
         times = ("-", micros(float(route.table_us or entry.us)), "-")
-    verified = _result(proof, "yes") if proof else "-"
+    verified = "yes" if mode == "live" else "-"
+    if not result.ships:
+        failed = [_result(proof, "") for proof in result.proofs if proof.objection]
+        verified = "withdrawn" if entry.status is Status.WITHDRAWN else min(failed, default="no")
+        return (result.key.shape, entry.trials, *"----", verified, "what the server had")
     if not route.table_kernel:
         kernel += ", only with tuner.runtime"
     elif entry.via_triton:
@@ -73,7 +93,7 @@ def summary_json(summary: "Summary") -> dict[str, Any]:
             {
                 "shape": str(r.key.shape),
                 "tuned": bool(r.entry),
-                **(asdict(r.entry) if r.entry else {}),
+                **({**r.entry.described(), "status": r.entry.status.value} if r.entry else {}),
                 "notes": r.notes,
             }
             for r in summary.results
@@ -81,6 +101,7 @@ def summary_json(summary: "Summary") -> dict[str, Any]:
         "unfinished": list(map(str, summary.unfinished)),
         "refused": [asdict(refusal) for refusal in summary.refusals],
         "verified": proofs_json(summary.proofs),
+        "model": summary.comparison and comparison_json(summary.comparison),
     }
 
 

@@ -1,16 +1,14 @@
 """Where a trial runs."""
 
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from tuner.candidate import Candidate
 from tuner.machine import Machine
 from tuner.ops.family import Family
-from tuner.outcomes import Failed, Measured, Outcome
+from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.shape import Shape
-from tuner.tables.table import Key
-from tuner.verify.proof import Proof
+from tuner.verify.proof import Claim, Proof, StepQuery, StepTimes
 
 
 class Runner(Protocol):
@@ -31,8 +29,17 @@ class Runner(Protocol):
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed:
         """Time the candidates in turns on one device."""
 
-    def verify(self, directory: Path, keys: Collection[Key]) -> list[Proof]:
-        """Prove these rows of a directory in a fresh process. No other call may be in progress."""
+    def prove(self, files: Mapping[str, str], claims: Sequence[Claim]) -> list[Proof]:
+        """Prove the claims in a fresh process, whose variables name these texts. No other call may be in progress."""
+        return []
+
+    def time_step(self, before: Mapping[str, str], after: Mapping[str, str], query: StepQuery) -> StepTimes | Failed:
+        """Time a step under two such sets of files, in that same process."""
+        return Failed(Fault.UNSUPPORTED, "nothing can be launched here")
+
+    def end_proofs(self) -> None:
+        """Ends that process."""
+        return
 
     def cancel(self) -> None:
         """Until `resume`, calls in progress and new ones may end in CancelledError."""

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,6 +14,7 @@ from tuner import run_log
 from tuner.candidate import Candidate
 from tuner.errors import SetupError
 from tuner.machine import Machine, may_have_gpu
+from tuner.measure import interface
 from tuner.measure.interface import Description, DeviceCalls, TimerCheck
 from tuner.ops import registry
 from tuner.ops.family import Family
@@ -23,8 +24,7 @@ from tuner.runners.gpus import count_gpus
 from tuner.runners.pool import Pool
 from tuner.settings import Settings
 from tuner.shape import Shape
-from tuner.tables.table import Key
-from tuner.verify.proof import Proof
+from tuner.verify.proof import Claim, Place, Proof, StepQuery, StepTimes
 from tuner.verify.verifier import Verifier
 from tuner.worker import LazyFactory, Worker
 
@@ -32,7 +32,6 @@ _MOST_COMPILERS = 64  # each holds torch and Triton in memory
 _MOST_REPORTS = 5
 _PROBES = 3
 _PROBE_TIMEOUT_S = 60.0
-_OWN_CONTEXT_BYTES = 2**30
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
 
 log = logging.getLogger(__name__)
@@ -108,9 +107,6 @@ class LocalRunner:
                 log.warning("GPU %d is left out: %s", index, cause)
                 worker.close()
                 continue
-            if description.used_bytes > _OWN_CONTEXT_BYTES:
-                gib = description.used_bytes / 2**30
-                log.warning("another process is using GPU %d (%.1f GiB taken); its timings may be off", index, gib)
             workers.append(worker)
         return machine, workers
 
@@ -127,7 +123,8 @@ class LocalRunner:
 
     def _compile(self, shape: Shape, candidate: Candidate) -> float | Failed:
         """The seconds that an idle compiler took over it, if it needs one."""
-        if not (self._compilers.members and self.families[candidate.family].needs_compiling(candidate)):
+        family = self.families.get(candidate.family)
+        if not (self._compilers.members and family and family.needs_compiling(candidate)):
             return 0.0
         with self._compilers.taken() as compiler:
             return compiler.call(self._timeout, _CompilerCalls.compile, self.machine, shape, candidate)
@@ -166,7 +163,10 @@ class LocalRunner:
         while True:
             with self._devices.taken() as worker:
                 try:
-                    result = worker.call(timeout, method, *args, **options)
+                    # The last GPU is waited for. Any other is left to the process that has taken it.
+                    wait_s = interface.WAIT_S if len(self._devices.members) == 1 else 0.0
+                    call = partial(worker.call, timeout, method, *args, **options)
+                    result = interface.undisturbed(call, self._gpu_of[worker], wait_s)
                 except SetupError as error:
                     self._retire(worker, str(error))
                     continue
@@ -209,10 +209,19 @@ class LocalRunner:
         worker.close()
         self._devices.retire(worker)
 
-    def verify(self, directory: Path, keys: Collection[Key]) -> list[Proof]:
+    def prove(self, files: Mapping[str, str], claims: Sequence[Claim]) -> list[Proof]:
         self._close_workers()  # they hold the GPU's memory, and start again when needed
+        return self._verifier.prove(self._place(files), claims)
+
+    def time_step(self, before: Mapping[str, str], after: Mapping[str, str], query: StepQuery) -> StepTimes | Failed:
+        return self._verifier.time_step(self._place(after), self._verifier.staged(before), query)
+
+    def _place(self, files: Mapping[str, str]) -> Place:
         with self._devices.taken() as worker:
-            return self._verifier.verify(directory, keys, self._gpu_of[worker])
+            return Place(self._verifier.staged(files), self._gpu_of[worker])
+
+    def end_proofs(self) -> None:
+        self._verifier.close()
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -225,7 +234,7 @@ class LocalRunner:
     def close(self) -> None:
         self.cancel()
         self._close_workers()
-        self._verifier.worker.close()
+        self._verifier.close()
 
     def _close_workers(self) -> None:
         with ThreadPoolExecutor() as threads:  # a process that holds torch is slow to die

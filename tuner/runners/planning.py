@@ -1,7 +1,6 @@
 """Stands for a GPU that is elsewhere, so that a run can be planned without it and without torch."""
 
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NoReturn
 
 from tuner.aiter.tree import AiterTree
@@ -11,7 +10,6 @@ from tuner.machine import Device, Machine
 from tuner.ops.registry import families_on
 from tuner.runners import Runner
 from tuner.shape import Shape
-from tuner.tables.table import Key
 
 ASSUMED_CORES = 16  # that compile beside each GPU
 
@@ -39,7 +37,4 @@ class PlanningRunner(Runner):
         self._refuse()
 
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> NoReturn:
-        self._refuse()
-
-    def verify(self, directory: Path, keys: Collection[Key]) -> NoReturn:
         self._refuse()

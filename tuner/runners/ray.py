@@ -8,7 +8,7 @@ import os
 import socket
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -27,12 +27,10 @@ from tuner.outcomes import Failed, Measured, Outcome
 from tuner.runners.gpus import count_gpus, gpu_variables
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.pool import Pool
-from tuner.runners.ray_actor import Actor, Logged, Seat, unpack, verify_copy
+from tuner.runners.ray_actor import Actor, Logged, Seat, unpack
 from tuner.runners.ray_cluster import LOCAL, connected, last_line
 from tuner.shape import Shape
-from tuner.store.directory import portable_files
-from tuner.tables.table import Key
-from tuner.verify.proof import Proof
+from tuner.verify.proof import Claim, Proof, StepQuery, StepTimes
 
 _POLL_S = 0.1
 _POLLS_FOR_A_LOG = 50  # during a long call, so that a build is announced before it is over
@@ -103,9 +101,15 @@ class RayRunner:
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed:
         return self._call(LocalRunner.race, shape, candidates)
 
-    def verify(self, directory: Path, keys: Collection[Key]) -> list[Proof]:
-        files = {name: (directory / name).read_bytes() for name in portable_files() if (directory / name).exists()}
-        return self._call(verify_copy, files, keys)
+    def prove(self, files: Mapping[str, str], claims: Sequence[Claim]) -> list[Proof]:
+        return self._call(LocalRunner.prove, files, claims)
+
+    def time_step(self, before: Mapping[str, str], after: Mapping[str, str], query: StepQuery) -> StepTimes | Failed:
+        return self._call(LocalRunner.time_step, before, after, query)  # the actor that was used last comes next
+
+    def end_proofs(self) -> None:
+        if self._actors.members:
+            self._call(LocalRunner.end_proofs)
 
     def _call(
         self,

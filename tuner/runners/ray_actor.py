@@ -2,8 +2,7 @@
 
 import logging
 import socket
-import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -16,8 +15,6 @@ from tuner.ops.registry import aiter_files
 from tuner.run_log import Backlog
 from tuner.runners.gpus import gpu_variables, objection_to, only_gpu_variables
 from tuner.runners.local import LocalRunner, RunnerConfig
-from tuner.tables.table import Key
-from tuner.verify.proof import Proof
 
 Result = TypeVar("Result")
 Logged = list[tuple[int, str]]  # levels and messages
@@ -66,12 +63,6 @@ def _require_allowed_gpu(seat: Seat) -> None:
             raise SetupError(objection)
     elif may_have_gpu():
         raise SetupError("Ray sees none of this node's GPUs; start it there with --num-gpus")
-
-
-def verify_copy(runner: LocalRunner, files: Mapping[str, bytes], keys: Collection[Key]) -> list[Proof]:
-    with tempfile.TemporaryDirectory() as directory:
-        unpack(files, Path(directory))
-        return runner.verify(Path(directory), keys)
 
 
 def unpack(files: Mapping[str, bytes], directory: Path) -> None:

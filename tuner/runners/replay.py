@@ -1,7 +1,7 @@
 """Answers from a recording, with no GPU and no torch."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
@@ -14,8 +14,6 @@ from tuner.runners import Runner
 from tuner.runners.recorded import recorded_families
 from tuner.shape import Shape
 from tuner.store.recordings import read_recording
-from tuner.tables.table import Key
-from tuner.verify.proof import Proof
 
 
 class ReplayRunner(Runner):
@@ -45,6 +43,3 @@ class ReplayRunner(Runner):
         outcomes = [self.run(shape, candidate) for candidate in candidates]
         failures = [outcome for outcome in outcomes if isinstance(outcome, Failed)]
         return failures[0] if failures else [outcome for outcome in outcomes if isinstance(outcome, Measured)]
-
-    def verify(self, directory: Path, keys: Collection[Key]) -> list[Proof]:
-        return []

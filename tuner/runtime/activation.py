@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
-from tuner.deploy.contents import deployed_files, require_usable_path
+from tuner.deploy.overlay import make_overlay, require_usable_path
+from tuner.deploy.server import Server, deployed_name
 from tuner.files import holds, write_text
 from tuner.ops.registry import forget_tables
 from tuner.runtime import misses as miss_handling
@@ -35,21 +36,26 @@ def activate(
 
 def point_at(directory: Path, tuned: Tuned) -> None:
     require_usable_path(directory)
-    tree, private = AiterTree.installed(), None
-    variables = {}
-    for variable, (name, text, table) in deployed_files(tuned, tree).items():
-        path = directory / name
-        if not (holds(path, text) if table else path.is_file()):
-            # Made for another aiter, or never made. Many ranks start at once and the directory may be
+    own = dict(os.environ)  # as it was before the last call
+    for variable, (before, ours) in _replaced.items():
+        if own.get(variable) == ours:
+            del own[variable]
+            own.update({} if before is None else {variable: before})
+    overlay = make_overlay(tuned, Server.found(directory, AiterTree.installed(), tuned.manifest.run, own))
+    made = {op.table.variable: [deployed_name(op), deployed_name(op, is_alone=True)] for op in overlay.tables}
+    variables, private = {}, None
+    for variable, text in overlay.files().items():
+        paths = [directory / name for name in made.get(variable, [dispatch.FILE_NAME])]
+        is_whole = variable not in made and overlay.routes == tuned.routes and paths[0].is_file()
+        if not (path := next((path for path in paths if is_whole or holds(path, text)), None)):
+            # Made for another server, or never made. Many ranks start at once and the directory may be
             # read-only, so each writes its own.
             private = private or Path(tempfile.mkdtemp(prefix="aiter-tuner-"))
-            write_text(path := private / name, text)
+            write_text(path := private / paths[0].relative_to(directory), text)
         variables[variable] = str(path)
-
-    for variable, (before, ours) in _replaced.items():
-        if os.environ.get(variable) == ours:
-            os.environ.pop(variable)
-            os.environ.update({} if before is None else {variable: before})
+    for variable in _replaced:
+        os.environ.pop(variable, None)
+        os.environ.update({variable: own[variable]} if variable in own else {})
     _replaced.clear()
     _replaced.update({variable: (os.environ.get(variable), value) for variable, value in variables.items()})
     os.environ.pop(dispatch.VARIABLE, None)

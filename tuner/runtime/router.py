@@ -44,6 +44,12 @@ class Router:
             is_covered |= route is not None
         return self.default(shape), is_covered
 
+    def choice(self, shape: Shape) -> str:
+        """A text that is equal where two routers launch the same for the shape."""
+        device, table = self.machine.device, self._table(op_of(shape).table)
+        row = table.lookup(device.gfx, device.cu_num, shape, self.machine.aiter)
+        return str(self.tuned(shape)[0] or (row and table.format.choice(row.cells)))
+
     def default(self, shape: Shape) -> Candidate | None:
         if self.has_aiter and op_of(shape).has_sound_default(shape):
             return None

@@ -1,12 +1,13 @@
 """The final race. A search's best time is partly luck, so the finalists meet again, in turns on one device."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from tuner import outcomes
 from tuner.candidate import Candidate
 from tuner.measure.speedup import speedup
-from tuner.outcomes import Failed, Measured, Outcome
+from tuner.ops import as_written
+from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.runners import Runner
 from tuner.search.study import ShapeStudy, is_final
 
@@ -25,12 +26,23 @@ class Incumbents:
     baseline: Candidate | None = None  # by the tables that a server reads without ours
     needs_row: bool = False  # without a row of its own, the shape would get a neighbour's and not the default
 
+    stock: Candidate | None = None  # by the tables that the user's variable hides
+    row_is_users: bool = False  # they wrote it into our table
+    as_written: Mapping[Candidate, Candidate] = field(default_factory=dict)  # for each row, aiter's public op under it
+
     def all(self) -> list[Candidate]:
-        return [
-            candidate
-            for candidate in (self.row, self.dispatch, self.default, self.baseline, *self.configured)
-            if candidate
-        ]
+        every = (self.row, self.dispatch, self.default, self.baseline, self.stock, *self.configured)
+        return [candidate for candidate in every if candidate]
+
+    def as_launched(self, outcomes: Mapping[Candidate, Outcome]) -> "Incumbents":
+        """A row whose kernel we cannot launch ourselves is left to aiter, which may well run something for it."""
+
+        def launched(candidate: Candidate | None) -> Candidate | None:
+            outcome = outcomes.get(candidate) if candidate else None
+            is_refused = isinstance(outcome, Failed) and outcome.fault is Fault.UNSUPPORTED
+            return self.as_written.get(candidate, candidate) if candidate and is_refused else candidate
+
+        return replace(self, row=launched(self.row), baseline=launched(self.baseline), stock=launched(self.stock))
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,7 @@ class Verdict:
     served: Candidate | None  # through aiter's table: the kernel of a row, or the default where no row is best
     configured: list[Candidate]  # the best of each family that has files of its own
     results: dict[Candidate, Outcome]  # of the race, and of the audits that failed
+    incumbents: Incumbents
 
     def time_of(self, candidate: Candidate | None) -> Measured | None:
         outcome = self.results.get(candidate) if candidate else None
@@ -53,6 +66,7 @@ def final_race(
     places: int = FINALISTS,
 ) -> Verdict:
     """The verdict on a shape. A race that these trials and incumbents have been through already is not run again."""
+    incumbents = incumbents.as_launched(study.outcomes)
     stored = (study.stored and study.stored.get("race")) or {"trials": None, "results": []}
     earlier = {Candidate.parse(name): outcomes.from_json(outcome) for name, outcome in stored["results"]}
     failures = {c: outcome for c, outcome in earlier.items() if isinstance(outcome, Failed)}
@@ -80,7 +94,7 @@ def final_race(
                 reach = min(reach, _WITHIN_REACH * measured.us)
         return chosen
 
-    def field() -> list[Candidate]:
+    def starters() -> list[Candidate]:
         entrants = [
             *finalists(lambda _: True, places),
             *finalists(fits_table, places),
@@ -91,7 +105,7 @@ def final_race(
         return list(dict.fromkeys(entrants))
 
     # An entrant that fails in the race itself makes room for the next in line.
-    while entrants := field():
+    while entrants := starters():
         raced = _race(study, runner, entrants)
         results |= raced
         if all(isinstance(outcome, Measured) for outcome in raced.values()):
@@ -133,9 +147,13 @@ def _decide(
     served = challenge(incumbents.row, [c for c in times if fits_table(c)])
     if not (served and incumbents.needs_row):  # writing no row is a choice too
         served = challenge(served, [incumbents.default])
-    rivals = [candidate for candidate in times if candidate.params and not fits_table(candidate)]
+    had = incumbents.baseline
+    is_settled = incumbents.row_is_users and served == incumbents.row
+    if served and had in times and times[had].us < times[served].us and not is_settled:
+        served = had if had != incumbents.default or not incumbents.needs_row or fits_table(had) else served
+    rivals = [c for c in times if c.params and not fits_table(c) and c.family != as_written.FAMILY]
     rival = challenge(incumbents.dispatch if incumbents.dispatch in rivals else None, rivals)
     configured = [
         challenge(incumbent, [c for c in times if c.family == incumbent.family]) for incumbent in incumbents.configured
     ]
-    return Verdict(challenge(served, [rival]), served, list(filter(None, configured)), results)
+    return Verdict(challenge(served, [rival]), served, list(filter(None, configured)), results, incumbents)

@@ -117,6 +117,8 @@ def _judge(result: Result, trials: Sequence[Trial], proofs: Sequence[Proof]) -> 
         return Verdict.FAIL, f"verify: {faults[0]}"
     if doubts := [proof.doubt for proof in proofs if proof.doubt]:
         return Verdict.UNKNOWN, f"verify: {doubts[0]}"
+    if not result.ships and not proofs:
+        return Verdict.UNKNOWN, result.entry.cause
     if not (sources := [proof.source for proof in proofs if proof.source in ("table", "dispatch")]):
         return Verdict.UNKNOWN, "it was tuned, and nothing was deployed that names its kernel"
     failures = [trial.outcome for trial in trials if isinstance(trial.outcome, Failed)]

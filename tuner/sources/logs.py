@@ -4,13 +4,14 @@ import gzip
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from io import BufferedIOBase
 from itertools import groupby, pairwise
 from pathlib import Path
 
+from tuner.deploy.vllm import PROBED_BATCHES, SWITCHES
 from tuner.errors import InputError
 from tuner.ops.operation import Lookup, Operation
 from tuner.ops.registry import operations
@@ -20,10 +21,24 @@ from tuner.sources.reading import Reading, Request
 MAX_SHAPES = 200_000
 _CHUNK = 2**23
 _LONGEST_LINE = 2**16
-_LONGEST_MESSAGE = 2000
+_LONGEST_MESSAGE, _LONGEST_PREFIX = 2000, 600
 _AITER = b"[aiter]"
 _NO_BREAK_SPACE = "\xa0".encode()  # in a log that was copied from a web page
 _ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})")  # a container's JSON log writes < and > so
+# All that can stand before a message that aiter itself has logged. A server that quotes a prompt puts words there.
+_PREFIX = re.compile(
+    rb"""(?:
+        [\s|] | \x1b\[[\d;]*m | \\u001b\[[\d;]*m             # colours
+        | \[[^][\n'"]{0,120}\] :?                           # [aiter], [2026-08-01 10:00:00 TP7], [rank0]:
+        | \([\w.:=, -]{1,120}\)                             # (Worker_TP1_EP1 pid=7)
+        | [\d:.,TZ+/-] | std(?:out|err)\ [FP]               # times, and Kubernetes' own form
+        | \{"log":" | (?:INFO|WARNING)(?::aiter:)?
+        | ^[\w.-]{1,80}\ +\|                                # docker compose
+        | ^[A-Z][a-z]{2}\ +\d+\ [\d:]{8}\ [\w.-]+\ [\w.@-]+\[\d+\]:  # syslog
+        | ^[^'"\n]{0,120}\d+%\|[^'"\n]{0,300}?\d+/\d+\ (?=\[)  # a progress bar
+    )*""",
+    re.VERBOSE,
+)
 _NO_LINES = (
     "there are no lines of aiter's in it. Either the server did not use aiter (vLLM needs VLLM_ROCM_USE_AITER=1, "
     "SGLang SGLANG_USE_AITER=1), stderr was not captured, or AITER_LOG_LEVEL is above INFO. A list of shapes has to "
@@ -38,10 +53,12 @@ _NO_LOOKUPS = (
 class LogReader:
     """Gathers the lookups in logs. Every rank logs every shape, so each distinct message is parsed only once.
 
-    The operation that the user `named` takes the lines that do not say which table they are about.
+    The operation that the user `named` takes the lines that do not say which table they are about. A reader that
+    `is_strict` passes over a message that is only quoted in some other line.
     """
 
-    def __init__(self, named: Operation | None = None) -> None:
+    def __init__(self, named: Operation | None = None, is_strict: bool = False) -> None:
+        self._is_strict = is_strict
         self.requests: dict[Shape, Request] = {}
         self.others: dict[str, set[Shape]] = {}
         self.warnings: dict[str, str] = {}  # the note, and where it first applies
@@ -66,12 +83,20 @@ class LogReader:
                 is_gzip = raw.peek(2)[:2] == b"\x1f\x8b"
                 if start:
                     raw.seek(start)
-                line = 1
-                for block in _blocks(gzip.GzipFile(fileobj=raw) if is_gzip else raw, to_the_end):
+                line, is_text, has_aiter = 1, True, False
+                for block in _blocks(
+                    gzip.GzipFile(fileobj=raw) if is_gzip else raw, to_the_end, to_the_end and self._is_strict
+                ):
+                    is_text = is_text and (line > 1 or _is_text(block))
+                    has_aiter = (
+                        has_aiter or _AITER in block or any(search.search(block) for search, _ in self._searches)
+                    )
                     self._scan(block.replace(_NO_BREAK_SPACE, b" "), path, line)
                     line, start = line + block.count(b"\n"), start + len(block)
+                if not (is_text or has_aiter):
+                    raise InputError(f"{path}: not UTF-8 text; save it as UTF-8, or unpack it unless it is gzip")
                 return raw.tell() if is_gzip and raw.seekable() else start
-        except (OSError, zlib.error) as error:
+        except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
     def _scan(self, block: bytes, path: Path, first_line: int) -> None:
@@ -79,11 +104,22 @@ class LogReader:
         for search, marks in self._searches:
             line, counted = first_line, 0
             for match in search.finditer(block):
-                if (text := match[0]) not in self._seen:
+                if (text := match[0]) not in self._seen and not (
+                    self._is_strict and self._is_quoted(block, match.start())
+                ):
                     line, counted = line + block.count(b"\n", counted, match.start()), match.start()
                     self._read_line(text, marks, f"{path}:{line}")
         if len(self.requests) + sum(map(len, self.others.values())) > MAX_SHAPES:
             raise InputError(f"{path}: more than the limit of {MAX_SHAPES:,} distinct shapes")
+
+    def _is_quoted(self, block: bytes, start: int) -> bool:
+        """Tells whether other words than a logger's come before the first message of this line."""
+        earliest = max(start - _LONGEST_LINE, 0)
+        begin = max(block.rfind(b"\n", earliest, start), block.rfind(b"\r", earliest, start)) + 1
+        if not begin and earliest:
+            return True
+        first = next(match.start() for match in self._message_end.finditer(block, begin) if match[0] != rb'\n"')
+        return first - begin > _LONGEST_PREFIX or not _PREFIX.fullmatch(block[begin:first])
 
     def _read_line(self, text: bytes, marks: Iterable[str], origin: str) -> None:
         if len(self._seen) >= MAX_SHAPES // 2:
@@ -134,10 +170,16 @@ def _any_of(marks: list[str]) -> bytes:
     return f"{re.escape(start)}(?:{'|'.join(re.escape(mark.removeprefix(start)) for mark in marks)})".encode()
 
 
-def _blocks(file: BufferedIOBase, to_the_end: bool) -> Iterator[bytes]:
+def _is_text(block: bytes) -> bool:
+    """A log that was cut under its writer begins with zeros, and any log can hold a stray byte."""
+    text = block.lstrip(b"\0")[:_LONGEST_LINE].decode(errors="replace")
+    return 10 * (text.count("\0") + text.count("\ufffd")) <= len(text)
+
+
+def _blocks(file: BufferedIOBase, to_the_end: bool, is_whole: bool) -> Iterator[bytes]:
     """Whole lines, many at a time."""
     rest = b""
-    with suppress(EOFError):  # an archive that is still being written
+    with nullcontext() if is_whole else suppress(EOFError):  # an archive that is still being written
         while chunk := file.read1(_CHUNK):
             block = rest + chunk
             end = max(block.rfind(b"\n") + 1, len(block) - _LONGEST_LINE)
@@ -145,6 +187,19 @@ def _blocks(file: BufferedIOBase, to_the_end: bool) -> Iterator[bytes]:
             rest = block[end:]
     if to_the_end:
         yield rest
+
+
+def _probed_layers(requests: Mapping[Shape, Request]) -> set[Shape]:
+    """vLLM looks a layer up at rising sizes until it finds a row. No server has a batch as large as its last."""
+    last = (shape for shape, request in requests.items() if shape.batch == PROBED_BATCHES[-1] and not request.is_served)
+    return {
+        shape.with_batch(1) for shape in last if any(s.op == shape.OP and s.batches == PROBED_BATCHES for s in SWITCHES)
+    }
+
+
+def without_probes(requests: Mapping[Shape, Request]) -> list[Request]:
+    probed = _probed_layers(requests)
+    return [request for shape, request in requests.items() if not probed or shape.with_batch(1) not in probed]
 
 
 def read_log(path: Path, reading: Reading, named: Operation | None = None) -> None:
@@ -156,7 +211,9 @@ def read_log(path: Path, reading: Reading, named: Operation | None = None) -> No
     if not reader.requests and not reader.others:
         cause = _NO_LOOKUPS if reader.has_aiter else _NO_LINES
         raise InputError("\n".join([f"{path}: read as a log, and {cause}", *notes]))
-    reading.requests += reader.requests.values()
+    if probed := _probed_layers(reader.requests):
+        notes.append(f"{path}: vLLM only asked whether {len(probed)} layers have rows, and does not send them to aiter")
+    reading.requests += without_probes(reader.requests)
     reading.others.update({family: len(shapes) for family, shapes in reader.others.items()})
     if hits := sum(request.is_served for request in reader.requests.values()):
         notes.append(f"{path}: {hits} of its shapes found a row and used it")

@@ -4,22 +4,24 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
+from tuner.deploy import vllm
+from tuner.deploy.server import Server
 from tuner.machine import Device
 from tuner.models.config import Serving
 from tuner.models.engines import LARGEST_DECODE, RULES, Engine
 from tuner.models.layers import Layer, Linear, Phase
-from tuner.models.model import Model, model_name, read_model
+from tuner.models.model import Model, read_model
 from tuner.ops.operation import Operation
 from tuner.ops.registry import op_of, operations
 from tuner.padding import next_power_of_two
 from tuner.shape import Shape
 from tuner.sources.outranking import contradicted
 from tuner.sources.reading import Reading, Request
-
-__all__ = ["StepLayer", "add_model", "engine_steps", "model_name", "model_notes", "model_step", "on_device"]
+from tuner.tables.table import Key, Table
 
 _SKIPPED = {
     Phase.PREFILL: "it runs only in prefill",
@@ -40,17 +42,15 @@ class StepLayer:
     reason: str = ""  # why there is no shape
 
 
-def model_step(path: Path, serving: Serving, batch: int, tree: AiterTree | None) -> list[StepLayer]:
+def model_step(model: Model, serving: Serving, batch: int, server: Server) -> list[StepLayer]:
     """The layers of one step, in the order of their first use, for the first of `serving.engines`.
 
     Up to LARGEST_DECODE tokens it is a decode step, and above that a prefill.
     """
-    engine, step = serving.engines[0], []
-    model = read_model(path, replace(serving, engine=engine))
-    _warn(model)
+    engine, step, tree = serving.engines[0], [], server.tree
     absent = Phase.PREFILL if batch <= LARGEST_DECODE else Phase.DECODE
     for layer, count in model.layers[engine].items():
-        called = _called(layer, count, engine, batch, serving.device)
+        called = _called(layer, count, engine, batch, serving.device, server)
         if isinstance(layer, Linear) and layer.phase is absent:
             called = StepLayer(layer.name, count, None, reason=_SKIPPED[absent])
         elif called.shape:
@@ -61,16 +61,32 @@ def model_step(path: Path, serving: Serving, batch: int, tree: AiterTree | None)
     return step
 
 
-def _called(layer: Layer, count: int, engine: Engine, batch: int, device: Device) -> StepLayer:
-    layer = RULES[engine].routed(layer, batch, device)
+def _called(layer: Layer, count: int, engine: Engine, batch: int, device: Device, server: Server | None) -> StepLayer:
+    layer = RULES[engine].routed(
+        layer, batch, device, partial(_is_tuned, server, device) if server and server.tree else None
+    )
     if layer.reason:
         return StepLayer(layer.name, count, None, reason=layer.reason)
-    shape = next(filter(None, (op.from_layer(layer) for op in operations()))).with_batch(batch)
+    shape = _shape_of(layer).with_batch(batch)
     if not isinstance(layer, Linear):
         return StepLayer(layer.name, count, shape)
     if fault := shape.fault():  # models have small odd layers, which servers leave unquantised
         return StepLayer(layer.name, count, None, reason=fault)
     return StepLayer(layer.name, count, shape, layer.via_triton)
+
+
+def _shape_of(layer: Layer) -> Shape:
+    shape: Shape = next(filter(None, (op.from_layer(layer) for op in operations())))
+    return shape
+
+
+def _is_tuned(server: Server, device: Device, layer: Linear) -> bool:
+    """Tells whether the server has the rows or the file that make vLLM route the layer so."""
+    key = Key(device.gfx, device.cu_num, _shape_of(layer))
+    switch = next(switch for switch in vllm.SWITCHES if switch.op == layer.op)
+    return switch.is_on(
+        key, server.table(op_of(key.shape)) if switch.batches else Table(op_of(key.shape).table), server.tree
+    )
 
 
 def _batches(layer: Layer, engine: Engine, max_tokens: int) -> dict[int, bool]:
@@ -82,14 +98,14 @@ def _batches(layer: Layer, engine: Engine, max_tokens: int) -> dict[int, bool]:
     return batches if phase is Phase.PREFILL else batches | dict.fromkeys(decode, True)
 
 
-def _requests(model: Model, serving: Serving) -> list[Request]:
+def _requests(model: Model, serving: Serving, server: Server | None = None) -> list[Request]:
     """Each call once. Where engines differ in how often they make it, the highest count holds."""
     requests: dict[tuple[Shape, str], Request] = {}
     for engine, layers in model.layers.items():
         counts: Counter[Shape] = Counter()
         for layer, count in layers.items():
             for batch, is_decode in sorted(_batches(layer, engine, serving.max_tokens).items()):
-                called = _called(layer, count, engine, batch, serving.device)
+                called = _called(layer, count, engine, batch, serving.device, server)
                 if not (shape := called.shape):
                     continue
                 counts[shape] += count
@@ -104,14 +120,10 @@ def _requests(model: Model, serving: Serving) -> list[Request]:
     return list(requests.values())
 
 
-def _warn(model: Model) -> None:
-    for warning in model.warnings:
-        log.warning("%s: %s", model.path, warning)
-
-
 def add_model(path: Path, reading: Reading) -> None:
     model = read_model(path, reading.serving)
-    _warn(model)
+    for warning in model.warnings:
+        log.warning("%s: %s", model.path, warning)
     reading.models.append(model)
     reading.notes += [f"{path}: {note}" for note in model.notes]
     if not reading.serving.engine:
@@ -119,15 +131,18 @@ def add_model(path: Path, reading: Reading) -> None:
     reading.requests += _requests(model, reading.serving)
 
 
-def on_device(reading: Reading, device: Device, ops: Collection[Operation] = ()) -> Reading:
+def on_device(reading: Reading, device: Device, ops: Collection[Operation], server: Server) -> Reading:
     """The reading, with its models' calls as they are on this device. One that is not AMD's takes them as they were."""
     serving = replace(reading.serving, device=device)
     if not (reading.models and device.is_amd):
         return replace(reading, is_for_amd=device.is_amd)
-    calls = (request for model in reading.models for request in _requests(model, serving))
+    calls = (request for model in reading.models for request in _requests(model, serving, server))
     others = (request for request in reading.requests if not request.is_model)
     return replace(
-        reading, serving=serving, requests=[*others, *(r for r in calls if not ops or op_of(r.shape) in ops)]
+        reading,
+        serving=serving,
+        server=server,
+        requests=[*others, *(r for r in calls if not ops or op_of(r.shape) in ops)],
     )
 
 
@@ -135,7 +150,7 @@ def model_notes(reading: Reading, tree: AiterTree | None) -> list[str]:
     """What depends on the device and on the aiter: layers without a shape, and where the sources disagree."""
     if not reading.models:
         return []
-    notes = [f"{model.path}: {note}" for model in reading.models for note in _unread(model, reading.serving)]
+    notes = [f"{model.path}: {note}" for model in reading.models for note in _unread(model, reading)]
     requests = reading.as_looked_up(tree)
     modelled = [request for request in requests if request.is_model]
     logged = {request.shape.with_batch(1) for request in requests if request.is_logged}
@@ -156,15 +171,15 @@ def _listed(layers: Iterable[Shape]) -> str:
     return ", ".join(sorted(layer.layer for layer in layers))
 
 
-def _unread(model: Model, serving: Serving) -> list[str]:
+def _unread(model: Model, reading: Reading) -> list[str]:
     """Of several engines, only the layers for which none reads a table."""
     names: dict[str, dict[str, None]] = {}
-    tabled = set()
+    serving, tabled = reading.serving, set()
     for engine, layers in model.layers.items():
         triton = f"{RULES[engine].label} runs aiter's Triton GEMM, whose JSON file is what counts"
         for layer in layers:
             for batch in _batches(layer, engine, serving.max_tokens):
-                called = _called(layer, 1, engine, batch, serving.device)
+                called = _called(layer, 1, engine, batch, serving.device, reading.server)
                 if called.reason or called.via_triton:
                     names.setdefault(called.reason or triton, {})[layer.name] = None
                 elif not serving.engine:

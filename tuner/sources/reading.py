@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from tuner.aiter.tree import AiterTree
+from tuner.deploy.server import Server
 from tuner.models.config import Serving
 from tuner.models.model import Model
 from tuner.ops.registry import op_of
@@ -50,6 +51,7 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     serving: Serving = field(default_factory=Serving)
     models: list[Model] = field(default_factory=list)
+    server: Server | None = None  # for which the models' calls were worked out
     is_for_amd: bool = True  # else no row of aiter's own is ever found before ours
 
     def as_looked_up(self, tree: AiterTree | None) -> list[Request]:

@@ -1,19 +1,25 @@
 """What a directory of results holds that is fit to commit."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+import json
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.errors import InputError
+from tuner.files import read_text, write_text
+from tuner.ops.family import Family, chosen_by
 from tuner.ops.identity import open_table
 from tuner.ops.operation import Operation
-from tuner.ops.registry import operations
+from tuner.ops.registry import op_of, operations, stored_key
 from tuner.store import dispatch, manifest
 from tuner.store.dispatch import Route, read_dispatch
 from tuner.store.manifest import Manifest, read_manifest
-from tuner.tables.table import Key, Table
+from tuner.tables.table import Key, Row, Table
 
 TUNING_SUFFIX = ".tuning"
+HALF_WRITTEN = "state/half-written.json"
+
+NewRow = tuple[Key, str]  # and the kernels that it names
 
 
 def directory_of(out: Path) -> Path:
@@ -30,6 +36,7 @@ class Tuned:
     tables: dict[Operation, Table]  # those that exist
     routes: dict[Key, Route]
     manifest: Manifest
+    half_written: frozenset[NewRow] = frozenset()  # by a run that was cut off before its manifest
 
     @classmethod
     def read(cls, directory: Path) -> "Tuned":
@@ -38,6 +45,7 @@ class Tuned:
             {op: open_table(path, op) for op in operations() if (path := directory / op.table.file_name).exists()},
             read_dispatch(routes) if routes.exists() else {},
             read_manifest(record) if record.exists() else Manifest(),
+            _read_half_written(directory / HALF_WRITTEN),
         )
 
     @classmethod
@@ -51,9 +59,30 @@ class Tuned:
     def table(self, op: Operation) -> Table:
         return self.tables.get(op, Table(op.table))
 
-    def without(self, keys: Collection[Key]) -> "Tuned":
-        return Tuned(
-            {op: table.updated(drop=keys) for op, table in self.tables.items()},
-            {key: route for key, route in self.routes.items() if key not in keys},
-            replace(self.manifest, entries={key: e for key, e in self.manifest.entries.items() if key not in keys}),
-        )
+    def is_ours(self, row: Row, families: Iterable[Family]) -> bool:
+        """Tells whether a run wrote the row. Any other was written or edited by the user."""
+        route = self.routes.get(row.key)
+        return row.key in self.manifest.entries and bool(route and str(chosen_by(families, row)) == route.table_kernel)
+
+    def is_half_written(self, row: Row) -> bool:
+        return bool(self.half_written) and as_new_row(row) in self.half_written
+
+
+def as_new_row(row: Row) -> NewRow:
+    return row.key, op_of(row.key.shape).table.choice(row.cells)
+
+
+def note_half_written(directory: Path, rows: Collection[NewRow]) -> None:
+    if rows:
+        listed = [[key.stored_cells(), choice] for key, choice in rows]
+        write_text(directory / HALF_WRITTEN, json.dumps(listed) + "\n")
+    else:
+        (directory / HALF_WRITTEN).unlink(missing_ok=True)
+
+
+def _read_half_written(path: Path) -> frozenset[NewRow]:
+    try:
+        listed = json.loads(read_text(path)) if path.exists() else []
+        return frozenset((stored_key(cells), choice) for cells, choice in listed)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{path}: damaged; delete it, and tune with --all") from None

@@ -1,6 +1,7 @@
 """trials.csv: a row for each shape and candidate."""
 
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
@@ -15,6 +16,7 @@ from tuner.tables.trial import Trial
 
 FILE_NAME = "trials.csv"
 _RESULTS = ("status", "compile_s", "rel_err", "us", "samples_us", "winner", "kernelId", "detail")
+_WHOLE_FLOAT = re.compile(r"(?<=\d)\.0+$")  # pandas saves a column of whole numbers so if it has a blank
 _STATUSES = ("ok", *(fault.value for fault in Fault))
 
 
@@ -68,11 +70,11 @@ def parse_trials(file: CsvFile) -> list[Trial]:
                 raise ValueError("family is blank")
             if (spelt := tuple(map(cells.__getitem__, key_columns))) not in keys:
                 keys[spelt] = stored_key(cells)
-            values = {name: parse_value(cells[name]) for name in parameters if cells[name]}
+            values = {name: parse_value(_WHOLE_FLOAT.sub("", cells[name])) for name in parameters if cells[name]}
             candidate = Candidate.of(cells["family"].lower(), values)
             candidate = candidates.setdefault(candidate, candidate)
-            won = cells.get("winner") == "1"
-            trials.append(Trial(keys[spelt], candidate, _outcome(cells), won, cells.get("kernelId", "")))
+            won, kernel_id = (_WHOLE_FLOAT.sub("", cells.get(column, "")) for column in ("winner", "kernelId"))
+            trials.append(Trial(keys[spelt], candidate, _outcome(cells), won == "1", kernel_id))
         except ValueError as error:
             raise InputError(f"{file.path}:{record.line}: {error}") from None
     return trials

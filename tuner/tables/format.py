@@ -64,6 +64,18 @@ class TableFormat:
     def kernel_name(self, cells: Cells) -> str:
         return cells.get(self.kernel_columns[0], "")
 
+    def choice(self, cells: Cells) -> str:
+        """What a row chooses, as a text that is equal for two rows that launch the same."""
+        columns = (
+            *self.choice_columns,
+            *self.kernel_columns,
+            *(c for c in self.integer_columns if c != self.id_column),
+        )
+        chosen = (
+            f"{column}={cells[column]}" for column in dict.fromkeys(columns) if cells.get(column, "") not in ("", "0")
+        )
+        return "/".join(chosen)
+
     def named_cells(self, candidate: Candidate) -> dict[str, str]:
         """A choice that spells the whole candidate out in its kernel name."""
         cells = {self.id_column: "-1"} if self.id_column else {}

@@ -13,9 +13,10 @@ from filelock import FileLock, Timeout
 
 from tuner.aiter.tree import AiterTree
 from tuner.csv_files import number
-from tuner.deploy.contents import require_usable_path
-from tuner.deploy.files import write_deployment
+from tuner.deploy.files import needs_aiter, write_deployment
+from tuner.deploy.overlay import Overlay, require_usable_path
 from tuner.deploy.own_files import own_file, refuse_overwriting
+from tuner.deploy.server import Server
 from tuner.errors import InputError
 from tuner.files import DRAFTS, has_content, write_text
 from tuner.ops.identity import open_table, require_fit_to_hold
@@ -23,7 +24,8 @@ from tuner.ops.operation import Operation
 from tuner.ops.registry import OPERATIONS, op_of, operations
 from tuner.shape import Shape
 from tuner.store import dispatch, trials
-from tuner.store.directory import Tuned, directory_of
+from tuner.store.directory import Tuned, as_new_row, directory_of, note_half_written
+from tuner.store.manifest import Status
 from tuner.store.trials import read_trials_in, render_trials
 from tuner.store.writing import write_tuned
 from tuner.tables.table import Key, Row, Table
@@ -101,8 +103,9 @@ class Output:
     def is_settled(self, key: Key) -> bool:
         """Whether a table that is updated in place has this row, from a run that finished."""
         entry = self.tuned.manifest.entries.get(key)
-        has_row = key in self.tuned.table(op_of(key.shape)).by_key
-        return bool(self.table_file) and has_row and (entry is None or entry.complete)
+        row = self.tuned.table(op_of(key.shape)).by_key.get(key)
+        is_done = entry is None or entry.status in (Status.DONE, Status.WITHDRAWN)
+        return bool(self.table_file and row and is_done and not self.tuned.is_half_written(row))
 
     def accept(self, mode: str, shapes: Collection[Shape]) -> None:
         """Raises InputError if these results would not belong here."""
@@ -117,25 +120,42 @@ class Output:
         for op in ops:
             require_fit_to_hold(self.table_file, op, is_named=op is self._named)
 
-    def write(self, tuned: Tuned, new_trials: Sequence[Trial], tree: AiterTree | None) -> None:
+    def write_trials(self, new_trials: Sequence[Trial]) -> None:
         keys = {trial.key for trial in new_trials}
         kept = [trial for trial in self.trials if trial.key not in keys]
         self.trials = sorted([*kept, *new_trials], key=lambda trial: trial.key.order())
+        if self.trials:
+            write_text(self.directory / trials.FILE_NAME, render_trials(self.trials))
+
+    def write(self, tuned: Tuned, tree: AiterTree | None) -> Overlay | None:
+        """Writes the tables and deploys them. Returns the overlay, unless there is no aiter to make it with.
+
+        The files cannot all change in one step, so the new rows are noted first, for a run that is cut off.
+        """
         if tuned.manifest.run and tuned.manifest.run.mode == "replayed":
             tuned = self._sparing_live_rows(tuned)
         wanted, before = tuned, self.tuned
+        new_rows = {
+            as_new_row(row)
+            for op, table in tuned.tables.items()
+            for row in table.rows
+            if not (old := before.table(op).by_key.get(row.key))
+            or (old is not row and as_new_row(old) != as_new_row(row))
+        }
+        note_half_written(self.directory, before.half_written | new_rows)
         if self.table_file:
             tables = {op: update_table(self.table_file, table, before.table(op)) for op, table in tuned.tables.items()}
             for op, table in tables.items():  # a copy, from which the other files are made
                 write_table(self.directory / op.table.file_name, table)
             wanted, before = replace(tuned, tables=tables), replace(before, tables=tables)
         written = write_tuned(self.directory, wanted, before)
+        note_half_written(self.directory, tuned.half_written)
         self.tuned = tuned
-        write_deployment(self.directory, written, tree)
-        if self.trials:
-            write_text(self.directory / trials.FILE_NAME, render_trials(self.trials))
+        server = Server.found(self.directory, tree, tuned.manifest.run)
+        overlay = write_deployment(self.directory, written, server)
         for draft in (*self.directory.glob(DRAFTS), *self.directory.glob(f"deploy/{DRAFTS}")):  # of a killed run
             draft.unlink()
+        return overlay if written.tables and not needs_aiter(written, server) else None
 
     def _sparing_live_rows(self, replayed: Tuned) -> Tuned:
         """A replay's results, but for the keys of rows that no replay wrote. It cannot time those, nor beat them."""
@@ -144,7 +164,8 @@ class Output:
             key: row
             for table in before.tables.values()
             for key, row in table.by_key.items()
-            if replayed.manifest.entries.get(key) != before.manifest.entries.get(key) and not _is_replayed(row, before)
+            if replayed.manifest.entries.get(key) != before.manifest.entries.get(key)
+            and not (before.is_half_written(row) or _is_replayed(row, before))
         }
         for key in sorted(live.keys() - self._spared, key=Key.order):
             log.warning("%s: the row of %s does not come from a replay, so it stays", live[key].origin, key.shape)
@@ -154,6 +175,7 @@ class Output:
             {op: t.updated(r for r in live.values() if op_of(r.key.shape) is op) for op, t in replayed.tables.items()},
             _reverted(replayed.routes, before.routes, live),
             replace(replayed.manifest, entries=entries),
+            replayed.half_written,
         )
 
 

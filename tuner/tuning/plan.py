@@ -8,16 +8,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tuner.candidate import Candidate
+from tuner.deploy.overlay import make_overlay
+from tuner.deploy.server import DEFAULT, Server
+from tuner.ops import as_written
 from tuner.ops.family import chosen_by, default_for
 from tuner.ops.registry import op_of
 from tuner.runners import Runner
 from tuner.search.race import Incumbents
 from tuner.shape import Shape
 from tuner.sources.reading import Request
-from tuner.tables.shipped import merge_over_shipped
-from tuner.tables.table import Key, Table
+from tuner.store.directory import Tuned
+from tuner.tables.merge import merge_tables
+from tuner.tables.table import Key, Row, Table
 from tuner.tuning import costs
-from tuner.tuning.baseline import DEFAULT, Baseline, read_baseline
 from tuner.tuning.history import History, read_earlier
 from tuner.tuning.job import Job
 from tuner.tuning.output import Output
@@ -37,7 +40,8 @@ class Plan:
     incumbents: Incumbents
     first: list[Candidate]
     history: History  # the same for all of a run
-    exposed: list[Key]  # of aiter's own rows, which would serve the shape if we gave it none
+    exposed: list[Key]  # of the server's own rows, which would serve the shape if we gave it none
+    rivals: list[str]  # see Entry.raced
     baseline_source: str  # what chose `incumbents.baseline`
     patience: int | None = None  # see ShapeStudy
     trial_seconds: float = costs.REPLAYED_TRIAL_S
@@ -70,20 +74,28 @@ class Plan:
         )
 
 
-def make_plans(job: Job, requests: Sequence[Request], scope: Scope, output: Output, runner: Runner) -> list[Plan]:
-    ops = dict.fromkeys(op_of(request.shape) for request in requests)
-    serving = {op: merge_over_shipped([output.tuned.table(op)], scope.machine.aiter).table for op in ops}
-    shipped = {op: merge_over_shipped([Table(op.table)], scope.machine.aiter).table for op in ops}
-    baselines = {op: read_baseline(op, output.directory, scope.machine.aiter) for op in ops}
+def make_plans(
+    job: Job, requests: Sequence[Request], scope: Scope, output: Output, server: Server, runner: Runner
+) -> list[Plan]:
+    ops, overlaid = (
+        dict.fromkeys(op_of(request.shape) for request in requests),
+        make_overlay(output.tuned, server).tables,
+    )
+    if job.replay:  # whose rows need no aiter
+        overlaid = {op: merge_tables([output.tuned.table(op), server.table(op)]).table for op in ops}
+    serving = {op: overlaid.get(op) or server.table(op) for op in ops}
     earlier = read_earlier(job.warm_starts, job.settings.err_ratio)
     history = History(scope.searched, list(serving.values()), earlier, output.trials)
-    plans = []
+    unset, plans = server.with_variables_unset() if server.users else server, []
     for request in requests:
-        op, looked_up = op_of(request.shape), map(scope.key, request.shape.lookup_order(scope.machine.aiter))
-        exposed = [key for key in looked_up if key in shipped[op].by_key and not job.replay]
-        baseline, source = _baseline(request.shape, scope, baselines[op])
-        incumbents = replace(_incumbents(request.shape, scope, output, serving[op]), baseline=baseline)
-        plans.append(_plan(job, request, scope, incumbents, history, exposed, source))
+        op, key = op_of(request.shape), scope.key(request.shape)
+        looked_up = map(scope.key, request.shape.lookup_order(scope.machine.aiter))
+        exposed = [key for key in looked_up if key in server.table(op).by_key and not job.replay]
+        had, stock = server.row_for(key), unset.row_for(key)
+        incumbents = _incumbents(key, scope, output.tuned, serving[op], had, stock)
+        rivals = list(dict.fromkeys(op.table.choice(row.cells) for row in (had, stock) if row))
+        source = server.source_of(had) if had else DEFAULT
+        plans.append(Plan(request, *_search(job, request, scope, incumbents), history, exposed, rivals, source))
     counts = Counter(plan.shape.OP for plan in plans)
     return [_paced(plan, job, runner, counts[plan.shape.OP]) for plan in plans]
 
@@ -111,40 +123,50 @@ def _paced(plan: Plan, job: Job, runner: Runner, shapes: int) -> Plan:
     return replace(plan, trial_seconds=trial_s, audit_compile_s=audit_s)
 
 
-def _baseline(shape: Shape, scope: Scope, baseline: Baseline) -> tuple[Candidate | None, str]:
-    """What runs today and why. None where a row names a kernel that we cannot launch, and so cannot time."""
-    key = scope.key(shape)
-    if row := baseline.table.lookup(key.gfx, key.cu_num, shape, scope.machine.aiter):
-        return chosen_by(scope.usable, row), baseline.source
-    return default_for(scope.usable, shape), DEFAULT
+def _incumbents(key: Key, scope: Scope, tuned: Tuned, serving: Table, had: Row | None, stock: Row | None) -> Incumbents:
+    """`serving` is the server's table with the directory's rows, and `had` the server's own row for the key."""
+    shape, tree = key.shape, scope.machine.aiter
+    has_aiter = scope.machine.device.is_amd and tree is not None
+    written: dict[Candidate, Candidate] = {}
 
+    def chosen(row: Row | None) -> Candidate | None:
+        parsed = chosen_by(scope.usable, row) if row else None
+        parsed = parsed if parsed and scope.fits_table(parsed) else None
+        if row and has_aiter:
+            parsed = parsed or as_written.candidate_of(row)
+            written[parsed] = as_written.candidate_of(row)
+        return parsed
 
-def _incumbents(shape: Shape, scope: Scope, output: Output, serving: Table) -> Incumbents:
-    key = scope.key(shape)
-    row = serving.lookup(key.gfx, key.cu_num, shape, scope.machine.aiter)
-    route = output.tuned.routes.get(key)
-    in_table = chosen_by(scope.usable, row) if row else None
-    detour = route.detour if route else None
+    own, route = tuned.table(op_of(shape)).by_key.get(key), tuned.routes.get(key)
+    detour, default = route.detour if route else None, default_for(scope.usable, shape)
+    row = serving.lookup(key.gfx, key.cu_num, shape, tree)
     return Incumbents(
-        default_for(scope.usable, shape),
-        in_table if in_table and scope.fits_table(in_table) else None,
+        default,
+        chosen(row or had),
         detour if detour and scope.families.get(detour.family) in scope.usable else None,
         tuple(filter(None, (family.configured(shape) for family in scope.searched if family.does(shape)))),
-        needs_row=any(scope.key(padded) in serving.by_key for padded in shape.lookup_order(scope.machine.aiter)[1:]),
+        baseline=chosen(had) if had else default,
+        needs_row=any(scope.key(padded) in serving.by_key for padded in shape.lookup_order(tree)[1:]),
+        stock=chosen(stock),
+        row_is_users=bool(own and not tuned.is_ours(own, scope.usable)),
+        as_written=written,
     )
 
 
-def _plan(
-    job: Job, request: Request, scope: Scope, incumbents: Incumbents, history: History, exposed: list[Key], source: str
-) -> Plan:
+def _search(
+    job: Job, request: Request, scope: Scope, incumbents: Incumbents
+) -> tuple[list[Candidate], int, Incumbents, list[Candidate]]:
+    """The candidates, the most trials, the incumbents that can take part, and the candidates to try first."""
     by_family = scope.candidates(request.shape)
     candidates = [candidate for members in by_family.values() for candidate in members]
     if job.replay:  # only what was recorded can take part
         recorded = set(candidates)
         row, dispatch = (c if c in recorded else None for c in (incumbents.row, incumbents.dispatch))
         baseline = incumbents.baseline if incumbents.baseline in (*recorded, incumbents.default) else None
-        incumbents = replace(incumbents, row=row, dispatch=dispatch, baseline=baseline, configured=())
-    first = incumbents.all()
+        incumbents = replace(
+            incumbents, row=row, dispatch=dispatch, baseline=baseline, stock=None, configured=(), as_written={}
+        )
+    first = [candidate for candidate in incumbents.all() if candidate.family != as_written.FAMILY]
     if job.exhaustive or (job.time_budget_s and not job.trials):
         budget = sys.maxsize
     elif job.trials:
@@ -161,4 +183,4 @@ def _plan(
         budget = _BASE_TRIALS + _TRIALS_PER_FAMILY * (len(by_family) - len(small)) + len(listed)
     if job.exhaustive or (not job.time_budget_s and len({*first, *candidates}) <= budget):
         first += candidates
-    return Plan(request, candidates, budget, incumbents, list(dict.fromkeys(first)), history, exposed, source)
+    return candidates, budget, incumbents, list(dict.fromkeys(first))

@@ -1,22 +1,25 @@
 """From a shape's verdict to its rows."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 
 from tuner.candidate import Candidate
+from tuner.deploy.server import DEFAULT
 from tuner.measure.speedup import speedup
-from tuner.ops.family import chosen_by
+from tuner.ops import as_written
+from tuner.ops.family import Family, chosen_by
 from tuner.ops.registry import op_of, operations
 from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.search.race import Verdict
 from tuner.store.directory import Tuned
 from tuner.store.dispatch import Route
-from tuner.store.manifest import Entry, Gain, Manifest, RunRecord
+from tuner.store.manifest import Entry, Gain, Manifest, RunRecord, Status
 from tuner.tables.table import Key, Row
 from tuner.tables.trial import Trial
 from tuner.tuning.plan import Plan
 from tuner.tuning.scope import Scope
+from tuner.verify.proof import Proof
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,22 @@ class Result:
     row: Row | None  # what our table holds for the key from now on
     route: Route | None
     notes: list[str]
+    proofs: Sequence[Proof] = ()
+
+    @property
+    def ships(self) -> bool:
+        return bool(self.entry and self.entry.status.ships)
+
+    def refutes(self, tuned: Tuned) -> bool:
+        """Tells whether its proof failed for the very kernels that the directory holds for the shape."""
+        return any(proof.objection for proof in self.proofs) and tuned.routes.get(self.key) == self.route
 
 
 def judge(
     plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: Verdict, scope: Scope, tuned: Tuned, complete: bool
 ) -> Result:
-    key, incumbents = scope.key(plan.shape), plan.incumbents
+    is_live = not scope.is_replay
+    key, incumbents = scope.key(plan.shape), verdict.incumbents
     existing = tuned.table(op_of(plan.shape)).by_key.get(key)
     notes = []
     for role, incumbent in (("the default kernel", incumbents.default), ("the row that served it", incumbents.row)):
@@ -41,21 +54,28 @@ def judge(
     if not best or not verdict.winner:
         return Result(key, None, existing, tuned.routes.get(key), [_why_nothing({**outcomes, **verdict.results})])
 
-    row = None
+    row, needs, stays = None, {}, False
     if verdict.served and served and scope.fits_table(verdict.served):
         family = scope.families[verdict.served.family]
         figures = op_of(plan.shape).measured_cells(plan.shape, served.kernel_us or served.us, served.err_ratio)
         row = Row(key, {**key.cells(), **family.to_cells(verdict.served), **figures})
         if existing and chosen_by(scope.usable, existing) == verdict.served:
             row = existing
-        notes += filter(None, [family.deployment_note(row)])
+        if needs := family.needed_variables(plan.shape):
+            settings = " ".join(f"{name}={value}" for name, value in needs.items())
+            notes.append(f"aiter looks this row up only where the server sets {settings}, which this shell does not")
+    elif stays := bool(verdict.served and verdict.served.family == as_written.FAMILY):
+        row = existing if existing and as_written.candidate_of(existing) == verdict.served else None
+        notes.append("nothing beats the row that serves it now")
     elif served:
         notes.append("nothing that aiter's table can name beats its default, so there is no row")
     else:
         notes.append("no kernel that aiter can launch is right here, so there is no row; serve it with tuner.runtime")
 
-    masks = [] if row else plan.exposed
-    notes += [f"aiter's own row for {mask.shape} is left out of deploy/, so that it cannot serve" for mask in masks]
+    masks = [] if row or stays else plan.exposed
+    notes += [
+        f"the server's own row for {mask.shape} is left out of deploy/, so that it cannot serve" for mask in masks
+    ]
 
     default = verdict.time_of(incumbents.default)
     shields = bool(row and served and default and incumbents.needs_row and default.us < served.us)
@@ -65,8 +85,7 @@ def judge(
     triton_gains = {c.family: _gain("aiter's own file", stock[c.family], c, verdict) for c in verdict.configured}
     entry = Entry(
         conditions=scope.conditions(plan.shape),
-        complete=complete,
-        unfinished=not complete,
+        status=Status.DONE if complete else Status.UNFINISHED,
         via_triton=plan.request.via_triton,
         trials=len(outcomes),
         winner=str(verdict.winner),
@@ -76,17 +95,40 @@ def judge(
         default=str(incumbents.default) if incumbents.default else None,
         default_us=round(default.us, 4) if default else None,
         speedup=_interval(best, default) if default else None,
-        triton={candidate.family: str(candidate) for candidate in verdict.configured},
+        triton={c.family: str(c) for c in verdict.configured if not _is_untimed(verdict, stock[c.family])},
         masks=[mask.stored_cells() for mask in masks],
         shields=shields,
         gain=_gain(plan.baseline_source, incumbents.baseline, verdict.served, verdict),
         triton_gains={family: gain for family, gain in triton_gains.items() if gain},
         call=plan.shape.call_cells(),
+        raced=plan.rivals if is_live else None,
+        needs=needs,
     )
     route = Route(entry.winner, str(entry.us), str(verdict.served or ""), str(round(served.us, 4)) if served else "")
     before = tuned.routes.get(key)
     is_same = before and (before.kernel, before.table_kernel) == (route.kernel, route.table_kernel)
-    return Result(key, entry, row, before if is_same else route, notes)
+    result = Result(key, entry, row, before if is_same else route, notes)
+    cause = _why_it_stays(plan, verdict) if is_live else ""
+    return held_back(result, Status.UNPROVEN, cause) if cause else result
+
+
+def _why_it_stays(plan: Plan, verdict: Verdict) -> str:
+    """Says why nothing is known to beat what serves the shape now. Only a row that is shown to be bad goes untimed."""
+    incumbents, is_a_row = verdict.incumbents, plan.baseline_source != DEFAULT
+    if is_a_row and incumbents.baseline is None:
+        return f"{plan.baseline_source} names a kernel that cannot be timed here, so it stays"
+    for what, candidate in ((plan.baseline_source, incumbents.baseline), ("the row that serves it", incumbents.row)):
+        failure = verdict.results.get(candidate) if candidate else None
+        is_refused = isinstance(failure, Failed) and failure.fault is Fault.UNSUPPORTED
+        if _is_untimed(verdict, candidate) or (is_refused and is_a_row and candidate == incumbents.baseline):
+            return f"{what} could not be timed, so it stays: {failure}"
+    return ""
+
+
+def _is_untimed(verdict: Verdict, candidate: Candidate | None) -> bool:
+    """Tells whether it failed in a way that says nothing against it."""
+    failure = verdict.results.get(candidate) if candidate else None
+    return isinstance(failure, Failed) and failure.fault.may_pass
 
 
 def _gain(source: str, before: Candidate | None, after: Candidate | None, verdict: Verdict) -> Gain | None:
@@ -101,11 +143,13 @@ def _interval(new: Measured, old: Measured) -> list[float]:
     return [1.0, 1.0, 1.0] if new is old else [round(value, 3) for value in astuple(speedup(new, old))]
 
 
-def unverified(result: Result, cause: str) -> Result:
-    """The result as one that the next run has to take up again, if there is a cause."""
-    if not (result.entry and cause):
-        return result
-    return replace(result, entry=replace(result.entry, complete=False, unverified=cause))
+def held_back(result: Result, status: Status, cause: str) -> Result:
+    """The result as one that does not ship."""
+    return replace(result, entry=_held_back(result.entry, status, cause)) if result.entry else result
+
+
+def _held_back(entry: Entry, status: Status, cause: str) -> Entry:
+    return replace(entry, status=status, cause=cause, gain=None, masks=[], shields=False, triton_gains={})
 
 
 def _why_nothing(outcomes: Mapping[Candidate, Outcome]) -> str:
@@ -125,20 +169,45 @@ def trials_of(plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: Verdic
     key, trials = scope.key(plan.shape), []
     failures = {c: o for c, o in verdict.results.items() if isinstance(o, Failed)} if verdict else {}
     for candidate, outcome in {**outcomes, **failures}.items():
-        family = scope.families[candidate.family]
+        if not (family := scope.families.get(candidate.family)):
+            continue
         is_numbered = family.in_aiter and candidate.params and isinstance(outcome, Measured)
         kernel_id = family.to_cells(candidate).get(family.table.id_column, "") if is_numbered else ""
         trials.append(Trial(key, candidate, outcome, bool(verdict and candidate == verdict.winner), kernel_id))
     return trials
 
 
-def with_results(tuned: Tuned, results: Iterable[Result], run: RunRecord) -> Tuned:
-    done = [result for result in results if result.entry]
+def with_results(tuned: Tuned, results: Iterable[Result], run: RunRecord, families: Collection[Family]) -> Tuned:
+    """The directory as these results leave it. This is the one place where a result becomes a row.
+
+    A result that does not ship writes none. An earlier row stays, unless it is ours and the result speaks against it.
+    """
+    entries, routes = dict(tuned.manifest.entries), dict(tuned.routes)
+    rows: dict[Key, Row | None] = {}
+    for result in results:
+        key, entry, earlier = result.key, result.entry, entries.get(result.key)
+        if not entry or (
+            entry.status is Status.UNPROVEN and earlier and earlier.status.ships and not result.refutes(tuned)
+        ):
+            continue
+        entries[key], row = entry, tuned.table(op_of(key.shape)).by_key.get(key)
+        if entry.status.ships and result.route:
+            rows[key], routes[key] = result.row, result.route
+            continue
+        routes.pop(key, None)
+        if row and (tuned.is_ours(row, families) or tuned.is_half_written(row)):
+            rows[key] = None
     tables = dict(tuned.tables)
     for op in operations():
-        if ours := [result for result in done if op_of(result.key.shape) is op]:
-            dropped = [result.key for result in ours if not result.row]
-            tables[op] = tuned.table(op).updated((result.row for result in ours if result.row), dropped)
-    routes = tuned.routes | {result.key: result.route for result in done if result.route}
-    entries = tuned.manifest.entries | {result.key: result.entry for result in done if result.entry}
-    return replace(tuned, tables=tables, routes=routes, manifest=Manifest(run, entries))
+        if any(op_of(key.shape) is op for key in entries.keys() - tuned.manifest.entries.keys() | rows.keys()):
+            ours = {key: row for key, row in rows.items() if op_of(key.shape) is op}
+            tables[op] = tuned.table(op).updated(filter(None, ours.values()), (key for key in ours if not ours[key]))
+    half_written = frozenset(new_row for new_row in tuned.half_written if new_row[0] not in rows)
+    return Tuned(tables, routes, Manifest(run, entries), half_written)
+
+
+def stored_result(tuned: Tuned, key: Key) -> Result:
+    """The result of an earlier run."""
+    return Result(
+        key, tuned.manifest.entries[key], tuned.table(op_of(key.shape)).by_key.get(key), tuned.routes[key], []
+    )

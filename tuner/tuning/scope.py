@@ -23,7 +23,7 @@ class Scope:
     """The families and search spaces of a job on one machine."""
 
     def __init__(self, job: Job, machine: Machine, families: Mapping[str, Family]) -> None:
-        self.machine, self.families, self._is_replay = machine, families, bool(job.replay)
+        self.machine, self.families, self.is_replay = machine, families, bool(job.replay)
         self.searched = _chosen(job, families)
         # A family that is not searched can still hold a row or be the default.
         self.usable = [f for f in available(families.values()) if f in self.searched or not f.is_opt_in]
@@ -38,12 +38,12 @@ class Scope:
         for request in requests:
             shape = request.shape
             lacks = (family.refusal(shape) for family in self.searched if family.does(shape))
-            if lack := (not self._is_replay and shape.unsupported()) or next(filter(None, lacks), None):
+            if lack := (not self.is_replay and shape.unsupported()) or next(filter(None, lacks), None):
                 if lack not in refused_types:
                     refusals.append(Refusal(request.origin, lack))
                 refused_types.add(lack)
                 continue
-            cause = None if self._is_replay else shape.fault() or too_large(shape, self.machine.device)
+            cause = None if self.is_replay else shape.fault() or too_large(shape, self.machine.device)
             if not cause and not any(family.does(shape) for family in self.searched):
                 cause = f"none of the chosen families does {op_of(shape).label}"
             if cause:
@@ -57,7 +57,8 @@ class Scope:
 
     def fits_table(self, candidate: Candidate) -> bool:
         """Whether a row may name it. On AMD, aiter has to launch it; elsewhere our runtime reads the tables."""
-        return bool(candidate.params) and (self.families[candidate.family].in_aiter or not self.machine.device.is_amd)
+        family = self.families.get(candidate.family)
+        return bool(family and candidate.params and (family.in_aiter or not self.machine.device.is_amd))
 
     def conditions(self, shape: Shape) -> dict[str, str]:
         spaces = {family.name: self.spaces[family.name] for family in self.searched if family.does(shape)}

@@ -6,7 +6,8 @@ import time
 from dataclasses import replace
 from datetime import datetime, timezone
 
-from tuner.deploy.releases import CURRENT, current_release, is_held, publish
+from tuner.deploy.releases import CURRENT, current_release, is_held, locked, publish, published
+from tuner.deploy.server import Server
 from tuner.errors import InputError
 from tuner.ops.registry import op_of, stored_shape
 from tuner.run_log import run_log
@@ -14,9 +15,10 @@ from tuner.runners import Runner
 from tuner.shape import Shape
 from tuner.sources.models import on_device
 from tuner.sources.reading import Reading, Request
-from tuner.store.directory import Tuned, portable_files
+from tuner.store.directory import portable_files
+from tuner.store.manifest import Status as ShapeStatus
 from tuner.store.writing import write_tuned
-from tuner.tuning.follow import Positions, log_files, new_misses
+from tuner.tuning.follow import Positions, new_misses
 from tuner.tuning.jobfile import JobFile
 from tuner.tuning.output import held, require_harmless_outputs
 from tuner.tuning.run import Run
@@ -43,7 +45,7 @@ def serve(file: JobFile, once: bool = False) -> bool:
         scope = Scope(job, runner.machine, runner.families)
     require_harmless_outputs(replace(job, out=job.out / _WORK))
     with held(job.out), run_log(job.out):
-        service = _Service(replace(file, job=job), scope, on_device(reading, scope.machine.device, job.ops))
+        service = _Service(replace(file, job=job), scope, reading, once)
         try:
             while True:
                 service.look()
@@ -51,43 +53,46 @@ def serve(file: JobFile, once: bool = False) -> bool:
                     with open_runner(job) as runner:
                         service.tune(runner)
                 elif once:
-                    return not (service.pending or service.failed or reading.refusals)
+                    return not (service.pending or service.failed or service.unread or reading.refusals)
                 else:
                     time.sleep(file.poll_s)
         except KeyboardInterrupt:
             log.info("stopping; the same command goes on from here")
+            if once:
+                raise
         finally:
             service.save("stopped")
     return True
 
 
 class _Service:
-    def __init__(self, file: JobFile, scope: Scope, reading: Reading) -> None:
-        self._file, self._root, self._scope = file, file.job.out, scope
+    def __init__(self, file: JobFile, scope: Scope, reading: Reading, once: bool) -> None:
+        self._file, self._root, self._scope, self._once, self._models = file, file.job.out, scope, once, reading.models
+        self.unread: list[str] = []  # why a log could not be followed
         self._positions: Positions = {}
         self.failed: dict[Shape, str] = {}
         self.pending: list[Shape] = []
         self._warned: set[str] = set()
-        self._load()
-        published = self._published()
-        keys = map(published.manifest.as_called, published.manifest.entries)
+        with locked(self._root):
+            self._load()
+        tuned = published(self._root)
+        server = Server.found(self._root / CURRENT, scope.machine.aiter, tuned.manifest.run)
+        rows = on_device(reading, scope.machine.device, file.job.ops, server).rows(scope.machine.aiter)
+        keys = map(tuned.manifest.as_called, tuned.manifest.entries)
         own = [Request(key.shape, CURRENT) for key in keys if key == scope.key(key.shape)]
-        stale = stale_rows([*reading.rows(scope.machine.aiter), *own], scope, published)
+        stale = stale_rows([*rows, *own], scope, tuned, server)
         self.pending = list(dict.fromkeys([*self.pending, *(request.shape for request in stale)]))
 
     @property
     def has_work(self) -> bool:
         return bool(self.pending) and not is_held(self._root)
 
-    def _published(self) -> Tuned:
-        return Tuned.read((self._root / CURRENT).resolve())
-
     def look(self) -> None:
-        misses, self._positions = new_misses(self._file.follow, self._positions)
+        misses, self._positions, self.unread = new_misses(self._file.follow, self._positions, self._once)
         if ops := self._file.job.ops:
             misses = [miss for miss in misses if op_of(miss.shape) in ops]
         if misses:
-            tree, entries = self._scope.machine.aiter, self._published().manifest.entries
+            tree, entries = self._scope.machine.aiter, published(self._root).manifest.entries
             known = {*self.pending, *(key.shape for key in entries if key == self._scope.key(key.shape))}
             unknown = [
                 replace(miss, shape=shape)
@@ -103,7 +108,7 @@ class _Service:
 
     def _warn(self) -> None:
         """Says what keeps the service from its work, once for as long as it lasts."""
-        troubles = {f"follow matches no file: {pattern}" for pattern in self._file.follow if not log_files(pattern)}
+        troubles = set(self.unread)
         if self.pending and is_held(self._root):
             troubles.add(f"shapes are waiting, since a rollback holds until: aiter-tuner rollback {self._root} --lift")
         for trouble in sorted(troubles - self._warned):
@@ -113,12 +118,12 @@ class _Service:
     def tune(self, runner: Runner) -> None:
         """Tunes a batch on top of what is published, so that rows which failed or were rolled back do not return."""
         base = current_release(self._root)
-        batch, work, published = self.pending[:_BATCH], self._root / _WORK, self._published()
+        batch, work, before = self.pending[:_BATCH], self._root / _WORK, published(self._root)
         log.info("tuning %s", ", ".join(map(str, batch)))
         for name in portable_files():
             (work / name).unlink(missing_ok=True)
-        write_tuned(work, published)
-        run = Run(replace(self._file.job, out=work), runner)
+        write_tuned(work, before)
+        run = Run(replace(self._file.job, out=work), runner, models=self._models)
         summary = run.tune([Request(shape, str(shape)) for shape in batch], salvage=False)
         causes = {refusal.origin: refusal.cause for refusal in summary.refusals}
         decided = {result.key.shape for result in summary.results}
@@ -129,12 +134,17 @@ class _Service:
             if shape not in {*decided, *waiting}
         }
         failed |= {result.key.shape: result.notes[-1] for result in summary.results if not result.entry}
-        failed |= {proof.key.shape: proof.objection for proof in summary.proofs if proof.objection}
+        entries = {result.key: result.entry for result in summary.results if result.entry}
+        failed |= {key.shape: entry.cause for key, entry in entries.items() if entry.status is ShapeStatus.UNPROVEN}
         for shape, cause in failed.items():
             log.warning("%s is not published: %s", shape, cause)
-        proven = run.output.tuned.without([self._scope.key(shape) for shape in failed])
-        if proven.manifest.entries != published.manifest.entries:
-            if not publish(self._root, proven, runner.machine.aiter, base):
+        tuned = run.output.tuned
+        entries = {
+            key: entry for key, entry in tuned.manifest.entries.items() if entry.status is not ShapeStatus.UNPROVEN
+        }
+        tuned = replace(tuned, manifest=replace(tuned.manifest, entries=entries))
+        if entries != before.manifest.entries:
+            if not publish(self._root, tuned, run.server, base):
                 return  # rolled back meanwhile: the batch waits
             log.info("published %s", current_release(self._root))
         self.failed |= failed
@@ -157,4 +167,7 @@ class _Service:
         if status := read_status(self._root):
             stored = (*status.pending, *(failure.shape for failure in status.failed))
             self.pending = [stored_shape(cells).with_call(cells) for cells in stored]
-            self._positions = status.positions
+            is_lost = status.release and not current_release(self._root)
+            self._positions = {} if is_lost else status.positions
+            if is_lost:
+                log.warning("%s is gone, so the logs are read again from their start", self._root / CURRENT)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
+from tuner.deploy.overlay import NO_AITER, make_overlay
+from tuner.deploy.server import Server
 from tuner.errors import InputError
 from tuner.machine import Device, Machine, cpu_device, may_have_gpu
 from tuner.ops.family import chosen_by
@@ -12,6 +14,7 @@ from tuner.ops.registry import families_on, op_of, sole
 from tuner.runners import Runner
 from tuner.sources.reading import Reading, Refusal, Request
 from tuner.store.directory import Tuned
+from tuner.store.manifest import Status
 from tuner.tuning.job import Job
 from tuner.tuning.jobfile import JobFile
 from tuner.tuning.output import Output
@@ -53,25 +56,37 @@ def survey(file: JobFile, reading: Reading, runner: Runner) -> Survey:
 
 def _survey(job: Job, scope: Scope, rows: list[Request], refusals: list[Refusal]) -> Survey:
     usable, unusable = scope.screen(rows)
-    stale = stale_rows(usable, scope, Output(job.out, sole(job.ops)).tuned)
+    output = Output(job.out, sole(job.ops))
+    server = Server.found(output.directory, scope.machine.aiter, output.tuned.manifest.run)
+    stale = stale_rows(usable, scope, output.tuned, server)
+    cut_off = {key for key, _ in output.tuned.half_written}
+    stale |= {r: "its run ended while it was written" for r in usable if scope.key(r.shape) in cut_off}
     return Survey(job, len(usable) - len(stale), stale, refusals + unusable)
 
 
-def stale_rows(rows: Iterable[Request], scope: Scope, tuned: Tuned) -> dict[Request, str]:
-    reasons = {request: _reason(request, scope, tuned) for request in rows}
+def stale_rows(rows: Iterable[Request], scope: Scope, tuned: Tuned, server: Server) -> dict[Request, str]:
+    refused = make_overlay(tuned, server).left_out if server.tree or server.users else {}
+    reasons = {}
+    for request in rows:
+        cause, status = refused.get(scope.key(request.shape), ("", None))
+        reasons[request] = _reason(request, scope, tuned) or (
+            cause if status is Status.UNPROVEN and cause != NO_AITER else ""
+        )
     return {request: reason for request, reason in reasons.items() if reason}
 
 
 def _reason(request: Request, scope: Scope, tuned: Tuned) -> str:
     key = scope.key(request.shape)
     entry, route = tuned.manifest.entries.get(key), tuned.routes.get(key)
-    if not entry or not route:
+    if not entry or (entry.status.ships and not route):
         return "not tuned yet"
-    if not entry.complete:
-        return entry.unverified or "its search is unfinished"
+    if entry.status in (Status.UNPROVEN, Status.UNFINISHED):
+        return entry.cause or "its search is unfinished"
     then, now = entry.conditions, scope.conditions(request.shape)
     if changed := [name for name in {**then, **now} if then.get(name) != now.get(name)]:
         return ", ".join(f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}" for name in changed)
+    if not route:
+        return ""
     served, row = Candidate.parse(route.table_kernel), tuned.table(op_of(request.shape)).by_key.get(key)
     has_row = served.family in scope.families and scope.fits_table(served)
     if has_row and not (row and chosen_by(scope.usable, row) == served):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
 
+from tuner.deploy.server import Server
 from tuner.errors import InputError, SetupError
 from tuner.machine import Machine
 from tuner.ops.registry import op_of, operations, sole
@@ -15,6 +16,7 @@ from tuner.runners.replay import ReplayRunner
 from tuner.sources.files import read_sources
 from tuner.sources.models import model_notes, on_device
 from tuner.sources.reading import Reading, Refusal, Request
+from tuner.store.directory import directory_of
 from tuner.tuning.job import Job
 from tuner.versions import too_old_triton
 
@@ -70,7 +72,7 @@ def wanted_rows(
         lists = (op.shipped_lists.get(machine.device.kind) for op in job.ops or operations())
         if not (reading := read_sources(filter(None, lists))).requests:
             raise InputError("no shapes are shipped for this operation; name a source")
-    reading = on_device(reading, machine.device, job.ops)
+    reading = on_device(reading, machine.device, job.ops, Server.found(directory_of(job.out), machine.aiter, None))
     for note in model_notes(reading, machine.aiter):
         log.info("note: %s", note)
     rows = reading.rows(machine.aiter)

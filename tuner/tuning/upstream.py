@@ -7,8 +7,10 @@ from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
 from tuner.csv_files import read_csv
+from tuner.deploy.server import DEFAULT
 from tuner.errors import InputError
 from tuner.machine import Device, Machine
+from tuner.ops import as_written
 from tuner.ops.family import chosen_by
 from tuner.ops.operation import Operation
 from tuner.ops.registry import families_on
@@ -17,7 +19,6 @@ from tuner.store.manifest import Entry
 from tuner.tables.shipped import CONFIGS, shipped_paths, shipped_table
 from tuner.tables.table import Row, Table, read_table
 from tuner.tables.writing import update_table, write_table
-from tuner.tuning.baseline import DEFAULT
 
 _MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
@@ -62,7 +63,7 @@ def _objection(row: Row, entry: Entry | None, shipped: Table, tree: AiterTree) -
     device = Device(key.gfx, key.cu_num)
     if not device.is_amd:
         return f"aiter does not run on {key.gfx}"
-    if not (entry and entry.is_verified):
+    if not (entry and entry.status.ships):
         return "it is not verified"
     families = [family for family in families_on(Machine(device, aiter=tree)).values() if family.in_aiter]
     theirs, ours = shipped.lookup(key.gfx, key.cu_num, key.shape, tree), chosen_by(families, row)
@@ -73,6 +74,7 @@ def _objection(row: Row, entry: Entry | None, shipped: Table, tree: AiterTree) -
     is_their_baseline = (
         str(chosen_by(families, theirs)) == entry.gain.before if theirs else entry.gain.source == DEFAULT
     )
+    is_their_baseline |= bool(theirs and str(as_written.candidate_of(theirs)) == entry.gain.before)
     if not is_their_baseline:
         return "it was timed against another kernel than this aiter runs; tune with this aiter"
     return None if entry.gain.is_clear else "it is not clearly faster than aiter's"

@@ -1,11 +1,15 @@
 """What `verify` asks of its fresh process, and the answers."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
 
 from tuner.candidate import Candidate
 from tuner.measure.interface import Description
 from tuner.outcomes import Failed
+from tuner.shape import Shape
+from tuner.store.comparison import LayerGain
+from tuner.store.directory import Tuned
 from tuner.tables.table import Key, Row
 
 SLOWER = "slower than the default"  # the fault of a kernel that is launched and right
@@ -15,7 +19,7 @@ SLOWER = "slower than the default"  # the fault of a kernel that is launched and
 class Place:
     """Where rows are proven."""
 
-    environment: tuple[tuple[str, str], ...]  # as env.sh leaves it
+    variables: Mapping[str, str]  # those that name the tables
     gpu: int
 
 
@@ -29,12 +33,13 @@ class Claim:
     key: Key
     choice: Row | Candidate | None
     may_be_slower: bool = False  # than the default
+    is_configuration: bool = False  # the choice goes into a file of aiter's Triton GEMMs, and not into dispatch.csv
 
     @property
     def source(self) -> str:
         if self.choice is None:
             return "no row"
-        return "table" if isinstance(self.choice, Row) else "dispatch"
+        return "table" if isinstance(self.choice, Row) else "triton" if self.is_configuration else "dispatch"
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Proof:
     default_us: float | None = None
     rel_err: float | None = None
     doubt: str = ""  # why it cannot be told whether this is the row's kernel
+    modules: dict[str, str] = field(default_factory=dict)  # see Entry.modules
 
     @property
     def objection(self) -> str:
@@ -56,7 +62,54 @@ class Proof:
         return self.fault or (f"cannot tell: {self.doubt}" if self.doubt else "")
 
 
+class Calls(NamedTuple):
+    """One kind of layer in a step."""
+
+    name: str
+    times: int  # that the step calls it
+    shape: Shape
+
+
+class StepQuery(NamedTuple):
+    """A step, and how closely it is to be timed."""
+
+    layers: Sequence[Calls]
+    rounds: int  # at the most
+    is_check: bool = False  # the layers are proven already, and timing may stop once the answer is clear
+    is_whole: bool = True  # else its layers are timed one by one, and added up
+
+
+class StepTimes(NamedTuple):
+    layers: list[LayerGain]
+    before_us: Sequence[float]  # of the whole step, one for each round
+    after_us: Sequence[float]
+    unsound: dict[str, tuple[bool, str]]  # layers that are wrong or raise: whether with our tables, and how
+    timer: str = ""
+
+
 class ProverCalls(Protocol):
     def describe(self, place: Place) -> Description: ...
 
     def prove(self, place: Place, claim: Claim) -> Proof | Failed: ...
+
+    def time_step(self, place: Place, before: Mapping[str, str], query: StepQuery) -> StepTimes | Failed: ...
+
+
+def claims_of(tuned: Tuned, keys: Collection[Key]) -> list[Claim]:
+    """What there is to prove of these keys. Types that we do not tune are passed over, for want of a reference."""
+    entries = {key: entry for key, entry in tuned.manifest.entries.items() if entry.status.ships}
+    rows = {key: row for table in tuned.tables.values() for key, row in table.by_key.items()}
+    claims = [Claim(key, row, key in entries and entries[key].shields) for key, row in rows.items()]
+    claims += [Claim(key, route.detour) for key, route in tuned.routes.items() if route.detour]
+    # Where aiter has no sound kernel at all, the run has said so, and only the detour is claimed.
+    hopeless = {key for key, route in tuned.routes.items() if not route.table_kernel}
+    claims += [Claim(key, None, may_be_slower=True) for key in entries.keys() - rows.keys() - hopeless]
+    for key, entry in entries.items():
+        kept = {family for family, gain in entry.triton_gains.items() if gain.before == gain.after}
+        chosen = (name for family, name in entry.triton.items() if family not in kept and key.gfx.startswith("gfx"))
+        claims += [Claim(key, Candidate.parse(name), may_be_slower=True, is_configuration=True) for name in chosen]
+    return [
+        replace(claim, key=tuned.manifest.as_called(claim.key))
+        for claim in sorted(claims, key=lambda claim: claim.key.order())
+        if claim.key in keys and not claim.key.fallback and not claim.key.shape.unsupported()
+    ]

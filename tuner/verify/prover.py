@@ -1,9 +1,9 @@
 """What runs in the fresh process of `verify`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 from tuner.candidate import Candidate
 from tuner.measure.bench import Wrong
@@ -19,7 +19,8 @@ from tuner.runtime.served import Served
 from tuner.settings import Settings
 from tuner.shape import Shape
 from tuner.tables.table import Row
-from tuner.verify.proof import SLOWER, Claim, Place, Proof, ProverCalls
+from tuner.verify.proof import SLOWER, Claim, Place, Proof, ProverCalls, StepQuery, StepTimes
+from tuner.verify.step_timer import StepTimer
 
 _RACES = 3  # a row counts as slower only if it loses them all
 
@@ -32,35 +33,68 @@ class Prover(ProverCalls):
     """
 
     def __init__(self, family_types: Sequence[type[Family]], settings: Settings) -> None:
-        self._open = cache(partial(_Deployed, family_types, settings))
+        self._new = partial(_Deployed, family_types, settings)
+        self._worker: _Deployed | None = None
+
+    def _at(self, place: Place) -> "_Deployed":
+        self._worker = self._worker or self._new(place)
+        self._worker.enter(place.variables)
+        return self._worker
 
     def describe(self, place: Place) -> Description:
-        return self._open(place).describe()
+        return self._at(place).describe()
 
     def prove(self, place: Place, claim: Claim) -> Proof | Failed:
-        worker = self._open(place)
-        return worker.contained(lambda: worker.prove(claim))
+        worker = self._at(place)
+        return worker.measured(lambda: worker.prove(claim))
+
+    def time_step(self, place: Place, before: Mapping[str, str], query: StepQuery) -> StepTimes | Failed:
+        worker = self._at(place)
+        sides = (before, place.variables)
+        return worker.measured(lambda: StepTimer(worker.bench, worker.router, worker.enter, sides).time(query))
 
 
 class _Deployed(DeviceWorker):
+    """A worker that follows one set of tables at a time, as aiter does."""
+
     def __init__(self, family_types: Sequence[type[Family]], settings: Settings, place: Place) -> None:
-        # Kept, since timing one of aiter's defaults can change the variables.
-        self._deployed = dict(place.environment)
-        os.environ.update(self._deployed)
+        self._own = dict(os.environ)
+        self._deployed: Mapping[str, str] = {}
+        self._routers: dict[object, Router] = {}
+        self.enter(place.variables)
         super().__init__(family_types, settings, place.gpu)
         self._usable = available(self.families.values())
+
+    def enter(self, variables: Mapping[str, str]) -> None:
+        if variables != self._deployed:
+            for name in self._deployed.keys() - variables.keys():
+                os.environ.pop(name, None)
+                os.environ.update({name: self._own[name]} if name in self._own else {})
+            os.environ.update(variables)
+            forget_tables()
+            self._deployed = variables
+
+    def router(self, variables: Mapping[str, str], detours: bool = False) -> Router:
+        if (key := (detours, *variables.items())) not in self._routers:
+            self._routers[key] = Router(self.machine, self.families, variables, detours)
+        return self._routers[key]
 
     def prove(self, claim: Claim) -> Proof:
         shape, choice = claim.key.shape, claim.choice
         expected = chosen_by(self._usable, choice) if isinstance(choice, Row) else choice
         if choice is None:
             launched = self._without_a_row(shape)
+        elif claim.is_configuration and expected:
+            launched = Launched(self.bind(shape, expected), str(expected), obeys_row=True)
         elif isinstance(choice, Row) and self.machine.device.is_amd:
             row = replace(choice, key=claim.key)  # whose shape has the call
             launched = op_of(shape).launched(row, self.bench.case(shape), self._deployed, self._usable)
         else:
             launched = self._through_runtime(shape, expected, detours=not isinstance(choice, Row))
         proof = Proof(claim.key, claim.source, launched.kernel, doubt=launched.doubt)
+        if isinstance(choice, Row) and expected and (tree := self.machine.aiter):
+            modules = self.families[expected.family].modules_for(choice)
+            proof = replace(proof, modules={m.pattern: m.digest(tree) for m in modules if not m.kernel})
         if not launched.obeys_row:
             remedy = f"; {launched.remedy}" if launched.remedy else ""
             return replace(proof, fault=f"ignored: {launched.kernel} ran instead{remedy}")
@@ -70,9 +104,8 @@ class _Deployed(DeviceWorker):
             return replace(proof, fault=f"wrong: {error}", rel_err=error.rel_err)
 
     def _without_a_row(self, shape: Shape) -> Launched:
-        os.environ.update(self._deployed)
-        forget_tables()
-        router = Router(self.machine, self.families, self._deployed, detours=False)
+        router = self.router(self._deployed)
+        op_of(shape).forget_table()  # timing one of aiter's defaults can have loaded another
         candidate, is_covered = router.tuned(shape)
         launcher = op_of(shape).public(shape) if router.has_aiter else router.bind(shape, candidate)
         return Launched(
@@ -80,7 +113,7 @@ class _Deployed(DeviceWorker):
         )
 
     def _through_runtime(self, shape: Shape, expected: Candidate | None, detours: bool) -> Launched:
-        served = Served(Router(self.machine, self.families, self._deployed, detours), shape)
+        served = Served(self.router(self._deployed, detours), shape)
         served(*self.bench.case(shape).args)  # a kernel that raises gives way to the default here
         ran = str(served.candidate or "aiter's own choice")
         return Launched(served.launcher, ran, served.is_tuned and served.candidate == expected)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
+from tuner.aiter.modules import Module
 from tuner.candidate import Candidate
 from tuner.csv_files import Cells
 from tuner.machine import Machine
@@ -13,6 +14,7 @@ from tuner.ops.aiter_family import AiterFamily
 from tuner.ops.family import Launcher, Space
 from tuner.ops.moe.catalogue import KERNEL_SOURCES, catalogue_of
 from tuner.ops.moe.catalogue.kernel import FP8_OF, Types
+from tuner.ops.moe.catalogue.native import ck_modules
 from tuner.ops.moe.choice import FAMILY, Choice, shipped_choices
 from tuner.ops.moe.formats import FP8, FP8_FNUZ, SEPARATED
 from tuner.ops.moe.menu import BLOCKS, Menu
@@ -160,10 +162,9 @@ class AiterMoe(AiterFamily[MoeShape]):
     def from_cells(self, cells: Cells) -> Candidate | None:
         return None if "/" in cells["kernelName1"] else Choice.of(cells).candidate()
 
-    def deployment_note(self, row: Row) -> str | None:
-        shape = row.key.shape
-        assert isinstance(shape, MoeShape)
-        if not (variables := needed_variables(shape, row.key.gfx, self.machine.aiter)):
-            return None
-        settings = " ".join(f"{name}={value}" for name, value in variables.items())
-        return f"aiter looks this row up only where the server sets {settings}, as the trials did"
+    def modules_for(self, row: Row) -> list[Module]:
+        assert isinstance(row.key.shape, MoeShape)
+        return ck_modules(Types.of(row.key.gfx, row.key.shape), Choice.of(row.cells).names)
+
+    def needed_variables(self, shape: MoeShape) -> dict[str, str]:
+        return needed_variables(shape, self.machine.device.gfx, self.machine.aiter)

@@ -17,10 +17,13 @@ from tuner.aiter.tree import AiterTree
 from tuner.ops.aiter_tensors import as_scales, shuffled_as
 from tuner.ops.family import Arithmetic, Launcher, Unsupported
 from tuner.ops.moe import arithmetics
+from tuner.ops.moe.catalogue.kernel import Types
+from tuner.ops.moe.catalogue.native import ck_modules
 from tuner.ops.moe.choice import WHOLE_IMPLEMENTATION, Choice
 from tuner.ops.moe.formats import FP4, PER_32, SEPARATED
 from tuner.ops.moe.operands import Namer
-from tuner.ops.moe.selection import SWIGLU_BOUND, needed_variables, selecting_variables
+from tuner.ops.moe.selection import needed_variables, selecting_variables
+from tuner.ops.moe.serving import SWIGLU_BOUND
 from tuner.ops.moe.shape import MOE_OP, MoeShape
 from tuner.ops.moe.stages import Stages
 from tuner.ops.moe.table import MOE_TABLE, forget_rows
@@ -52,6 +55,14 @@ def pinned(shape: MoeShape, row: Row | None) -> Launcher:
     choice = Choice.of(row.cells) if row else None
     call = _PinnedCall(shape, Table(MOE_TABLE, (row,) if row else ()).render(), {}, choice)
     return Launcher(call, _arithmetics(shape, choice))
+
+
+def as_written(row: Row) -> Launcher:
+    """Under a table that holds this one row, whatever aiter makes of it."""
+    assert isinstance(row.key.shape, MoeShape)
+    return Launcher(
+        _PinnedCall(row.key.shape, Table(MOE_TABLE, (row,)).render(), {}), _arithmetics(row.key.shape, None)
+    )
 
 
 def launched(row: Row, args: Sequence[Tensor], environment: Mapping[str, str]) -> Launched:
@@ -88,7 +99,7 @@ class _PinnedCall:
 
     def __init__(self, shape: MoeShape, table: str, variables: Mapping[str, str], choice: Choice | None = None) -> None:
         self._call, self._table, self._variables = _Call(shape, selecting_variables(shape)), table, variables
-        self._choice, self._q_dtype_a = choice, shape.q_dtype_a
+        self._choice, self._q_dtype_a, self._types = choice, shape.q_dtype_a, Types.of(_moe.get_gfx(), shape)
         self._stages: Stages | None = None
         self._looked_up = shape.q_dtype_a
         self._loaded: object = self  # what aiter made of the table; it holds something else once another has run
@@ -103,13 +114,16 @@ class _PinnedCall:
         with self._in_force(), _lookups() as results:
             out = self._call(*args)
         # Only the last lookup counts, since aiter can drop a row that it has chosen and look again.
-        self._stages = Stages.of(results[-1].metadata) if results else None
+        self._stages = Stages.of(results[-1].metadata, self._is_built) if results else None
         self._looked_up = results[-1].q_dtype_a if results else self._q_dtype_a
         if self._choice and not self.obeys(self._choice):
             raise Unsupported(f"aiter ran {self.described()} instead")
         self._loaded = _moe.cfg_2stages or self
         self._seen.add(len(args[0]))
         return out
+
+    def _is_built(self, name: str) -> bool:
+        return not any(module.lacks_kernel(_tree) for module in ck_modules(self._types, [name]))
 
     def obeys(self, choice: Choice) -> bool:
         return self._stages is not None and self._stages.obeys(choice) and self._looked_up == self._q_dtype_a

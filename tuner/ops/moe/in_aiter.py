@@ -53,6 +53,11 @@ class MoeInAiter(Operation[MoeShape]):
 
         return calls.public(shape)
 
+    def as_written(self, row: Row, tree: AiterTree | None) -> Launcher:
+        from tuner.ops.moe import calls
+
+        return calls.as_written(row)
+
     def launched(
         self, row: Row, case: "Case[Any]", environment: Mapping[str, str], families: Sequence[Family]
     ) -> Launched:

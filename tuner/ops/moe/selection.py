@@ -2,10 +2,9 @@
 
 from tuner.aiter.tree import AiterTree
 from tuner.ops.moe.formats import BF16, FP4, INTERLEAVE
-from tuner.ops.moe.serving import activation_format
+from tuner.ops.moe.serving import SWIGLU_BOUND, activation_format
 from tuner.ops.moe.shape import MOE_OP, MoeShape
 
-SWIGLU_BOUND = "GPTOSS_SWIGLU_MXFP4_BF16_BOUND"  # aiter reads this one at import
 _NEVER = str(2**31)
 
 

@@ -1,5 +1,6 @@
 """From a shape that was asked for, and how the model is served, to the keys that aiter looks up and their calls."""
 
+import os
 import re
 from dataclasses import replace
 from functools import cache
@@ -12,6 +13,7 @@ from tuner.ops.moe.call import OPTIONS, PLAIN, MoeCall
 from tuner.ops.moe.formats import BF16, FP4, FP8, INT4, INTERLEAVE, MXFP4, PER_32
 from tuner.ops.moe.shape import MOE_OP, MoeShape, pad_tokens
 
+SWIGLU_BOUND = "GPTOSS_SWIGLU_MXFP4_BF16_BOUND"  # aiter reads this one at import
 _BF16_BOUND = 256  # tokens below which a current aiter leaves activations in bf16, where it chooses by the count
 _FP8_SCALES = {
     Quant.FP8: "QuantType.per_1x128",
@@ -62,8 +64,8 @@ def settled(shape: MoeShape, serving: Serving, is_model: bool, tree: AiterTree |
         shape = replace(shape, call=replace(shape.call, gate_mode=INTERLEAVE))  # the only layout that it knows
     if not is_model:
         return [_as_looked_up(shape)]
-    if shape.q_dtype_a != FP4:
-        return [shape]
+    if shape.q_dtype_a != FP4:  # a model with FP8 activations: aiter goes by the layout and its switches alone
+        shape = replace(shape, call=replace(shape.call, gate_mode=shape.gate_mode))
     # The real token count chooses the format, so the calls that pad to one count can have two keys.
     fewest = shape.token // 2 + 1 if pad_tokens(shape.token, tree) == shape.token else shape.token
     formats = (activation_format(shape.with_batch(tokens), tree) for tokens in (fewest, shape.token))
@@ -113,13 +115,19 @@ def _lowers_topk(tree: AiterTree | None) -> bool:
 
 
 def activation_format(shape: MoeShape, tree: AiterTree | None) -> str:
-    """The `q_dtype_a` that aiter on a gfx950 chooses for MXFP4 weights, with none of its variables set."""
+    """The `q_dtype_a` that aiter on a gfx950 chooses for MXFP4 weights, under this process's variables."""
+
+    def switch(name: str, default: int) -> int:
+        value = os.environ.get(name, "").strip()
+        return int(value) if value.isdecimal() and (not tree or tree.mentions(MOE_OP, name)) else default
+
     if shape.activation == "Situv2":
-        return BF16
+        return FP8 if switch("AITER_SITUV2_A8W4", 0) == 1 else FP4 if switch("AITER_SITUV2_A4W4", 0) == 1 else BF16
     is_interleaved = shape.call.gate_mode == INTERLEAVE
     if shape.activation != "Swiglu" and not is_interleaved:
         return FP4
-    if shape.token < (_bf16_bound(tree) if tree else _BF16_BOUND):
+    bound = _bf16_bound(tree) if tree else _BF16_BOUND
+    if shape.token < switch("AITER_BF16_FP8_MOE_BOUND" if is_interleaved else SWIGLU_BOUND, bound):
         return BF16
     return FP8 if is_interleaved else FP4
 

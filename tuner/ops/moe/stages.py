@@ -19,12 +19,13 @@ class Stages:
     second: str  # empty where one kernel does all
 
     @classmethod
-    def of(cls, metadata: Any) -> "Stages":
+    def of(cls, metadata: Any, is_built: Callable[[str], bool] = lambda name: True) -> "Stages":
         """From a result of aiter's `get_2stage_cfgs`."""
         numbers = (int(metadata.block_m), int(metadata.ksplit))
         if getattr(metadata, "full_impl", None):
             return cls(*numbers, WHOLE_IMPLEMENTATION, "")
-        return cls(*numbers, _kernel_name(metadata.stage1), _kernel_name(metadata.stage2) if metadata.stage2 else "")
+        names = (_kernel_name(metadata.stage1), _kernel_name(metadata.stage2) if metadata.stage2 else "")
+        return cls(*numbers, *(name if is_built(name) else _HEURISTIC for name in names))
 
     def __str__(self) -> str:
         kernels = " and ".join(filter(None, (self.first, self.second)))

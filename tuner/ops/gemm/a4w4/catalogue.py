@@ -93,11 +93,11 @@ def unbuilt_effect(row: Row, tree: AiterTree) -> str | None:
     """What aiter does with a CK row until it is rebuilt: it builds only the kernels that its table names."""
     name, (by_key, names) = row.cells["kernelName"], _shipped_names(tree)
     if ck_goes_by_name(tree):
-        return None if name in names else "raises an error"
+        return None if (*row.key[:2], name) in names else "raises an error"
     return None if by_key.get(row.key) == name else "silently runs another kernel"
 
 
 @cache
-def _shipped_names(tree: AiterTree) -> tuple[dict[Key, str], set[str]]:
+def _shipped_names(tree: AiterTree) -> tuple[dict[Key, str], set[tuple[str, int, str]]]:
     by_key = {row.key: row.cells["kernelName"] for row in shipped_table(A4W4_TABLE, tree).rows}
-    return by_key, set(by_key.values())
+    return by_key, {(key.gfx, key.cu_num, name) for key, name in by_key.items()}

@@ -18,7 +18,7 @@ from tuner.ops.gemm.a4w4.catalogue import (
     unbuilt_effect,
 )
 from tuner.ops.gemm.a4w4.table import A4w4Shape
-from tuner.ops.gemm.rebuilding import rebuild_advice, unbuilt_finding
+from tuner.ops.gemm.rebuilding import START_ONCE, rebuild_advice, unbuilt_finding
 from tuner.tables.table import Row, Table
 
 _SPLITTING_TILES = ("_256x256", "_128x512")  # for where no aiter is at hand to say
@@ -49,7 +49,7 @@ def table_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
             unbuilt.append((row, effect))
     if tree and unbuilt:
         first, effect = unbuilt[0]
-        yield unbuilt_finding(first, len(unbuilt), effect, rebuild_advice(tree, CK_MODULE))
+        yield unbuilt_finding(first, len(unbuilt), effect, rebuild_advice(tree, CK_MODULE, START_ONCE))
 
 
 def _row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:

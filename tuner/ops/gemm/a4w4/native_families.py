@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
+from tuner.aiter.modules import Module
 from tuner.candidate import Candidate
 from tuner.csv_files import Cells
 from tuner.ops.aiter_family import AiterFamily, matches
@@ -15,13 +16,13 @@ from tuner.ops.gemm.a4w4.catalogue import (
     GemmKernel,
     asm_kernels,
     catalogue_fault,
+    ck_goes_by_name,
     ck_kernels,
     is_asm,
     is_opus,
     unbuilt_effect,
 )
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
-from tuner.ops.gemm.rebuilding import rebuild_advice
 from tuner.outcomes import Failed, Outcome
 from tuner.shape import Shape
 from tuner.tables.table import Row
@@ -131,6 +132,7 @@ class AiterCk(_AiterGemm):
         log2_splits = candidate.integers()["splitK"]
         return launcher(partial(ck_gemm, kernel_id=self._kernel(candidate).id, log2_splits=log2_splits), log2_splits)
 
-    def deployment_note(self, row: Row) -> str | None:
-        effect = unbuilt_effect(row, self.tree)
-        return effect and f"for the CK winner, {rebuild_advice(self.tree, CK_MODULE)}; until then aiter {effect}"
+    def modules_for(self, row: Row) -> list[Module]:
+        if ck_goes_by_name(self.tree):
+            return [Module(CK_MODULE, row.cells["kernelName"])]
+        return [Module(CK_MODULE)] if unbuilt_effect(row, self.tree) else []

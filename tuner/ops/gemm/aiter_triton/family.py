@@ -71,6 +71,10 @@ class AiterTriton(AiterFamily[Gemm]):
         return to_config(candidate, cls.parameters)
 
     @classmethod
+    def config_name(cls, shape: Gemm, tree: AiterTree, gfx: str) -> str:
+        return cls.triton_op.file_for(tree, shape.n, shape.k, gfx)
+
+    @classmethod
     def config_files(cls, tuned: Mapping[Gemm, Candidate], tree: AiterTree, gfx: str = BORROWED_GFX) -> dict[str, str]:
         layers: dict[tuple[int, int], dict[int, Config]] = {}
         for shape, candidate in tuned.items():

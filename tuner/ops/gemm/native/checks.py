@@ -13,7 +13,7 @@ from tuner.ops.gemm.a8w8.tables import A8W8_TABLE
 from tuner.ops.gemm.native.ck import Ck
 from tuner.ops.gemm.native.libraries import LIBRARIES, libraries_of, libtype_of
 from tuner.ops.gemm.native.library import DEVICES, Library, Target, Unreadable
-from tuner.ops.gemm.rebuilding import unbuilt_finding
+from tuner.ops.gemm.rebuilding import START_ONCE, unbuilt_finding
 from tuner.ops.gemm.shape import FP8, FP8_FNUZ
 from tuner.padding import next_power_of_two
 from tuner.quant.sizes import fp8_of
@@ -57,7 +57,7 @@ def table_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
             unbuilt[verdict.library, verdict.unbuilt_effect] = first, count + 1
     for (library, effect), (first, count) in unbuilt.items():
         assert tree
-        yield unbuilt_finding(first, count, effect, library.rebuild_advice(tree))
+        yield unbuilt_finding(first, count, effect, library.rebuild_advice(tree, START_ONCE))
     if fmt is A8W8_TABLE:
         yield from _shared_map_findings(table)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar
 
+from tuner.aiter.modules import Module
 from tuner.aiter.tree import AiterTree
 from tuner.aiter.whole_file import run_file
 from tuner.csv_files import Cells
@@ -82,8 +83,14 @@ class Ck(Library):
     def unbuilt_effect(self, row: Row, target: Target) -> str | None:
         name, (by_key, names) = row.cells["kernelName"], _built(self, target)
         if self.goes_by_name(target.tree):
-            return None if name in names else "raises an error"
+            holds_all = target.tree.mentions(self.sources[1], r"runtime_kernels\.update\(")
+            return None if holds_all or name in names else "raises an error"
         return None if by_key.get(row.key) == name else self.SILENTLY_ANOTHER
+
+    def modules_for(self, row: Row, target: Target) -> list[Module]:
+        if self.goes_by_name(target.tree):
+            return [Module(self.module, row.cells["kernelName"])]
+        return super().modules_for(row, target)
 
     def stock_map(self, target: Target) -> Mapping[Key, str]:
         """The kernel for each key in a build from aiter's own rows."""

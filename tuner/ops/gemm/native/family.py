@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import ClassVar
 
+from tuner.aiter.modules import Module
 from tuner.candidate import Candidate, parse_value
 from tuner.csv_files import Cells
 from tuner.ops.aiter_family import AiterFamily, matches
@@ -131,10 +132,10 @@ class NativeFamily(AiterFamily[GemmShape]):
             return self._candidate(self.library.named(cells, self.target), self.library.split(cells, self.tree))
         return None
 
-    def deployment_note(self, row: Row) -> str | None:
-        effect = self.library.unbuilt_effect(row, self.target)
-        advice = self.library.rebuild_advice(self.tree)
-        return effect and f"for the {self.library.libtype} winner, {advice}; until then aiter {effect}"
+    def modules_for(self, row: Row) -> list[Module]:
+        with suppress(Unreadable):
+            return self.library.modules_for(row, self.target)
+        return [Module(self.library.module)]
 
     def _fitting(self, shape: Shape, among: Sequence[Kernel] = ()) -> list[tuple[Kernel, int]]:
         """Each kernel with each splitK that is worth a trial. Raises Unreadable."""

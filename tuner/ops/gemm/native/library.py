@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
+from tuner.aiter.modules import Module
 from tuner.aiter.tree import AiterTree
 from tuner.csv_files import Cells
-from tuner.ops.gemm.rebuilding import rebuild_advice
+from tuner.ops.gemm.rebuilding import TUNE_AGAIN, rebuild_advice
 from tuner.ops.gemm.shape import GemmShape
 from tuner.tables.format import TableFormat
 from tuner.tables.shipped import shipped_table
@@ -132,13 +133,17 @@ class Library:
         """What a stock build of aiter does with the row, where it lacks the kernel."""
         return None
 
-    def rebuild_advice(self, tree: AiterTree) -> str:
-        return rebuild_advice(tree, self.module)
+    def modules_for(self, row: Row, target: Target) -> list[Module]:
+        """The compiled modules that may have been built without the row's kernel."""
+        return [Module(self.module)] if self.unbuilt_effect(row, target) else []
+
+    def rebuild_advice(self, tree: AiterTree, then: str = TUNE_AGAIN) -> str:
+        return rebuild_advice(tree, self.module, then)
 
     def shipped(self, target: Target) -> list[Row]:
-        """aiter's own rows of this library type for the architecture."""
-        rows = _shipped(self.table, target.tree)
-        return [row for row in rows if row.key.gfx == target.gfx and row.cells.get("libtype", "ck") == self.libtype]
+        """aiter's own rows of this library type for the device. A build leaves out those of another CU count."""
+        rows = (row for row in _shipped(self.table, target.tree) if row.key[:2] == (target.gfx, target.cu_num))
+        return [row for row in rows if row.cells.get("libtype", "ck") == self.libtype]
 
 
 def output_tiles(shape: GemmShape, tile_m: int, tile_n: int) -> int:

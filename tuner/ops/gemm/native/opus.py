@@ -7,12 +7,13 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from tuner.aiter.definitions import load_definitions
+from tuner.aiter.modules import jit_directory
 from tuner.aiter.tree import AiterTree
 from tuner.aiter.whole_file import run_file
 from tuner.csv_files import Cells
 from tuner.ops.gemm.bf16.table import Bf16Shape
 from tuner.ops.gemm.native.library import Kernel, Library, Target
-from tuner.ops.gemm.rebuilding import jit_directory
+from tuner.ops.gemm.rebuilding import TUNE_AGAIN
 from tuner.ops.gemm.shape import BF16, FP32, GemmShape
 from tuner.tables.table import Row
 
@@ -78,9 +79,9 @@ class Bf16Opus(Opus):
     def split(self, cells: Cells, tree: AiterTree) -> int:
         return int(cells.get("splitK", 0))
 
-    def rebuild_advice(self, tree: AiterTree) -> str:
+    def rebuild_advice(self, tree: AiterTree, then: str = TUNE_AGAIN) -> str:
         # The build reads aiter's own bf16 rows, not the table in use.
-        return f"see that {jit_directory(tree) / _ID_LIST} lists the solidx, {super().rebuild_advice(tree)}"
+        return f"see that {jit_directory(tree) / _ID_LIST} lists the solidx, {super().rebuild_advice(tree, then)}"
 
     def faults(self, cells: Cells, shape: GemmShape, target: Target) -> Iterator[str]:
         if self.split(cells, target.tree) < 0:

@@ -2,12 +2,16 @@
 
 import csv
 import inspect
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tuner.ops.moe.catalogue.kernel import WHOLE, Kernel, Source
+from tuner.aiter.modules import Module
+from tuner.ops.moe.catalogue.kernel import WHOLE, Kernel, Source, Types
 
 _CK = "csrc/ck_gemm_moe_2stages_codegen/gemm_moe_ck2stages_common.py"
+_CK_PREFIX = "moe_ck2stages_"
+_CK_NAME = re.compile(r"moe_ck2stages_gemm([12])_\d+x(\d+)x\w+")
 _CK_FORMATS = {"bf16": "b16", "fp8": "f8", "int8": "i8", "fp4": "fp4x2"}
 # For each q_type, its number in aiter's enum and the formats that CK multiplies under it.
 _CK_QUANTS = {
@@ -23,9 +27,24 @@ _ASM_FORMATS = {"fp8": "Fp8", "int8": "Int8"}
 _ASM_ACTIVATIONS = ("silu", "gelu")
 
 
+def ck_modules(types: Types | None, names: Iterable[str]) -> list[Module]:
+    """The module that has to hold each of the CK kernels among these. It runs another kernel for a name it lacks."""
+    if not types or types.a not in _CK_FORMATS or types.w not in _CK_FORMATS:
+        return []
+    return [Module(_ck_pattern(types, "Splitk" in name), name) for name in names if name.startswith(_CK_PREFIX)]
+
+
+def _ck_pattern(types: Types, is_split: bool) -> str:
+    formats, stage = f"{_CK_FORMATS[types.a]}_{_CK_FORMATS[types.w]}", 1 if types.weighs_first else 2
+    ending = f"{types.activation}_{types.quant.lower()}_mulWeightStage{stage}{'_splitk' if is_split else ''}"
+    return f"module_moe_ck2stages_{formats}_*_{ending}"
+
+
 class Ck(Source):
+    """A module that was built for several architectures holds other kernels than the source lists for this one."""
+
     label = "CK"
-    prefixes = ("moe_ck2stages_",)
+    prefixes = (_CK_PREFIX,)
     files = (_CK,)
 
     def listed(self) -> Iterator[Kernel]:
@@ -33,6 +52,16 @@ class Ck(Source):
         quant, formats = _CK_QUANTS.get(types.quant, (0, ()))
         if types.a != types.w or types.a not in formats or (types.is_mx and types.gfx != "gfx950"):
             return
+        for is_split in (False, True):
+            built = Module(_ck_pattern(types, is_split)).names(self.tree, _CK_PREFIX)
+            if built is None:
+                yield from (kernel for kernel in self._in_the_source(quant) if kernel.splits == is_split)
+            for match in filter(None, map(_CK_NAME.fullmatch, sorted(built or ()))):
+                if ("Splitk" in match[0]) == is_split:
+                    yield Kernel(match[0], int(match[1]), "ck", int(match[2]), splits=is_split)
+
+    def _in_the_source(self, quant: int) -> Iterator[Kernel]:
+        types = self.types
         found = self.defined(_CK, "get_gemm1_kernels_list", "get_gemm2_kernels_list", "ACT_OP_MAP")
         has_more = "ACT_OP_MAP" in found and not types.is_mx
         if types.activation not in (found["ACT_OP_MAP"] if has_more else ("silu", "gelu")):

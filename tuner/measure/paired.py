@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-FASTER, SLOWER, CANNOT_TELL = "faster", "slower", "cannot tell"
+FASTER, SLOWER, SAME, CANNOT_TELL = "faster", "slower", "same", "cannot tell"
+# Of a step's time. A smaller saving can be due to where the tensors happen to lie, and be a loss in the next process.
+LEAST_SAVING = 0.002
 
 
 @dataclass(frozen=True)

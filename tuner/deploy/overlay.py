@@ -1,0 +1,164 @@
+"""The overlay: a directory's rows over those that the server has. Every way of deploying makes it here.
+
+A row that a run wrote gets in only if all of this holds for the server at hand. Otherwise the server keeps what it had.
+
+- It was proven, and aiter's modules are still builds that can launch it.
+- It was raced against the row that it would hide.
+- It leaves its layer on the path that the engine took before.
+
+Rows that were replayed, and rows that the user wrote, are the user's word, and get in as they stand.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from tuner.aiter.modules import Module, jit_directory
+from tuner.aiter.tree import AiterTree
+from tuner.deploy import vllm
+from tuner.deploy.server import STOCK, Server
+from tuner.errors import InputError
+from tuner.machine import Device, Machine
+from tuner.ops.family import Family, chosen_by
+from tuner.ops.operation import Operation
+from tuner.ops.registry import families_on, op_of, stored_key
+from tuner.store import dispatch
+from tuner.store.directory import Tuned
+from tuner.store.dispatch import Route
+from tuner.store.manifest import Entry, Status
+from tuner.tables.merge import Overlap, merge_tables
+from tuner.tables.table import Key, Row, Table
+
+NO_AITER = "no aiter is installed, and a table without aiter's own rows would hide them all"
+_HALF_WRITTEN = "its run was cut off while it wrote its files"
+
+
+class Objection(NamedTuple):
+    """Why a shape's result is left out."""
+
+    cause: str
+    status: Status = Status.UNPROVEN
+
+
+@dataclass
+class Overlay:
+    tables: dict[Operation, Table] = field(default_factory=dict)
+    routes: dict[Key, Route] = field(default_factory=dict)
+    left_out: dict[Key, Objection] = field(default_factory=dict)
+    overlaps: list[Overlap] = field(default_factory=list)  # of two rows of ours that this aiter cannot tell apart
+    modules: set[Path] = field(default_factory=set)  # the compiled ones that its rows rest on
+
+    def files(self) -> dict[str, str]:
+        """The text that each variable has to name."""
+        files = {op.table.variable: table.render() for op, table in self.tables.items()}
+        return files | ({dispatch.VARIABLE: dispatch.render_dispatch(self.routes)} if self.routes else {})
+
+
+def make_overlay(tuned: Tuned, server: Server) -> Overlay:
+    overlay, entries = Overlay(), tuned.manifest.entries
+    is_live = bool(tuned.manifest.run and tuned.manifest.run.mode == "live")
+    for op, table in tuned.tables.items():
+        if not server.tree:
+            overlay.left_out |= {key: Objection(NO_AITER) for key in table.by_key if key.gfx.startswith("gfx")}
+        overlay.left_out |= {row.key: Objection(_HALF_WRITTEN) for row in table.rows if tuned.is_half_written(row)}
+        own = [key for key in entries if is_live and op_of(key.shape) is op and _is_a_runs(tuned, key, server.tree)]
+        for key in own:
+            if objection := _objection(tuned, key, server):
+                overlay.left_out[key] = objection
+        merged = _merged(tuned, op, server, overlay)
+        if "vllm" in server.engines and (moves := dict(_moves(own, server, op, merged, overlay))):
+            overlay.left_out |= moves
+            merged = _merged(tuned, op, server, overlay)
+        overlay.tables[op] = merged
+        if tree := server.tree:
+            rows = (table.by_key[key] for key in own if key in table.by_key and key not in overlay.left_out)
+            overlay.modules |= {path for row in rows for module in _modules(row, tree) for path in module.files(tree)}
+        overlay.overlaps += merge_tables([table], server.tree).overlaps
+    overlay.routes = {key: route for key, route in tuned.routes.items() if key not in overlay.left_out}
+    return overlay
+
+
+def _is_a_runs(tuned: Tuned, key: Key, tree: AiterTree | None) -> bool:
+    """Tells whether the key holds a run's result, which may be that it is best without a row."""
+    row = tuned.table(op_of(key.shape)).by_key.get(key)
+    return key in tuned.routes and (row is None or tuned.is_ours(row, families_for(key.gfx, key.cu_num, tree)))
+
+
+def _objection(tuned: Tuned, key: Key, server: Server) -> Objection | None:
+    entry, row, tree = tuned.manifest.entries[key], tuned.table(op_of(key.shape)).by_key.get(key), server.tree
+    if not entry.status.ships:
+        return Objection(entry.cause, entry.status)
+    if row is None:
+        return None
+    hidden = server.row_for(key)
+    if hidden and not _has_met(entry, row, hidden, server):
+        return Objection(f"it was never raced against {server.source_of(hidden)}, which it would hide")
+    for module in _modules(row, tree):
+        assert tree
+        proven_with = entry.modules.get(module.pattern)
+        is_another_build = not module.kernel and module.files(tree) and proven_with not in (None, module.digest(tree))
+        if module.lacks_kernel(tree) or is_another_build:
+            fault = "was built without its kernel" if module.kernel else "is not the build that it was proven with"
+            return Objection(f"{jit_directory(tree) / module.pattern}.so {fault}; delete that file")
+    return None
+
+
+def _has_met(entry: Entry, row: Row | None, other: Row, server: Server) -> bool:
+    """Tells whether the other row's kernel took part in the shape's race."""
+    fmt, tree = op_of(other.key.shape).table, server.tree
+    if row and fmt.choice(row.cells) == fmt.choice(other.cells):
+        return True
+    if entry.raced is not None:
+        return fmt.choice(other.cells) in entry.raced
+    if entry.gain and str(chosen_by(families_for(*other.key[:2], tree), other)) == entry.gain.before:
+        return True
+    return bool(tree and server.source_of(other) == STOCK and entry.conditions.get("aiter") == _version(tree))
+
+
+def _merged(tuned: Tuned, op: Operation, server: Server, overlay: Overlay) -> Table:
+    """Our rows that are not left out, over the server's but those that a run found to be worse than none."""
+    fmt, beneath = op.table, server.table(op)
+    masked = set()
+    for key, entry in tuned.manifest.entries.items():
+        if op_of(key.shape) is op and entry.status.ships and key not in overlay.left_out:
+            rows = filter(None, (beneath.by_key.get(stored_key(cells)) for cells in entry.masks))
+            masked |= {row.key for row in rows if _has_met(entry, None, row, server)}
+    ours = Table(fmt, tuple(row for row in tuned.table(op).rows if row.key not in overlay.left_out))
+    return merge_tables([ours, beneath.updated(drop=masked) if masked else beneath], server.tree).table
+
+
+def _moves(
+    own: list[Key], server: Server, op: Operation, merged: Table, overlay: Overlay
+) -> Iterator[tuple[Key, Objection]]:
+    causes: dict[Key, str] = {}  # by layer
+    for key in (key for key in own if key not in overlay.left_out):
+        layer = key._replace(shape=key.shape.with_batch(1))
+        if layer not in causes:
+            causes[layer] = vllm.moved(layer, server.table(op), merged, server.tree)
+        if causes[layer]:
+            yield key, Objection(causes[layer], Status.WITHDRAWN)
+
+
+def _modules(row: Row, tree: AiterTree | None) -> list[Module]:
+    if not (tree and row.key.gfx.startswith("gfx")):
+        return []
+    families = families_for(row.key.gfx, row.key.cu_num, tree)
+    chosen = chosen_by(families, row)
+    return next((family.modules_for(row) for family in families if chosen and family.name == chosen.family), [])
+
+
+@cache
+def families_for(gfx: str, cu_num: int, tree: AiterTree | None) -> list[Family]:
+    """The families that can read the rows of a device, which need not be present."""
+    families = families_on(Machine(Device(gfx, cu_num), aiter=tree, has_flydsl=True)).values()
+    return [family for family in families if not family.in_aiter or (tree and gfx.startswith("gfx"))]
+
+
+_version = cache(AiterTree.version)
+
+
+def require_usable_path(directory: Path) -> None:
+    if ":" in str(directory.resolve()):
+        raise InputError(f"{directory.resolve()}: aiter takes a colon for the end of a path; choose another directory")

@@ -1,0 +1,21 @@
+"""Any row as a candidate. It is launched through aiter's public op, so we need not understand its kernel's name."""
+
+import re
+
+from tuner.candidate import Candidate, parse_value
+from tuner.tables.table import Key, Row
+
+FAMILY = "aiter_row"
+_MEASUREMENT = re.compile(r"us\d?|tflops|bw|err.*|_tag")
+_PLAIN = re.compile(r"[\w.+-]*")  # other cells are people's notes
+
+
+def candidate_of(row: Row) -> Candidate:
+    key = row.key.cells()
+    cells = {column: cell for column, cell in row.cells.items() if column not in key}
+    choice = {c: cell for c, cell in cells.items() if _PLAIN.fullmatch(c + cell) and not _MEASUREMENT.fullmatch(c)}
+    return Candidate.of(FAMILY, {column: parse_value(cell) for column, cell in choice.items()})
+
+
+def row_of(candidate: Candidate, key: Key) -> Row:
+    return Row(key, {**key.cells(), **{column: str(value) for column, value in candidate.params}})

@@ -1,0 +1,147 @@
+"""Decides which results ship: each row is proven in a fresh process, and then no step of the model may be slower."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from tuner.deploy.overlay import make_overlay
+from tuner.deploy.server import Server
+from tuner.measure.paired import LEAST_SAVING
+from tuner.outcomes import Failed, Fault
+from tuner.runners import Runner
+from tuner.store.comparison import StepGain
+from tuner.store.directory import Tuned
+from tuner.store.manifest import CUT_OFF, Status
+from tuner.tables.table import Key
+from tuner.tuning.progress import Step, Watcher
+from tuner.tuning.results import Result, held_back, stored_result
+from tuner.tuning.steps import TunedModel, step_gain
+from tuner.verify.proof import Calls, Proof, StepQuery, StepTimes, claims_of
+
+_ROUNDS = 30
+# A longer step is the sum of its layers, since a kernel that runs for so long hardly feels the one before it.
+_LONGEST_WHOLE_US = 50_000
+
+Results = dict[Key, Result]
+Applied = Callable[[Iterable[Result]], Tuned]  # the directory as some results would leave it
+
+
+def prove(results: Results, applied: Applied, server: Server, runner: Runner) -> Results:
+    """The results, with those held back that the overlay would refuse, or that fail under it."""
+    proposed = applied(results.values())
+    overlay, results = make_overlay(proposed, server), dict(results)
+    for key, (cause, status) in overlay.left_out.items():
+        if key in results and results[key].ships:
+            results[key] = held_back(results[key], status, cause)
+    keys = {key for key, result in results.items() if result.ships}
+    claims, proofs = claims_of(proposed, keys), dict[Key, list[Proof]]()
+    for proof in runner.prove(overlay.files(), claims) if claims else ():
+        proofs.setdefault(proof.key, []).append(proof)
+    for key in {claim.key for claim in claims}:
+        result = results[key] = replace(results[key], proofs=proofs.get(key, ()))
+        assert result.entry
+        if cause := max(proof.objection for proof in result.proofs) if result.proofs else CUT_OFF:
+            results[key] = held_back(result, Status.UNPROVEN, cause)
+        else:
+            modules = {pattern: digest for proof in result.proofs for pattern, digest in proof.modules.items()}
+            results[key] = replace(result, entry=replace(result.entry, modules=modules))
+    return results
+
+
+class StepCheck:
+    """Times each step of some models before and after, and withdraws rows until none is slower."""
+
+    def __init__(self, results: Results, applied: Applied, server: Server, runner: Runner, watcher: Watcher) -> None:
+        self.results, self._applied, self._runner, self._watcher = dict(results), applied, runner, watcher
+        self._proven, self._tuned, self._server = results, applied(results.values()), server
+        self._before = server.files(self._tuned.tables)
+        self._left_out = make_overlay(self._tuned, server).left_out
+        self._after: dict[frozenset[Key], dict[str, str]] = {}
+        self._measured: dict[object, StepGain | Failed | None] = {}
+
+    def run(self, models: Sequence[TunedModel]) -> list[list[StepGain]]:
+        """Each model's steps, as they are with the rows that stay."""
+        steps = [(model, batch) for model in models for batch in model.every_batch()]
+        withdrawn: frozenset[Key] = frozenset()
+        done = 0
+        while done < len(steps):
+            model, batch = steps[done]
+            self._watcher(Step("timing steps", done, len(steps), f"batch {batch}"))
+            step, keys = self._time(model, batch, withdrawn), self._changed(model, batch, withdrawn)
+            if not keys or step is None or (isinstance(step, StepGain) and _is_no_slower(step)):
+                done += 1
+                continue
+            if isinstance(step, Failed):
+                culprits, status = keys, Status.UNPROVEN
+                cause = f"the step at batch size {batch} could not be timed: {step}"
+            else:
+                culprits = [max(keys, key=lambda key: _saving(self._time(model, batch, withdrawn | {key})))]
+                status, cause = Status.WITHDRAWN, f"with it, the step at batch size {batch} {_verdict(step)}"
+            self.results |= {key: held_back(self._result(key), status, cause) for key in culprits}
+            withdrawn, done = withdrawn.union(culprits), 0  # a row serves several batch sizes
+        found = ([self._time(model, batch, withdrawn) for other, batch in steps if other is model] for model in models)
+        return [[step for step in measured if isinstance(step, StepGain)] for measured in found]
+
+    def _result(self, key: Key) -> Result:
+        result = self._proven.get(key)
+        return result if result and result.ships else stored_result(self._tuned, key)
+
+    def _serving(self, model: TunedModel, layer: Calls, withdrawn: frozenset[Key]) -> list[Key]:
+        """The results that decide what the layer runs: those up to the first that has a row."""
+        keys = []
+        for key in model.keys(layer.shape):
+            if key in self._tuned.routes and key not in withdrawn and key not in self._left_out:
+                keys.append(key)
+                if self._result(key).row:
+                    break
+        return keys
+
+    def _changed(self, model: TunedModel, batch: int, withdrawn: frozenset[Key]) -> list[Key]:
+        """The results in this step that can be withdrawn, which excludes those that only confirm a user's row."""
+        layers = self._layers(model, batch)[0]
+        keys = dict.fromkeys(key for layer in layers for key in self._serving(model, layer, withdrawn))
+        without = self._applied(held_back(self._result(key), Status.WITHDRAWN, "") for key in keys)
+        return [key for key in keys if self._differs(key, without)]
+
+    def _differs(self, key: Key, without: Tuned) -> bool:
+        result = self._result(key)
+        row = next((table.by_key[key] for table in without.tables.values() if key in table.by_key), None)
+        return bool(result.row != row or (result.entry and result.entry.masks))
+
+    def _layers(self, model: TunedModel, batch: int) -> tuple[list[Calls], dict[str, str]]:
+        layers, left_out = model.step(batch)
+        for layer in layers:
+            entry = model.entries[model.keys(layer.shape)[0]]
+            if entry.status.ships and entry.raced is not None and not entry.gain:
+                left_out[layer.name] = "what ran before is wrong"
+        return [layer for layer in layers if layer.name not in left_out], left_out
+
+    def _time(self, model: TunedModel, batch: int, withdrawn: frozenset[Key]) -> StepGain | Failed | None:
+        layers, left_out = self._layers(model, batch)
+        known_as = (*layers, *(key for layer in layers for key in model.keys(layer.shape) if key in withdrawn))
+        if known_as not in self._measured:
+            step_us = sum(layer.times * model.entries[model.keys(layer.shape)[0]].us for layer in layers)
+            query = StepQuery(layers, _ROUNDS, is_check=True, is_whole=step_us <= _LONGEST_WHOLE_US)
+            times = self._runner.time_step(self._before, self._files(withdrawn), query) if layers else None
+            faults = [cause for ours, cause in times.unsound.values() if ours] if isinstance(times, StepTimes) else []
+            if faults:
+                times = Failed(Fault.UNSUPPORTED, faults[0])
+            self._measured[known_as] = step_gain(batch, times, left_out) if isinstance(times, StepTimes) else times
+        return self._measured[known_as]
+
+    def _files(self, withdrawn: frozenset[Key]) -> dict[str, str]:
+        if withdrawn not in self._after:
+            gone = {key: held_back(self._result(key), Status.WITHDRAWN, "") for key in withdrawn}
+            self._after = {withdrawn: make_overlay(self._applied((self.results | gone).values()), self._server).files()}
+        return self._after[withdrawn]
+
+
+def _is_no_slower(step: StepGain) -> bool:
+    return step.interval_ms == (0, 0) or step.saved_ms > LEAST_SAVING * step.before_ms
+
+
+def _saving(step: StepGain | Failed | None) -> float:
+    return step.saved_ms if isinstance(step, StepGain) else float("-inf")
+
+
+def _verdict(step: StepGain) -> str:
+    return f"took {step.after_ms:.3f} ms, against {step.before_ms:.3f} ms without our tables"

@@ -1,0 +1,95 @@
+"""A model's step with and without a directory's tables."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+
+from tuner.deploy.server import Server
+from tuner.machine import Device
+from tuner.measure.paired import mean_of
+from tuner.models.config import Serving
+from tuner.models.engines import RULES
+from tuner.models.model import Model
+from tuner.shape import Shape
+from tuner.sources.models import model_step
+from tuner.store.comparison import Comparison, StepGain, results_digest
+from tuner.store.manifest import Entry, RunDevice
+from tuner.tables.table import Key
+from tuner.verify.proof import Calls, StepTimes
+
+BATCHES = (1, 4, 16, 64, 256, 1024, 4096, 16384)
+_NOT_TUNED = "not tuned for this batch size"
+
+
+@dataclass(frozen=True)
+class TunedModel:
+    """A model as one engine serves it, beside a directory's results for one device."""
+
+    model: Model
+    serving: Serving  # its first engine counts
+    server: Server
+    entries: Mapping[Key, Entry]
+    device: RunDevice
+
+    def step(self, batch: int) -> tuple[list[Calls], dict[str, str]]:
+        """The layers whose kernel env.sh chooses, in order; and the others, with the reason."""
+        tuned, left_out = [], {}
+        for layer in model_step(self.model, self._serving_here, batch, self.server):
+            if layer.shape is None:
+                left_out[layer.name] = layer.reason
+            elif layer.via_triton:
+                left_out[layer.name] = "the engine sends it to aiter's Triton GEMM, which only install-triton changes"
+            elif self.keys(layer.shape):
+                tuned.append(Calls(layer.name, layer.count, layer.shape))
+            else:
+                left_out[layer.name] = _NOT_TUNED
+        return tuned, left_out
+
+    @cached_property
+    def _serving_here(self) -> Serving:
+        device = Device(self.device.gfx, self.device.cu_num)
+        return replace(self.serving, device=device) if device.is_amd else self.serving
+
+    def keys(self, shape: Shape) -> list[Key]:
+        """Those of the results that can serve a call, in the order in which aiter looks for them."""
+        keys = (Key(self.device.gfx, self.device.cu_num, padded) for padded in shape.lookup_order(self.server.tree))
+        return [key for key in keys if key in self.entries]
+
+    def batches(self) -> list[int]:
+        """A spread of batch sizes: those at which the fewest layers lack tuning, so that the steps compare."""
+        steps = {batch: self.step(batch) for batch in BATCHES if batch <= self.serving.max_tokens}
+        gaps = {batch: list(left_out.values()).count(_NOT_TUNED) for batch, (tuned, left_out) in steps.items() if tuned}
+        return [batch for batch, count in gaps.items() if count == min(gaps.values())]
+
+    def every_batch(self) -> list[int]:
+        """The spread, and the batch size of each row that serves the model."""
+        spread = {batch for batch in BATCHES if batch <= self.serving.max_tokens}
+        own = {key.shape.batch for key in self.entries if key.shape.batch <= self.serving.max_tokens}
+        return [
+            batch
+            for batch in sorted(spread | own)
+            if any(batch in spread or self.keys(calls.shape)[0].shape.batch == batch for calls in self.step(batch)[0])
+        ]
+
+    def comparison(self, directory: Path, steps: list[StepGain], faults: Collection[str] = ()) -> Comparison:
+        serving = f"{RULES[self.serving.engines[0]].label}, TP{self.serving.tp}"
+        serving += f", EP{self.serving.ep}" if self.serving.ep > 1 else ""
+        baseline = self.server.described(self.device.gfx.startswith("gfx"))
+        digest = results_digest(directory)
+        return Comparison(self.model.name, serving, self.device.name, baseline, True, digest, steps, list(faults))
+
+
+def step_gain(batch: int, times: StepTimes, left_out: Mapping[str, str]) -> StepGain | None:
+    """The step as it was measured, or None where none of its layers could be."""
+    if not times.layers:
+        return None
+    unsound = {
+        name: f"{'with' if ours else 'without'} env.sh: {cause}" for name, (ours, cause) in times.unsound.items()
+    }
+    saved = mean_of([(old - new) / 1e3 for old, new in zip(times.before_us, times.after_us, strict=True)])
+    before_ms, after_ms = fmean(times.before_us) / 1e3, fmean(times.after_us) / 1e3
+    return StepGain(
+        batch, before_ms, after_ms, times.layers, {**left_out, **unsound}, (saved.low, saved.high), times.timer
+    )
