@@ -12,7 +12,7 @@ from tuner.kernels import decoded, scaled
 from tuner.kernels.grid import program_ids, split_k
 from tuner.kernels.hints import Hints
 from tuner.kernels.launch import INTERPRETED, Launch
-from tuner.kernels.tiles import begin, to_bf16
+from tuner.kernels.tiles import to_bf16
 
 
 class GemmConfig(NamedTuple):
@@ -57,14 +57,12 @@ def _gemm(
         if BLOCK_M >= 32:
             a_strips = tl.minimum(tile_m * (BLOCK_M // 32) + tl.arange(0, BLOCK_M // 32), (M - 1) // 32)
         w_strips = tile_n * (BLOCK_N // 32) + tl.arange(0, BLOCK_N // 32)
-        begin(BACKEND)
         acc = scaled.multiply(
             a_ptr, a_scales_ptr, tl.minimum(rows, M - 1), a_strips, w_ptr, w_scales_ptr, w_strips, N, split, steps, K,
             BLOCK_K, EVEN_K, QUANTISE, CACHE, BACKEND,
         )  # fmt: skip
     else:
         a_rows, w_rows = tl.where(rows < M, rows, -1), tl.minimum(columns, N - 1)
-        begin(BACKEND)
         acc = decoded.multiply(
             a_ptr, a_rows, w_ptr, w_scales_ptr, w_rows, split, steps, K, BLOCK_K, EVEN_K, QUANTISE, CACHE, BACKEND
         )
@@ -87,7 +85,6 @@ def _sum_splits(
 ) -> None:
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     split = tl.arange(0, SPLITS).to(tl.int64)[:, None]
-    begin(BACKEND)
     partials = tl.load(partials_ptr + split * size + offsets, mask=(split < splits) & (offsets < size), other=0)
     tl.store(out_ptr + offsets, to_bf16(tl.sum(partials, axis=0), BACKEND), mask=offsets < size)
 

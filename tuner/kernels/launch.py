@@ -22,8 +22,7 @@ def launch_options() -> dict[str, Any]:
     if INTERPRETED:
         return {"BACKEND": "cpu"}
     target = triton.runtime.driver.active.get_current_target()
-    is_hopper = target.backend == "cuda" and target.arch >= 90
-    return {"BACKEND": "hopper", "launch_pdl": True} if is_hopper else {"BACKEND": target.backend}
+    return {"BACKEND": "hopper" if target.backend == "cuda" and target.arch >= 90 else target.backend}
 
 
 class Launch:

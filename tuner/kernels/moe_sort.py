@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from tuner.kernels.launch import Launch
-from tuner.kernels.tiles import begin
 
 
 class Blocks(NamedTuple):
@@ -42,7 +41,6 @@ def _count(
     CHUNK: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
-    begin(BACKEND)
     expert = tl.program_id(0)
     wanted = _id_of(expert, mask_ptr, MASK, MASK_BLOCK)
     hits = tl.zeros((CHUNK,), tl.int32)
@@ -68,7 +66,6 @@ def _place(
     CHUNK: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> None:
-    begin(BACKEND)
     expert = tl.program_id(0)
     wanted = _id_of(expert, mask_ptr, MASK, MASK_BLOCK)
     others = tl.arange(0, EXPERTS)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tuner.kernels import decoded, scaled
 from tuner.kernels.grid import remap_xcds
-from tuner.kernels.tiles import begin, store_activations, to_bf16, widen
+from tuner.kernels.tiles import store_activations, to_bf16, widen
 
 
 @triton.jit
@@ -24,11 +24,10 @@ def _activate(
 
 
 @triton.jit
-def _program(used_ptr: tl.tensor, per_block: tl.tensor, NUM_XCDS: tl.constexpr, BACKEND: tl.constexpr) -> tl.tensor:
+def _program(used_ptr: tl.tensor, per_block: tl.tensor, NUM_XCDS: tl.constexpr) -> tl.tensor:
     """This program's number. Only those of used blocks are remapped, or whole XCDs would get none but idle ones."""
     program = tl.program_id(0)
     if NUM_XCDS > 1:
-        begin(BACKEND)
         busy = tl.load(used_ptr) * per_block
         program = tl.where(program < busy, remap_xcds(program, busy, NUM_XCDS), program)
     return program
@@ -81,9 +80,8 @@ def gate_up(
     """
     HALF: tl.constexpr = BLOCK_N // 2
     tiles = tl.cdiv(inter_dim, HALF)
-    program = _program(used_ptr, tiles, NUM_XCDS, BACKEND)
+    program = _program(used_ptr, tiles, NUM_XCDS)
     block, first = program // tiles, program % tiles * HALF
-    begin(BACKEND)
     used, expert = tl.load(used_ptr), tl.load(experts_ptr + block)
     slots = tl.load(slots_ptr + block * BLOCK_M + tl.arange(0, BLOCK_M))
     if block >= used:
@@ -154,7 +152,6 @@ def finish_gate_up(
     columns = first + tl.arange(0, 128)
     mask = (slots < total)[:, None] & (columns < inter_dim)[None, :]
     gate, up = tl.zeros((ROWS, 128), tl.float32), tl.zeros((ROWS, 128), tl.float32)
-    begin(BACKEND)
     for split in range(splits):
         ptrs = partials_ptr + (slots + split * total).to(tl.int64)[:, None] * (2 * inter_dim) + columns
         gate += tl.load(ptrs, mask=mask, other=0)
@@ -208,9 +205,8 @@ def down(
 ) -> None:
     """A program does `tiles` tiles of one block. Where K is one step, that is the loop which gets pipelined."""
     programs = tl.cdiv(model_dim, tiles * BLOCK_N)
-    program = _program(used_ptr, programs, NUM_XCDS, BACKEND)
+    program = _program(used_ptr, programs, NUM_XCDS)
     block, first = program // programs, program % programs * tiles * BLOCK_N
-    begin(BACKEND)
     used, expert = tl.load(used_ptr), tl.load(experts_ptr + block)
     slots = tl.load(slots_ptr + block * BLOCK_M + tl.arange(0, BLOCK_M))
     if block >= used:
@@ -276,7 +272,6 @@ def weighted_sum(
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = (tl.program_id(1) * 1024 + tl.arange(0, 1024))[None, :]
     acc = tl.zeros((ROWS, 1024), tl.float32)
-    begin(BACKEND)
     for choice in tl.static_range(TOPK):
         slots = rows * TOPK + choice
         ids = tl.load(ids_ptr + slots, mask=rows < tokens, other=-1)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tuner.kernels.launch import INTERPRETED, Launch, launch_options
-from tuner.kernels.tiles import begin, store_activations
+from tuner.kernels.tiles import store_activations
 from tuner.quant.sizes import shuffled_scale_shape
 
 
@@ -30,7 +30,6 @@ def _quantise(
     k0 = tl.program_id(1) * 256
     columns = k0 + tl.arange(0, 256)
     mask = (rows < M)[:, None] & (columns < width)[None, :]
-    begin(BACKEND)
     x = tl.load(x_ptr + rows.to(tl.int64)[:, None] * K + columns[None, :], mask=mask, other=0)
     store_activations(x, values_ptr, scales_ptr, rows, rows < M, k0, K, SCALED, SHUFFLED, ROUND, BACKEND)
 

@@ -2,15 +2,6 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-
-
-@triton.jit
-def begin(BACKEND: tl.constexpr) -> None:
-    """Comes before a kernel's first access to memory. On Hopper, the next kernel's launch then overlaps this one."""
-    if BACKEND == "hopper":
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit
