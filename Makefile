@@ -14,7 +14,7 @@ regen: setup  # make regen JOB=configs/jobs/mi355x.toml ARGS=--check
 	$(BIN)/aiter-tuner regen "$(JOB)" $(ARGS)
 
 test: .venv/dev.stamp
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -5,11 +5,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 from hypothesis import settings
 
 import standins
-import tuner.kernels  # noqa: F401 (it chooses Triton's interpreter by a variable, which `isolated` would take back)
-from standins import real_aiter
+from standins import forking, real_aiter
 from standins.scripted import ScriptedRunner
 from tuner.aiter.tree import AiterTree
 
@@ -23,6 +23,17 @@ if not SOURCES and (installed := AiterTree.installed()):
 REAL = [pytest.param(path, id=path.name) for path in SOURCES] or [
     pytest.param(None, id="real", marks=pytest.mark.skip(reason="no aiter is installed, and AITER_SRC names none"))
 ]
+
+
+def pytest_collection_modifyitems(items):
+    """The tests that use Ray in this process come last, since no process can be forked after them."""
+    items.sort(key=lambda item: any(mark.args[0].startswith("ray") for mark in item.iter_markers("xdist_group")))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_processes():
+    if not torch.cuda.is_available():  # a GPU's context does not survive a fork
+        forking.install()
 
 
 @pytest.fixture(autouse=True)

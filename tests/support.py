@@ -69,6 +69,11 @@ def cli_json(*args, code=0):
     return json.loads(cli(*args, "--json", code=code).stdout)
 
 
+def fresh(env=None):
+    """An environment whose Python processes start with nothing imported."""
+    return {**(env or os.environ), "FRESH_PYTHON": "1"}
+
+
 def command(*args):
     return [sys.executable, "-m", "tuner", *map(str, args)]
 

@@ -27,7 +27,7 @@ def compiling(source, *paths):
     """Runs a script that has the benchmark's names, with these paths to import from."""
     paths = [str(path) for path in (ROOT / "benchmarks", *paths)]
     start = f"import sys\nsys.path[:0] = {paths!r}\nfrom gfx950 import *\n"
-    return python(start + textwrap.dedent(source), {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"})
+    return python(start + textwrap.dedent(source), {**os.environ, "FRESH_PYTHON": "1"})
 
 
 @pytest.mark.skipif(not SOURCES, reason="AITER_SRC names no aiter source tree")

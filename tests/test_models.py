@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import standins
-from support import GEMM_HEADER, GEMM_TABLE, ROOT, cli, cli_json, gemm_row, miss, python, write
+from support import GEMM_HEADER, GEMM_TABLE, ROOT, cli, cli_json, fresh, gemm_row, miss, python, write
 from tuner.aiter.tree import AiterTree
 from tuner.deploy.server import Server
 from tuner.machine import Device, Machine
@@ -399,12 +399,13 @@ def test_coverage_without_a_table_or_an_aiter_says_so(monkeypatch):
 def test_a_run_is_planned_for_an_absent_gpu_without_torch():
     args = ["tune", str(saved(LATENT)), "--tp", "8", "--max-tokens", "1", "--engine", "atom", "--op", "a4w4"]
     args += ["--dry-run", "--device", "gfx950", "--aiter", str(standins.AITER_TREE), "--json"]
-    plan, has_torch = python(f"""
+    script = f"""
         import sys
         from typer.testing import CliRunner
         from tuner.cli import app
         print(json.dumps([json.loads(CliRunner().invoke(app, {args}).stdout), "torch" in sys.modules]))
-    """)
+    """
+    plan, has_torch = python(script, fresh())
     assert not has_torch and not Path("out").exists()
     assert {shape["shape"]: shape["candidates"] for shape in plan["shapes"]}["16x2112x7168"] > 0
     assert "needs --dry-run" in cli("tune", "16x64x256", "--device", "gfx950", code=2).stderr

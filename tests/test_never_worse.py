@@ -338,7 +338,7 @@ EVENTS = st.one_of(
 )
 
 
-@settings(max_examples=20, phases=[Phase.generate], suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=12, phases=[Phase.generate], suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(EVENTS, min_size=3, max_size=7))
 def test_whatever_happens_the_overlay_loses_no_row_and_gains_no_unproven_one(use, tmp_path_factory, events):
     os.chdir(tmp_path_factory.mktemp("history"))

@@ -13,7 +13,7 @@ import pytest
 import tomli
 
 import standins
-from support import ROOT, cli, command, recording, write
+from support import ROOT, cli, command, fresh, recording, write
 from tuner import run_log as logs
 from tuner.aiter.tree import AiterTree
 from tuner.errors import InputError
@@ -141,7 +141,7 @@ runpy.run_module("tuner", run_name="__main__")
 @pytest.mark.parametrize("module", ["typer", "tuner.report.page"])
 def test_ctrl_c_during_an_import_leaves_no_traceback(module):
     args = [sys.executable, "-c", INTERRUPTED_IMPORT, "report", module]
-    done = subprocess.run(args, env=standins.environment(""), capture_output=True, text=True, check=False)
+    done = subprocess.run(args, env=fresh(), capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (128 + signal.SIGINT, "")
 
 

@@ -29,7 +29,7 @@ from tuner.tables.table import Key
 from tuner.verify.proof import claims_of
 
 SHAPE = A4w4Shape(32, 64, 256)
-CONFIG = RunnerConfig(Settings(timeout_s=5), family_types=(Toy,))
+CONFIG = RunnerConfig(Settings(timeout_s=3), family_types=(Toy,))
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "PYTHONPATH": standins.environment("")["PYTHONPATH"]}
 STATUSES = {
     "good": "ok",
@@ -40,8 +40,7 @@ STATUSES = {
     "hang": "timed_out",
 }
 LOGGED = {"raises": "RuntimeError: This GEMM is not", "trips_our_code": "in round_trip", "segfault": "in string_at"}
-
-pytestmark = pytest.mark.xdist_group("runners")
+RUNNERS = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ("local", "ray", "replay")]
 
 
 def paper_config(tmp_path, **options):
@@ -54,7 +53,7 @@ def run_all(runner, count):
 
 
 class TestConformance:
-    @pytest.fixture(scope="class", params=["local", "ray", "replay"])
+    @pytest.fixture(scope="class", params=RUNNERS)
     @classmethod
     def runner(cls, request, tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
@@ -173,6 +172,7 @@ def test_the_last_gpu_is_waited_for_and_then_the_run_stops(tmp_path, caplog, mon
         runner.run(SHAPE, toy("good", 1))
 
 
+@pytest.mark.xdist_group("ray nodes")
 def test_a_lost_nodes_trials_are_requeued_and_another_kind_of_node_is_left_out(tmp_path, monkeypatch, caplog):
     import ray
     from ray.cluster_utils import Cluster
@@ -248,7 +248,9 @@ with start.open_runner(Job(Path(), ray="local")):
     time.sleep(3600)
 """
     env = {name: value for name, value in standins.environment("").items() if "VISIBLE_DEVICES" not in name}
-    with subprocess.Popen([sys.executable, "-c", script], env={**env, "ROCR_VISIBLE_DEVICES": "4,6"}) as owner:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], env={**env, "FRESH_PYTHON": "1", "ROCR_VISIBLE_DEVICES": "4,6"}
+    ) as owner:
         try:
             wait_for(lambda: (tmp_path / "ready").exists() or owner.poll() is not None)
             children = psutil.Process(owner.pid).children(recursive=True)

@@ -16,6 +16,7 @@ from support import (
     cli,
     cli_json,
     contents,
+    fresh,
     gemm_row,
     miss,
     moe_row,
@@ -97,7 +98,7 @@ def test_commands_that_need_no_gpu_import_no_torch(args):
     write("job.toml", 'out = "o"', 'device = "gfx950"')
     recording("r.csv")
     script = "import atexit, sys; from tuner.cli import main; atexit.register(lambda: print(*sys.modules)); main()"
-    done = subprocess.run([sys.executable, "-c", script, *args.split()], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", script, *args.split()], env=fresh(), capture_output=True, text=True)
     imported = set(done.stdout.splitlines()[-1].split())
     assert done.returncode == ("regen" in args), done.stderr
     assert imported & {"torch", "triton", "optuna"} == ({"optuna"} if "tune " in args else set())

@@ -9,7 +9,7 @@ import pytest
 
 import standins
 from standins.toy import toy
-from support import GEMM_HEADER, GEMM_TABLE, MOE_TABLE, cli, contents, gemm_row, python, rows, run, write
+from support import GEMM_HEADER, GEMM_TABLE, MOE_TABLE, cli, contents, fresh, gemm_row, python, rows, run, write
 
 TOY = standins.environment("toy")
 
@@ -46,7 +46,8 @@ def test_our_kernels_are_tuned_verified_and_then_served(tmp_path):
         runtime.gemm(torch.ones(3, 256).bfloat16(), torch.zeros(64, 128).byte(), torch.zeros(256, 8).byte())
         ran = [str(served.candidate) for served in choices.values()]
         print(json.dumps([ran, "optuna" in sys.modules, "typer" in sys.modules, "pandas" in sys.modules]))
-        """
+        """,
+        fresh(),
     )
     assert served == [[gemm["kernelName"]], False, False, False]
 

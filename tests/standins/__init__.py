@@ -46,6 +46,8 @@ def install(kind):
     elif kind:
         after_import("tuner.measure.device", _pretend_the_device)
         after_import("tuner.ops.gemm.identification", _pretend_a_profiler)
+    if kind == "gfx950":
+        after_import("tuner.kernels.quantise", _quantise_in_torch)
     if kind == "real_aiter":
         from standins import real_aiter
 
@@ -57,6 +59,21 @@ def _only_the_toy(registry):
 
     for op in registry.operations():
         op.families = (Toy,) if op.table is Toy.table else ()
+
+
+def _quantise_in_torch(module):
+    """The interpreter would take most of a trial. test_kernels.py holds that the two give the same bytes."""
+    from tuner.quant import mxfp4
+
+    interpreted = module.quantise_activations
+
+    def quantise(x, scaled=True, shuffled=True, **options):
+        if options or not scaled:
+            return interpreted(x, scaled, shuffled, **options)
+        values, scales = mxfp4.quantise(x)
+        return values, mxfp4.shuffle_scales(scales) if shuffled else scales
+
+    module.quantise_activations = quantise
 
 
 def _pretend_a_profiler(identification):

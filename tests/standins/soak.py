@@ -48,7 +48,7 @@ def soak(work, shapes, trials, kills, seed=0):
     found, finished = Findings(Counter()), set()
     for budget in steps:
         while True:
-            args = command("tune", *names, "--space", space, "--trials", budget, "--timeout", 3, "--out", out)
+            args = command("tune", *names, "--space", space, "--trials", budget, "--timeout", 2, "--out", out)
             env = standins.environment("toy", TOY_LOG=str(log))
             with subprocess.Popen(args, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as tuner:
                 while tuner.poll() is None:
