@@ -73,7 +73,7 @@ class Conformance:
         assert shapes_in(shape) == [shape]
 
     def test_a_shape_survives_a_log_and_an_untuned_list(self, op, shape):
-        assert shapes_in(write("server.log", f"(Worker pid=7) [aiter] {op.miss_line(shape)}")) == [shape]
+        assert shapes_in(write("server.log", f"(Worker pid=7) [aiter] {op.log.miss_line(shape)}")) == [shape]
         assert shapes_in(write(op.table.untuned_name, render_csv(shape.COLUMNS, [shape.cells()]))) == [shape]
 
     @pytest.mark.parametrize("batch", BATCHES)

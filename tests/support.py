@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -114,6 +115,11 @@ def recording(path, sizes=((16, 512), (64, 512), (64, 4096)), gfx="sm90"):
         result = "wrong,1.0,0.5,," if params[2:] == [8, 8] else f"ok,1.0,1e-3,{us},{us} {us} {us}"
         lines.append(f"{gfx},64,{m},{n},1024,made_up,{','.join(map(str, params))},{result}")
     return write(path, *lines)
+
+
+def mentions(tree, file, pattern):
+    """Tells releases of aiter apart without the tuner's own reading of them."""
+    return bool(re.search(pattern, tree.texts(file).get(file, "")))
 
 
 def tree_with(*shipped, name="tree"):

@@ -111,12 +111,13 @@ def test_small_batches_go_to_triton_and_large_ones_to_the_table(tmp_path):
 def test_each_triton_family_gets_its_operands_in_its_own_layout():
     faults = python(
         """
+        from tuner.ops.family import file_families
         from tuner.ops.registry import family_types
         from tuner.settings import Settings
         from tuner.measure.device_worker import DeviceWorker
         from tuner.ops.gemm.a4w4.table import A4w4Shape
         worker, shape = DeviceWorker(family_types(), Settings(), 0), A4w4Shape(32, 64, 512)
-        chosen = filter(None, (family.configured(shape) for family in worker.families.values()))
+        chosen = filter(None, (family.configured(shape) for family in file_families(worker.families.values())))
         print(json.dumps({c.family: str(worker.audit(shape, c)) for c in chosen}))
         """,
         STANDIN,
@@ -143,10 +144,10 @@ def test_aiter_reads_our_triton_files_at_every_m(real):
         from importlib import import_module
         from tuner.aiter.tree import AiterTree
         from tuner.deploy.triton_files import install, uninstall
-        from tuner.ops.gemm.a4w4.operation import A4w4
+        from tuner.ops.gemm.a4w4.operation import A4W4_GEMM
         from tuner.ops.gemm.a4w4.table import A4w4Shape
         tree, found = AiterTree.installed(), []
-        for op in (family.triton_op for family in A4w4.families if family.config_pattern):
+        for op in (family.triton_op for family in A4W4_GEMM.families if hasattr(family, "triton_op")):
             ours = {**op.installed_config(tree, A4w4Shape(16, 1040, 2048)), "num_stages": 7}
             install({op.file_for(tree, 1040, 2048): op.layer_file(tree, 1040, 2048, {16: ours})}, tree)
             ask = import_module(f"aiter.ops.triton._triton_kernels.gemm.basic.{op.module}")._get_config

@@ -19,15 +19,17 @@ from support import (
     MOE_KEY,
     MOE_TABLE,
     cli,
+    mentions,
     moe_row,
     python,
     rows,
     run,
     write,
 )
+from tuner.aiter.capabilities import MOE_OP
 from tuner.candidate import Candidate
 from tuner.ops.moe import table as moe_table
-from tuner.ops.moe.shape import MOE_OP, MoeShape
+from tuner.ops.moe.shape import MoeShape
 from tuner.tables.table import Key, Row, Table
 
 TINY = MoeShape(4, 512, 256, 4, 2)
@@ -105,7 +107,7 @@ def every_type(tree, gfx="gfx950"):
     experts = {"Silu": "4", "Gelu": "6", "Swiglu": "8", "Situv2": "10"}
     shapes = (typed(TINY, expert=experts[kind[0]], **dict(zip(columns, map(str, kind), strict=True))) for kind in kinds)
     family = family_of(tree, gfx, 256 if gfx == "gfx950" else 304)
-    call = {} if family.tree.mentions(MOE_OP, "gate_mode") else {"gate_mode": "interleave"}  # as tune settles it
+    call = {} if mentions(family.tree, MOE_OP, "gate_mode") else {"gate_mode": "interleave"}  # as tune settles it
     return [
         shape for shape in shapes if not family.refusal(shape.with_call(call if shape.activation == "Swiglu" else {}))
     ]
@@ -119,7 +121,7 @@ def test_aiter_chooses_our_rows_from_the_table_and_from_apply(any_aiter):
         blocks: [v for v in offered(family, blocks) if "run_1stage" in v][:1],
         blocks.with_batch(32): [v for v in offered(family, blocks) if v["kernelName1"].startswith("_ZN")][-1:],
     }
-    if family.tree.mentions(MOE_OP, "bypass tuned results"):  # it reads no row for small batches of block FP8
+    if mentions(family.tree, MOE_OP, "bypass tuned results"):  # it reads no row for small batches of block FP8
         chosen = {shape.with_batch(8 * shape.token): values for shape, values in chosen.items()}
     chosen = {shape: values[0] for shape, values in chosen.items() if values}
     write_rows(f"out/{MOE_TABLE}", chosen)
@@ -247,7 +249,7 @@ def test_every_pairing_of_backends_is_launched_and_right(real):
         if shape.activation == "Silu" and shape.q_dtype_a != "torch.bfloat16":
             shape = shape.with_batch(128 if "1x128" in shape.q_type else 4)
             trials += [(shape, values) for values in one_of_each_kind(offered(family, shape))]
-    if not family.tree.mentions(MOE_OP, "is_mxfp4_moe_shape_supported"):  # the stand-in's sort takes any shape
+    if not mentions(family.tree, MOE_OP, "is_mxfp4_moe_shape_supported"):  # the stand-in's sort takes any shape
         trials += [(TINY, values) for values in one_of_each_kind(offered(family, kernelName1=["*mxmoe*_nt"]))]
     outcomes = trial_outcomes(trials, env)
     failed = [(str(shape), v, outcome) for (shape, v), outcome in zip(trials, outcomes, strict=True) if outcome != "ok"]
@@ -259,7 +261,7 @@ def test_kernels_that_drop_a_part_of_the_call_are_rejected(any_aiter):
     tree, env = any_aiter
     family, trials, expected = family_of(tree), [], []
     for call, stages in (({"bias": "1"}, "12"), ({"swiglu_limit": "3"}, "1")):
-        is_passed_on = family.tree.mentions(MOE_OP, "_flydsl_stage1_wrapper")
+        is_passed_on = mentions(family.tree, MOE_OP, "_flydsl_stage1_wrapper")
         for values in one_of_each_kind(offered(family, TINY.with_call(call))):
             trials.append((TINY.with_call(call), values))
             is_whole = is_passed_on and all(values[f"kernelName{stage}"].startswith("flydsl_") for stage in stages)
@@ -270,17 +272,17 @@ def test_kernels_that_drop_a_part_of_the_call_are_rejected(any_aiter):
 def test_gpt_oss_is_called_with_its_biases_pads_and_either_layout(real):
     tree, env = real
     family, trials = family_of(tree), []
-    if not family.tree.mentions(MOE_OP, "gate_mode"):
+    if not mentions(family.tree, MOE_OP, "gate_mode"):
         pytest.skip("this aiter has one layout for Swiglu")
     call = {"bias": "1", "swiglu_limit": "7", "hidden_pad": "192", "intermediate_pad": "64"}
-    mask = {"global_experts": "8", "choices": str(2 + family.tree.mentions(MOE_OP, r"topk -= int\(is_ep\)"))}
+    mask = {"global_experts": "8", "choices": str(2 + mentions(family.tree, MOE_OP, r"topk -= int\(is_ep\)"))}
     for a, mode in (("bf16", "separated"), ("bf16", "interleave"), ("fp4", "separated"), ("fp8", "interleave")):
         shape = typed(TINY, act_type="Swiglu", q_dtype_a=a, model_dim="768")
         for each in (shape.with_call({**call, "gate_mode": mode, **more}) for more in ({}, mask)):
             trials += [(each, values) for values in ({}, *one_of_each_kind(offered(family, each)))]
     outcomes = trial_outcomes(trials, env)
     # Some releases give a CKTile second stage no bias, which validation has to catch.
-    drops_bias = family.tree.mentions(MOE_OP, "stage2_has_bias=enable_bias and is_flydsl2,")
+    drops_bias = mentions(family.tree, MOE_OP, "stage2_has_bias=enable_bias and is_flydsl2,")
     is_wrong = [drops_bias and values.get("kernelName2", "").startswith("cktile_") for _, values in trials]
     expected = ["wrong" if wrong else "ok" for wrong in is_wrong]
     assert len(trials) > 16 and [outcome.partition(":")[0] for outcome in outcomes] == expected

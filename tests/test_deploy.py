@@ -19,6 +19,7 @@ from support import (
     cli,
     cli_json,
     gemm_row,
+    mentions,
     moe_row,
     rows,
     write,
@@ -61,7 +62,7 @@ def test_deploy_and_merge_name_a_row_whose_kernel_this_aiter_lacks():
 def test_a_row_tuned_for_a_newer_aiter_is_not_deployed_in_silence(any_aiter):
     tree = AiterTree(any_aiter[0])
     cli("tune", "--replay", CASE_16)
-    has_kernel = tree.mentions("aiter/ops/flydsl/mxfp4_gemm1_kernels.py", "_SUPPORTED")
+    has_kernel = mentions(tree, "aiter/ops/flydsl/mxfp4_gemm1_kernels.py", "_SUPPORTED")
     said = cli("deploy", "out", "--aiter", tree.root, code=0 if has_kernel else 1).stderr
     assert has_kernel or (f"{MOE_TABLE}:2: error" in said and "flydsl_mxmoe_g1_a4w4_32x256x256_nt" in said)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import python, write
+from support import mentions, python, write
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.candidate import Candidate
 from tuner.deploy.overlay import make_overlay
@@ -162,7 +162,7 @@ def test_aiters_kernels_are_right_on_our_operands_and_read_our_files(real, devic
 
 
 def test_the_stock_configurations_compile_for_nvidia(real):
-    if not AiterTree(real[0]).mentions("aiter/__init__.py", "AITER_TRITON_ONLY"):
+    if not mentions(AiterTree(real[0]), "aiter/__init__.py", "AITER_TRITON_ONLY"):
         pytest.skip("this aiter does not import without ROCm")
     targets = python(
         FAMILIES

@@ -83,7 +83,7 @@ def test_op_settles_a_line_whose_table_was_renamed():
 
 def test_a_line_that_holds_the_messages_of_many_ranks_gives_them_all():
     shapes = [op.examples[0].with_batch(batch) for op in operations() for batch in (16, 32, 64)]
-    line = "".join(f"(Worker_TP{rank} pid=7) [aiter] {op_of(s).miss_line(s)}" for rank, s in enumerate(shapes))
+    line = "".join(f"(Worker_TP{rank} pid=7) [aiter] {op_of(s).log.miss_line(s)}" for rank, s in enumerate(shapes))
     cut_short = f"[aiter] shape is M:8, N:1{miss(5)}"
     read, reading = found(line, cut_short)
     assert len(line) > 2000 and sorted(read) == sorted((str(shape), False) for shape in [*shapes, "5x64x256"])
@@ -92,7 +92,7 @@ def test_a_line_that_holds_the_messages_of_many_ranks_gives_them_all():
 
 def test_many_batch_sizes_come_down_to_one_row_for_each_power_of_two():
     calls = [Bf16Shape(m, n, 512) for n in (256, 8192) for m in range(1, 9000, 7)]
-    write("server.log", *(op_of(call).miss_line(call) for call in calls))
+    write("server.log", *(op_of(call).log.miss_line(call) for call in calls))
     cli("shapes", "server.log", "--out", "found")
     tuned = {Bf16Shape.from_cells(cells) for cells in rows("found/bf16_untuned_gemm.csv")}
     assert all(tuned & set(call.lookup_order()) for call in calls)

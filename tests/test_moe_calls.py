@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, cli, cli_json, run, write
+from support import ROOT, cli, cli_json, mentions, run, write
 from tuner.aiter.tree import AiterTree
 from tuner.machine import Machine, cpu_device
 from tuner.models.config import Serving
@@ -66,7 +66,7 @@ def test_real_releases_lower_topk_exactly_where_they_say_so(real):
     tree = AiterTree(real[0])
     shapes = experts([CASES / "01-ep-topk.json"], tree, tp=4, ep=4, max_tokens=1)
     assert [shape.topk for shape in shapes] == (
-        [5, 6, 7] if tree.mentions("aiter/fused_moe.py", "is_ep") else [6, 7, 8]
+        [5, 6, 7] if mentions(tree, "aiter/fused_moe.py", "is_ep") else [6, 7, 8]
     )
 
 

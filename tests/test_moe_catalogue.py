@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import standins
-from support import FP4, FP8, MOE_HEADER, MOE_KEY, MOE_TABLE, cli, cli_json, moe_row, rows, write
+from support import FP4, FP8, MOE_HEADER, MOE_KEY, MOE_TABLE, cli, cli_json, mentions, moe_row, rows, write
+from tuner.aiter.capabilities import MOE_OP
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.checks.tables import check_table
@@ -15,11 +16,11 @@ from tuner.machine import Device, Machine
 from tuner.models.config import Serving
 from tuner.ops.moe import table as moe_table
 from tuner.ops.moe.aiter_family import AiterMoe
-from tuner.ops.moe.catalogue import catalogue_of
-from tuner.ops.moe.catalogue.kernel import Types
+from tuner.ops.moe.catalogue import moe_kernels
+from tuner.ops.moe.catalogue.kernel import MoeTypes
 from tuner.ops.moe.checks import table_findings
 from tuner.ops.moe.serving import settled
-from tuner.ops.moe.shape import MOE_OP, MoeShape
+from tuner.ops.moe.shape import MoeShape
 from tuner.ops.registry import aiter_files
 from tuner.ops.tiles import tiles
 from tuner.search.shipped_winners import share_held, shipped_winners, space_warnings
@@ -66,7 +67,7 @@ def findings(path, *options, code=0):
 
 
 def require_mxmoe(tree):
-    if not AiterTree(tree).mentions(MOE_OP, "_is_mxfp4_kname"):
+    if not mentions(AiterTree(tree), MOE_OP, "_is_mxfp4_kname"):
         pytest.skip("this aiter has no mxmoe kernels")
 
 
@@ -90,14 +91,14 @@ def test_a_space_lists_what_it_offers_and_only_rows_that_aiter_launches(any_aite
     )
     assert not family.offers(typed(model_dim="160"), space, next(c for c in candidates if "flydsl" in str(c)))
 
-    kernels = catalogue_of(family.tree, Types.of("gfx950", DEEPSEEK)).listed
+    kernels = moe_kernels(family.tree, MoeTypes.of("gfx950", DEEPSEEK)).listed
     pairs = [v for v in offered(family) if {v["kernelName1"], v["kernelName2"]} <= kernels.keys()]
     assert all(kernels[v["kernelName1"]].block_m == kernels[v["kernelName2"]].block_m == v["block_m"] for v in pairs)
 
     def plain(values):
         return [v for v in values if "flydsl" not in str(v) and "run_1stage" not in v]
 
-    is_forced = family.tree.mentions(MOE_OP, "AITER_FLYDSL_FORCE")
+    is_forced = mentions(family.tree, MOE_OP, "AITER_FLYDSL_FORCE")
     assert bool(plain(offered(family))) != is_forced
     without = family_of(any_aiter[0], has_flydsl=False)
     assert {v["kernelName1"][:6] for v in plain(offered(without))} == {"cktile", "moe_ck"}
@@ -112,7 +113,7 @@ def test_kernels_that_fail_under_a_mask_are_left_out(any_aiter):
         masked = offered(family, shape.with_call(MASKED), block_m=(16, 128))
         names = [(v, f"{v['kernelName1']} {v['kernelName2']}") for v in offered(family, shape, block_m=(16, 128))]
         assert masked == [v for v, both in names if not (re.search("mxmoe|opus_moe2", both) or v.get("flat"))]
-    has_flat = family.tree.mentions("hsa/gfx950/fmoe/silu/fmoe_bf16_pertokenMXfp4_g1u1_silu.csv", "flat")
+    has_flat = mentions(family.tree, "hsa/gfx950/fmoe/silu/fmoe_bf16_pertokenMXfp4_g1u1_silu.csv", "flat")
     assert any(v.get("flat") for v in offered(family, block_m=(16,))) == has_flat
 
 
@@ -121,7 +122,7 @@ def test_a_type_without_kernels_is_refused_with_the_reason(any_aiter):
     assert family_of(tree).refusal(DEEPSEEK) is None
     assert "no kernel for Silu experts in FP4 x FP4 on gfx942" in family_of(tree, "gfx942", 304).refusal(DEEPSEEK)
     assert "no kernel for Gelu experts in FP8 x FP4" in family_of(tree).refusal(typed(act_type="Gelu", q_dtype_a="fp8"))
-    has_layouts = AiterTree(tree).mentions(MOE_OP, "gate_mode")
+    has_layouts = mentions(AiterTree(tree), MOE_OP, "gate_mode")
     assert ("never looks up" in (family_of(tree).refusal(typed(q_dtype_a="bf16")) or "")) != has_layouts
     assert (family_of(tree).refusal(typed(act_type="Swiglu", q_dtype_a="bf16")) is None) == has_layouts
     blocks = typed(q_dtype_a="fp8", q_dtype_w="fp8", q_type="per_1x128")
@@ -308,7 +309,7 @@ def test_rows_that_aiter_cannot_tell_apart_are_not_both_deployed(any_aiter):
         for row in merged.rows
         if row.key.shape.sizes == DEEPSEEK.sizes and "t.csv" in row.origin
     ]
-    assert kept == (["Swiglu"] if moe_table.ignores_activation(tree) else ["Swiglu", "Silu"])
+    assert kept == (["Swiglu"] if tree.capabilities.moe.ignores_activation else ["Swiglu", "Silu"])
     assert [f for f in table_findings(merged, tree) if "ignore the activation" in f.cause] == []
 
 

@@ -12,9 +12,9 @@ from tuner.measure.device import detect_device
 from tuner.ops.family import Launcher
 from tuner.ops.moe import arithmetics
 from tuner.ops.moe.case import MoeCase
-from tuner.ops.moe.examples import EXAMPLES
 from tuner.ops.moe.formats import FORMATS
 from tuner.ops.moe.operands import Namer
+from tuner.ops.moe.operation import EXAMPLES
 from tuner.ops.moe.reference import mixture
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.moe.steps import activate, local_ids, quantised

@@ -14,13 +14,13 @@ from tuner.machine import Device, Machine
 from tuner.ops.family import available
 from tuner.ops.gemm.a8w8.tables import BlockscaleShape
 from tuner.ops.gemm.bf16.table import Bf16Shape
-from tuner.ops.gemm.complete import GEMMS
-from tuner.ops.gemm.native.libraries import LIBRARIES, libraries_of
-from tuner.ops.gemm.native.library import Target
+from tuner.ops.gemm.native.ck import BlockscaleCk
+from tuner.ops.gemm.native.family import LibraryFamily
 from tuner.ops.registry import OPERATIONS, aiter_files, families_on
 from tuner.search.shipped_winners import space_warnings
 from tuner.search.spaces import load_spaces
 
+GEMMS = [op for name, op in OPERATIONS.items() if name not in ("a4w4", "fmoe")]
 RESULTS = "kernelId,splitK,us,kernelName"
 HEADERS = {
     "bf16": "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,libtype,solidx,splitK,us,kernelName",
@@ -195,7 +195,7 @@ def test_an_unreadable_catalogue_costs_only_its_own_kernels(tmp_path):
     write(tree / "csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_instance.py", "moved = {}")
     write(tree / "csrc/ck_gemm_a4w4_blockscale/gemm_a4w4_blockscale_common.py", "moved = {}")
     families = families_on(machine(tree))
-    assert "KeyError" in families["aiter_ck"].warnings()[0] and len(families["aiter_asm"].kernels) > 1
+    assert "KeyError" in families["aiter_ck"].warnings()[0] and len(families["aiter_asm"].listing.kernels) > 1
     spaces, broken, asm = load_spaces(families), families["aiter_a8w8_blockscale_ck"], families["aiter_bf16_asm"]
     assert "KeyError: 'candidate_kernels_dict'" in broken.warnings()[0] and not asm.warnings()
     assert broken.candidates(BlockscaleShape(16, 64, 256), spaces[broken.name]) == []
@@ -260,7 +260,8 @@ EVERY_LIBRARY = """
 def test_a_row_of_every_library_type_is_what_the_public_op_launches(real, device):
     tree, gfx = AiterTree(real[0]), device.partition(":")[0]
     found = python(EVERY_LIBRARY, {**real[1], "STANDIN_DEVICE": device})
-    expected = {library.family_name for library in LIBRARIES if gfx in library.devices and library.is_in(tree)}
+    libraries = (kind(machine(tree.root, gfx)) for op in GEMMS for kind in op.families if kind.in_aiter)
+    expected = {library.name for library in libraries if gfx in library.devices and not LibraryFamily.absence(library)}
     if not tree.path(f"hsa/{gfx}/i8gemm").is_dir():
         expected.remove("aiter_a8w8_bpreshuffle_asm")
     assert len(expected) >= 12
@@ -297,8 +298,7 @@ def test_aiters_own_winners_are_in_our_spaces(real):
 
 def test_a_row_of_another_cu_count_does_not_put_its_kernel_into_a_build(tmp_path):
     tree = overlaid(tmp_path)
-    library = libraries_of(OPERATIONS["a8w8_blockscale"].table)["ck"]
-    name = list(library.kernels(Target(AiterTree(tree), "gfx942", 304)))[-1]
+    name = BlockscaleCk(machine(tree, "gfx942", 304)).listing.kernels[-1].name
     row = f"gfx942,{{}},16,128,256,ck,1,0,5.0,{name}".format
     write(tree / "aiter/configs/a8w8_blockscale_tuned_gemm.csv", HEADERS["a8w8_blockscale"], row(80))
     assert [bool(findings("a8w8_blockscale", tree, row(cu_num))) for cu_num in (80, 304)] == [False, True]

@@ -20,9 +20,11 @@ def test_no_code_outside_ops_names_a_kernel_column_or_an_operation():
     tables = [op.table for op in operations()]
     words = {word for fmt in tables for word in (fmt.op, *fmt.kernel_columns, *fmt.integer_columns)}
     quoted = re.compile(f"[\"']({'|'.join(words)})[\"']")
-    # Our own kernels have arguments of the same names.
+    # Our own kernels have arguments of the same names, and aiter's source has them too.
     sources = [
-        path for path in ROOT.glob("tuner/**/*.py") if not {"ops", "kernels"} & set(path.relative_to(ROOT).parts)
+        path
+        for path in ROOT.glob("tuner/**/*.py")
+        if not {"ops", "kernels", "aiter"} & set(path.relative_to(ROOT).parts)
     ]
     found = {(path.name, word) for path in sources for word in quoted.findall(path.read_text())}
     found -= {

@@ -73,7 +73,7 @@ def test_a_log_gives_its_mxfp4_misses_once_each(name, monkeypatch):
 
 def test_the_runtimes_miss_lines_read_back():
     shapes = [A4w4Shape(3, 64, 256), MoeShape(5, 256, 64, 4, 2)]
-    Path("misses.log").write_text("\n".join(op_of(shape).miss_line(shape) for shape in shapes))
+    Path("misses.log").write_text("\n".join(op_of(shape).log.miss_line(shape) for shape in shapes))
     assert [request.shape for request in read_sources(["misses.log"]).requests] == shapes
 
 

@@ -3,7 +3,6 @@
 import math
 import shutil
 from collections import Counter
-from types import SimpleNamespace
 
 import optuna
 import pytest
@@ -13,6 +12,8 @@ from optuna.trial import TrialState, create_trial
 
 from support import GEMM_TABLE, cli, recording, rows, write
 from tuner.candidate import Candidate
+from tuner.machine import Device, Machine
+from tuner.ops.registry import families_on
 from tuner.outcomes import Measured
 from tuner.runners.replay import ReplayRunner
 from tuner.search.contest import contest_name
@@ -138,8 +139,8 @@ def test_a_family_that_decides_a_file_reaches_its_own_best_however_far_it_trails
 
 
 def test_families_share_a_contest_where_they_compete_for_one_place():
-    traits = [("asm", "", True), ("ck", "", True), ("a", "A.json", False), ("b", "B.json", False), ("ours", "", False)]
-    asm, ck, *others = (contest_name(SimpleNamespace(name=n, config_pattern=p, in_aiter=i)) for n, p, i in traits)
+    names = ("aiter_asm", "aiter_ck", "aiter_triton_afp4wfp4", "aiter_triton_afp4wfp4_preshuffle", "triton_gemm")
+    asm, ck, *others = (contest_name(families_on(Machine(Device("gfx950", 256)))[name]) for name in names)
     assert asm == ck and len({ck, *others}) == 4
 
 

@@ -15,7 +15,7 @@ from tuner.candidate import Candidate
 from tuner.ops.case import Accuracy, Case, relative_error
 from tuner.ops.family import Family, Launcher
 from tuner.ops.finding import Finding
-from tuner.ops.operation import Lookup, Operand, Operation
+from tuner.ops.operation import LogFormat, Lookup, Operand, Operation, RowRules
 from tuner.ops.registry import OPERATIONS
 from tuner.padding import round_up
 from tuner.shape import Product, Shape, Work
@@ -88,44 +88,40 @@ class Chunked(Family):
         return Launcher(run, ((None,),))
 
 
-class Gain(Operation):
-    table = TABLE
-    families = (Chunked,)
-    label = "gain"
-    examples = (GainShape(8, 64),)
-    log_mark = "[gain] "
+def read_line(text):
+    match = re.match(r"\[gain\] no row for (\d+) by (\d+)", text)
+    return match and Lookup(GainShape(*map(int, match.groups())), is_hit=False)
 
-    def from_log(self, text):
-        match = re.match(r"\[gain\] no row for (\d+) by (\d+)", text)
-        return match and Lookup(GainShape(*map(int, match.groups())), is_hit=False)
 
-    def miss_line(self, shape):
-        return f"[gain] no row for {shape.rows} by {shape.width}"
+def findings(table, tree):
+    return [Finding(row.origin, "no lookup reaches it", "pad it") for row in table.rows if row.key.shape.rows % 8]
 
-    def check(self, table, tree):
-        return [Finding(row.origin, "no lookup reaches it", "pad it") for row in table.rows if row.key.shape.rows % 8]
 
-    def operands(self, shape):
-        return Operand("x", (shape.rows, shape.width), "bfloat16"), Operand("gains", (1, shape.width), "bfloat16", True)
+def operands(shape):
+    return Operand("x", (shape.rows, shape.width), "bfloat16"), Operand("gains", (1, shape.width), "bfloat16", True)
 
-    def case(self, shape, draw, settings):
-        x = draw.activations(shape.rows + 1, shape.width)
-        return GainCase({"x": x[1:].clone(), "gains": x[:1].clone()}, (shape.rows, shape.width))
 
+def case(shape, draw, settings):
+    x = draw.activations(shape.rows + 1, shape.width)
+    return GainCase({"x": x[1:].clone(), "gains": x[:1].clone()}, (shape.rows, shape.width))
+
+
+LOG = LogFormat(("[gain] ",), read_line, lambda shape: f"[gain] no row for {shape.rows} by {shape.width}")
+GAIN = Operation(TABLE, "gain", (Chunked,), (GainShape(8, 64),), operands, case, LOG, rules=RowRules(findings))
 
 if os.environ.get("GAIN_CLOCK"):  # in a worker, which imports this file for its family
-    OPERATIONS["gain"] = Gain()
+    OPERATIONS["gain"] = GAIN
 
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    monkeypatch.setitem(OPERATIONS, "gain", Gain())
+    monkeypatch.setitem(OPERATIONS, "gain", GAIN)
 
 
 class TestGain(Conformance):
     @pytest.fixture
     def shape(self):
-        return Gain.examples[0]
+        return GAIN.examples[0]
 
 
 def test_it_goes_through_every_command(monkeypatch):

@@ -48,7 +48,7 @@ class Launches:
     def verdict(self, row):
         shape = row.key.shape
         try:
-            launched = op_of(shape).launched(row, self.bench.case(shape), os.environ, self.families)
+            launched = op_of(shape).aiter.launched(row, self.bench.case(shape).args, os.environ, self.families)
         except Unsupported as error:
             return f"fails: {error}"
         if not launched.obeys_row:
@@ -64,6 +64,6 @@ class Launches:
         self.bench.check(shape, family.bind(shape, candidate))
         tried, row = set(CALLS), self.deploy(shape, family.to_cells(candidate))
         CALLS.clear()
-        op_of(shape).public(shape)(*self.bench.case(shape).args)
+        op_of(shape).aiter.public(shape)(*self.bench.case(shape).args)
         is_same = set(CALLS) == tried and chosen_by(self.families, row) == candidate
         return self.verdict(row) if is_same else f"{candidate} ran {tried}, and its row {CALLS}"

@@ -13,12 +13,13 @@ from standins import device
 from standins.natives import CALLS, added_atomically, compiled_in, is_built, spend
 from tuner.aiter.definitions import load_definitions
 from tuner.aiter.tree import AiterTree
+from tuner.machine import Device, Machine
 from tuner.ops.gemm.a8w8.tables import RowScaledShape
 from tuner.ops.gemm.matrices import unshuffled
-from tuner.ops.gemm.native.ck import Ck
+from tuner.ops.gemm.native.ck import CkFamily
 from tuner.ops.gemm.native.flydsl import HGEMM
-from tuner.ops.gemm.native.libraries import LIBRARIES
-from tuner.ops.gemm.native.library import LDS_BYTES, Target
+from tuner.ops.registry import family_types
+from tuner.ops.triton_limits import LDS_BYTES
 
 SOLUTIONS = [7001, 7002]  # hipBLASLt's
 OPUS_IDS = set()  # that aiter's tuner was asked to build
@@ -49,8 +50,8 @@ def eight_bit(op, name, slices, x, w, x_scale, w_scale, out, bias=None):
     return product(name, slices, _scaled(x, x_scale), _scaled(w, w_scale), out, bias)
 
 
-def _target():
-    return Target(AiterTree.installed(), *device())
+def _here(library):
+    return library(Machine(Device(*device()), aiter=AiterTree.installed()))
 
 
 def serving_module(library, x, w, x_scale, w_scale, out, splitK=0, kernelName=None, **_):
@@ -65,11 +66,11 @@ def serving_module(library, x, w, x_scale, w_scale, out, splitK=0, kernelName=No
 
 
 def tuning_module(library, x, w, x_scale, w_scale, out, kernelId, splitK=0, **_):
-    if kernelId not in library.numbered(_target()):
+    if not _here(library).kernel_numbered(kernelId):
         raise RuntimeError(f"Kernel id {kernelId} is out of range!")
     if x.dtype == torch.int8 and x_scale.dtype != torch.bfloat16:
         raise RuntimeError("the module would have read these scales as bf16")
-    name = library.numbered(_target())[kernelId].name
+    name = _here(library).kernel_numbered(kernelId).name
     return eight_bit(library.table.op, name, 2**splitK, x, w, x_scale, w_scale, out)
 
 
@@ -80,7 +81,10 @@ def bf16_asm(A, B, out, bias=None, splitK=None, kernelName=None, bpreshuffle=Fal
 
 
 def _int8_asm(XQ, WQ, x_scale, w_scale, Out, kernelName, bias, splitK, **_):
-    if "(32, 16)" in _target().tree.path("csrc/ck_gemm_a8w8_bpreshuffle/gemm_a8w8_bpreshuffle_tune.py").read_text():
+    if (
+        "(32, 16)"
+        in AiterTree.installed().path("csrc/ck_gemm_a8w8_bpreshuffle/gemm_a8w8_bpreshuffle_tune.py").read_text()
+    ):
         n, k = WQ.shape
         plain = WQ.view(n // 32, k // 32, 2, 32, 16).permute(0, 3, 1, 2, 4).reshape(n, k)
         return eight_bit("a8w8", kernelName or "", splitK, XQ, plain, x_scale, w_scale, Out, bias)
@@ -121,11 +125,11 @@ def _by_position(function, library):
     return call
 
 
-_CK = [library for library in LIBRARIES if isinstance(library, Ck)]
+_CK = [library for library in family_types() if issubclass(library, CkFamily)]
 # By the names of aiter's declarations. Each takes the declaration's arguments by keyword.
 NATIVES = {
     **{library.entries[0].partition(":")[2]: _by_position(serving_module, library) for library in _CK},
-    **{library.tuning_entry: _by_position(tuning_module, library) for library in _CK},
+    **{library.module.removeprefix("module_") + "_tune": _by_position(tuning_module, library) for library in _CK},
     "gemm_a16w16_asm": bf16_asm,
     "gemm_a8w8_asm": _int8_asm,
     "gemm_a8w8_blockscale_bpreshuffle_asm": _blockscale_asm,

@@ -136,10 +136,10 @@ def _enums(root):
 def _replace_natives(core):
     from standins import native_gemm, natives
     from tuner.aiter.tree import AiterTree
-    from tuner.ops.gemm.a4w4.catalogue import ck_kernels
+    from tuner.ops.gemm.a4w4.native_families import listing_for
 
     root = Path(core.__file__).parents[2]
-    enums, ck_names = _enums(root), [*ck_kernels(AiterTree(root))]
+    enums, ck_names = _enums(root), [*listing_for("a4w4_", AiterTree(root)).by_name]
 
     def call(name, given):
         if name in native_gemm.NATIVES:

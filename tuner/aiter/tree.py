@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from tuner.aiter.capabilities import Capabilities, read_capabilities
 from tuner.errors import InputError
 
 TRITON_CONFIGS = "aiter/ops/triton/configs"
@@ -54,9 +55,13 @@ class AiterTree:
         meta = self.root / "aiter_meta"
         return meta if (meta / relative.partition("/")[0]).is_dir() else self.root
 
-    def mentions(self, relative: str, pattern: str) -> bool:
-        """Whether the file matches `pattern`. Releases are told apart by their code, not by their numbers."""
-        return _mentions(self, relative, pattern)
+    @property
+    def capabilities(self) -> Capabilities:
+        return _capabilities(self)
+
+    def texts(self, pattern: str) -> dict[str, str]:
+        """The text of each file that matches, by its path in the tree."""
+        return {file: content.decode() for file, content in self._contents([pattern]).items()}
 
     def version(self) -> str:
         """The release where the tree records one, and a digest that changes when its kernels do."""
@@ -82,6 +87,5 @@ class AiterTree:
 
 
 @cache
-def _mentions(tree: AiterTree, relative: str, pattern: str) -> bool:
-    path = tree.path(relative)
-    return path.is_file() and re.search(pattern, path.read_text(encoding="utf-8")) is not None
+def _capabilities(tree: AiterTree) -> Capabilities:
+    return read_capabilities(tree.texts)

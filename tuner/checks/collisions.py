@@ -22,7 +22,7 @@ def collision_findings(op: Operation, table: Table, tree: AiterTree | None) -> I
     by_loader: dict[Key, Row] = {}
     for row in table.rows:
         if (first := table.by_key[row.key]) is not row:
-            effect = None if tree and _is_merged_quietly(row, tree) else op.duplicate_effect(first, row)
+            effect = None if tree and _is_merged_quietly(row, tree) else op.rules.duplicate_effect(first, row)
             cause = f"duplicate of {first.origin}, so {effect}" if effect else f"duplicate of {first.origin}"
             yield Finding(row.origin, cause, "keep the faster one", is_error=bool(effect), is_fixable=True)
         elif ignores_gfx and (first := by_loader.setdefault(row.key._replace(gfx=""), row)) is not row:
@@ -32,7 +32,7 @@ def collision_findings(op: Operation, table: Table, tree: AiterTree | None) -> I
 def _is_merged_quietly(row: Row, tree: AiterTree) -> bool:
     """aiter reads its model files only through a merge, in which the oldest releases keep the faster of two rows."""
     is_model_file = Path(row.origin).resolve().parent == tree.path(f"{CONFIGS}/model_configs").resolve()
-    return is_model_file and not tree.mentions("aiter/jit/core.py", "duplicate shape entries")
+    return is_model_file and not tree.capabilities.raises_on_duplicates
 
 
 def variable_findings(environment: Mapping[str, str], tree: AiterTree | None) -> Iterator[Finding]:

@@ -47,7 +47,7 @@ def _fixed(sheet: Sheet, tree: AiterTree | None, named: Operation | None) -> str
         if fastest[row.key] is not row:
             editor.delete(line)
             continue
-        mended = op.mended(row, tree)
+        mended = op.rules.mended(row, tree)
         if line in misspelt:
             editor.trim(line)
             editor.set_cells(line, {column: mended[column] for column in op.table.known_columns if column in mended})

@@ -10,7 +10,7 @@ from tuner.candidate import Candidate
 from tuner.errors import InputError
 from tuner.machine import Device, Machine
 from tuner.ops import as_written
-from tuner.ops.family import Family, available, chosen_by
+from tuner.ops.family import Family, FileFamily, available, chosen_by
 from tuner.ops.finding import RETUNE, Finding, unjudged
 from tuner.ops.operation import Operation
 from tuner.ops.registry import family_types, op_of
@@ -82,7 +82,7 @@ def _parameter_fault(family: type[Family], candidate: Candidate, may_lack: bool 
     ]:
         return f"it lacks {', '.join(missing)}, as if cut short"
     # A family with configuration files also runs whatever aiter's own files hold.
-    limits = {} if family.config_pattern else family.allowed
+    limits = {} if issubclass(family, FileFamily) else family.allowed
     wrong = (key for key, value in values.items() if value == "" or value not in limits.get(key, [value]))
     return next((f"{key} cannot be {values[key]!r}" for key in wrong), "")
 

@@ -98,7 +98,7 @@ class Spelling:
                 yield _fixable(row.origin, f"{column} is {text!r}, {effect}", remedy)
             elif column == fmt.id_column:
                 yield _fixable(row.origin, f"{column} is {text!r}, not a whole number", remedy, is_error=False)
-            elif not text.strip() and (harm := self._op.blank_effect(row, column)):
+            elif not text.strip() and (harm := self._op.rules.blank_effect(row, column)):
                 yield _fixable(row.origin, harm, remedy)
 
     def column_findings(self, rows: Sequence[Row]) -> Iterator[Finding]:

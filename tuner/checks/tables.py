@@ -38,13 +38,13 @@ def _check_sheet(sheet: Sheet, tree: AiterTree | None, named: Operation | None) 
     findings += row_findings(op, found.table, tree, sheet.path)
     if fmt.insists_on_gfx and "gfx" not in sheet.columns and tree and fmt.loader_reads_gfx(tree):
         findings.append(Finding(header, "this aiter raises KeyError on a table without gfx", MERGE))
-    findings += op.check_columns(sheet.columns, header)
+    findings += op.rules.header_findings(sheet.columns, header)
     return in_order(findings), len(found.table.rows) + len(found.unreadable)
 
 
 def row_findings(op: Operation, table: Table, tree: AiterTree | None, path: Path) -> list[Finding]:
     """What is wrong with the rows of the table at `path`, whichever file aiter gets them from."""
-    findings = list(op.check(table, tree))
+    findings = list(op.rules.findings(table, tree))
     faulty = {finding.origin for finding in findings if finding.is_error}
     directory = directory_of(path) if directory_of(path).is_dir() else path.parent
     return findings + [found for found in name_findings(op, table, tree, directory) if found.origin not in faulty]

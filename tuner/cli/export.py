@@ -36,10 +36,12 @@ def _export_module(table: Path, out: Path, op: str | None) -> None:
     tables = common.read_tables(table, common.named(op))
     if not tables:
         raise InputError(f"{table}: no tuned tables in this directory")
-    exported = max(tables, key=lambda each: bool(each.module_name))
+    exported = max(tables, key=lambda each: bool(each.aiter.module_name))
     inputs = [table, *(table / each.table.file_name for each in tables)]
-    refuse_overwriting(out, inputs, may_be=[exported.module_name])
-    write_text(out, exported.render_module(tables[exported]))
+    if not exported.aiter.module_name:
+        raise InputError(f"aiter reads {exported.name} rows only from a table, so there is no module to export")
+    refuse_overwriting(out, inputs, may_be=[exported.aiter.module_name])
+    write_text(out, exported.aiter.render_module(tables[exported]))
     print(f"{sum(not key.fallback for key in tables[exported].by_key)} rows in {out}; call its apply()")
 
 

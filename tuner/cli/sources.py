@@ -62,7 +62,9 @@ def shapes(
         ours = sorted((shape for shape in rows if op_of(shape) is each), key=lambda s: (s.with_batch(0), s.batch))
         if not ours and each not in (ops or bare_operations()):
             continue
-        data[each.json_key] = [dict(zip(shape.COLUMNS, shape.values(), strict=True)) for shape in ours]
+        data[each.sources.json_key or each.name] = [
+            dict(zip(shape.COLUMNS, shape.values(), strict=True)) for shape in ours
+        ]
         if out:
             refuse_overwriting(path := out / each.table.untuned_name, map(Path, sources))
             write_text(path, render_csv(each.table.shape_type.COLUMNS, (shape.cells() for shape in ours)))

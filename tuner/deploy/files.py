@@ -32,9 +32,9 @@ def write_deployment(directory: Path, tuned: Tuned, server: Server) -> Overlay:
     require_usable_path(directory)
     overlay = make_overlay(tuned, server)
     for op, table in tuned.tables.items():
-        if op.module_name:
+        if op.aiter.module_name:
             withheld = (key for key, objection in overlay.left_out.items() if objection.cause != NO_AITER)
-            write_text(directory / op.module_name, op.render_module(table.updated(drop=withheld)))
+            write_text(directory / op.aiter.module_name, op.aiter.render_module(table.updated(drop=withheld)))
     triton_files.write_layer_files(directory, tuned, server, overlay)
     if tuned.tables and not needs_aiter(tuned, server):
         _write_overlay(directory, tuned, server, overlay)
@@ -114,6 +114,6 @@ def orphans(directory: Path, tuned: Tuned) -> list[Path]:
     for op in operations():
         merged = directory / deployed_name(op)
         if op not in tuned.tables and (merged.exists() or op in tuned_ops):
-            paths += [directory / op.module_name] if op.module_name else []
+            paths += [directory / op.aiter.module_name] if op.aiter.module_name else []
             paths += [merged, directory / deployed_name(op, is_alone=True)]
     return [path for path in paths if path.is_file()]

@@ -21,7 +21,7 @@ from tuner.deploy import vllm
 from tuner.deploy.server import STOCK, Server
 from tuner.errors import InputError
 from tuner.machine import Device, Machine
-from tuner.ops.family import Family, chosen_by
+from tuner.ops.family import Family, chosen_by, table_families
 from tuner.ops.operation import Operation
 from tuner.ops.registry import families_on, op_of, stored_key
 from tuner.store import dispatch
@@ -146,7 +146,9 @@ def _modules(row: Row, tree: AiterTree | None) -> list[Module]:
         return []
     families = families_for(row.key.gfx, row.key.cu_num, tree)
     chosen = chosen_by(families, row)
-    return next((family.modules_for(row) for family in families if chosen and family.name == chosen.family), [])
+    return next(
+        (family.modules_for(row) for family in table_families(families) if chosen and family.name == chosen.family), []
+    )
 
 
 @cache

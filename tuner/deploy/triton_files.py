@@ -11,7 +11,7 @@ from tuner.deploy.overlay import Overlay, families_for
 from tuner.deploy.server import Server
 from tuner.errors import InputError
 from tuner.files import holds, read_text, write_text
-from tuner.ops.family import Family
+from tuner.ops.family import FileFamily, file_families
 from tuner.ops.registry import op_of, operations
 from tuner.shape import Shape
 from tuner.store.directory import Tuned
@@ -33,10 +33,12 @@ def layer_files(tuned: Tuned, server: Server, overlay: Overlay) -> tuple[dict[st
     files: dict[str, str] = {}
     withheld, tree, entries = [], server.tree, tuned.manifest.entries
     assert tree
-    chosen: dict[tuple[str, type[Family]], dict[Shape, Candidate]] = {}
+    chosen: dict[tuple[str, type[FileFamily]], dict[Shape, Candidate]] = {}
     for key in sorted((key for key in entries if key.gfx.startswith("gfx")), key=Key.order):
         op, entry = op_of(key.shape), entries[key]
-        for family in families_for(key.gfx, key.cu_num, tree) if op in tuned.tables and entry.status.ships else ():
+        for family in (
+            file_families(families_for(key.gfx, key.cu_num, tree)) if op in tuned.tables and entry.status.ships else ()
+        ):
             if family.name not in entry.triton or not _gains(entry, family, key.shape):
                 continue
             name, table = family.config_name(key.shape, tree, key.gfx), overlay.tables[op]
@@ -49,7 +51,7 @@ def layer_files(tuned: Tuned, server: Server, overlay: Overlay) -> tuple[dict[st
     return files, list(dict.fromkeys(withheld))
 
 
-def _gains(entry: Entry, family: Family, shape: Shape) -> bool:
+def _gains(entry: Entry, family: FileFamily, shape: Shape) -> bool:
     """Tells whether the entry's configuration has beaten the one that this aiter has, or has taken its place."""
     installed, gain = str(family.configured(shape)), entry.triton_gains.get(family.name)
     if gain is None:  # what aiter had was wrong
@@ -63,7 +65,7 @@ def write_layer_files(directory: Path, tuned: Tuned, server: Server, overlay: Ov
     texts = layer_files(tuned, server, overlay)[0] if tree else {}
     files = {directory / DIRECTORY / name: text for name, text in texts.items()}
     ops = [op for op in operations() if tree or op not in tuned.tables]
-    for pattern in {family.config_pattern for op in ops for family in op.families if family.config_pattern}:
+    for pattern in {family.config_pattern for op in ops for family in op.families if issubclass(family, FileFamily)}:
         for path in set((directory / DIRECTORY).rglob(pattern)) - files.keys():
             path.unlink()
     for path, text in files.items():

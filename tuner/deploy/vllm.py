@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
+from tuner.ops.family import FileFamily
 from tuner.ops.registry import op_of
 from tuner.tables.table import Key, Table
 
@@ -30,6 +31,7 @@ class Switch:
         if self.op != key.shape.OP or self.gfx not in ("", key.gfx) or "torch.int8" in key.shape.values():
             return False
         for family in (family for family in op_of(key.shape).families if family.name == self.family):
+            assert issubclass(family, FileFamily)
             name = family.config_name(key.shape, tree, key.gfx) if tree else ""
             if not (tree and (name in new_files or tree.path(f"{TRITON_CONFIGS}/{name}").is_file())):
                 return False

@@ -79,7 +79,7 @@ class DeviceWorker(DeviceCalls):
     def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
         if candidate.family == as_written.FAMILY:
             row = as_written.row_of(candidate, Key(self.machine.device.gfx, self.machine.device.cu_num, shape))
-            return op_of(shape).as_written(row, self.machine.aiter)
+            return op_of(shape).aiter.under_row(row, self.machine.aiter)
         return self.families[candidate.family].bind(shape, candidate)
 
     def measured(self, task: Callable[[], Result]) -> Result | Failed:

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import product
-from typing import Any, ClassVar, Generic
+from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
@@ -20,6 +21,7 @@ from tuner.tables.table import Row
 from tuner.versions import too_old_triton
 
 ShapeType = TypeVar("ShapeType", bound=Shape, default=Any)
+SomeFamily = TypeVar("SomeFamily", bound="Family")
 Space = Mapping[str, Sequence[Value]]
 # The rounding rule before each matrix product of the op; None where activations are not quantised.
 Arithmetic = tuple[str | None, ...]
@@ -44,17 +46,15 @@ class Launcher:
 class Family(ABC, Generic[ShapeType]):
     """Kernels that do one operation, and differ in the values of the same parameters."""
 
-    name: ClassVar[str]
-    table: ClassVar[TableFormat]  # of its operation
-    parameters: ClassVar[tuple[str, ...]]  # what its search space lists
-    allowed: ClassVar[Space] = {}  # for each parameter that has limits, the values that can work
-    optional: ClassVar[tuple[str, ...]] = ()  # the parameters that a space or a candidate may leave out
-    compiles: ClassVar[bool] = False  # whether launching in a process without a GPU fills Triton's cache
-    compile_s: ClassVar[float] = 1.5  # roughly what compiling a candidate takes, for --dry-run
-    may_spill: ClassVar[bool] = True  # whether a candidate is still timed when it compiles to spills
-    in_aiter: ClassVar[bool] = False  # whether a row in aiter's table makes aiter launch it
-    fixed_cells: ClassVar[Cells] = {}  # what every row of this family holds, such as the name of its library
-    config_pattern: ClassVar[str] = ""  # matches the names of the files that `config_files` makes
+    name: str
+    table: TableFormat  # of its operation
+    parameters: tuple[str, ...]  # what its search space lists
+    allowed: Space = {}  # for each parameter that has limits, the values that can work
+    optional: tuple[str, ...] = ()  # the parameters that a space or a candidate may leave out
+    compiles: bool = False  # whether launching in a process without a GPU fills Triton's cache
+    compile_s: float = 1.5  # roughly what compiling a candidate takes, for --dry-run
+    may_spill: bool = True  # whether a candidate is still timed when it compiles to spills
+    in_aiter: bool = False  # whether a row in aiter's table makes aiter launch it
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -72,17 +72,9 @@ class Family(ABC, Generic[ShapeType]):
         """Whether it runs here only when asked for."""
         return False
 
-    def warnings(self) -> list[str]:
-        """What makes its space smaller here than it should be, such as a catalogue that could not be read."""
-        return []
-
     def refusal(self, shape: ShapeType) -> str | None:
         """Why shapes of these types cannot be tuned here, in words that are the same for all sizes."""
         return None
-
-    def conditions(self) -> dict[str, str]:
-        """What its results depend on, beyond the machine's versions and its search space."""
-        return {}
 
     def needs_compiling(self, candidate: Candidate) -> bool:
         """Whether a process without a GPU should compile the candidate before its trial."""
@@ -92,21 +84,9 @@ class Family(ABC, Generic[ShapeType]):
         """Compiles the candidate into a cache on disk, in a process where a Triton launch only compiles."""
         self.bind(shape, candidate)(*blank_args)
 
-    def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
-        """Find the listed kernels that this build lacks, leave them out from now on, and name them."""
-        return []
-
     @abstractmethod
     def candidates(self, shape: ShapeType, space: Space) -> Sequence[Candidate]:
         """The legal ones, with no two that launch the same thing."""
-
-    def offers(self, shape: ShapeType, space: Space, candidate: Candidate) -> bool:
-        """Whether it is among the `candidates`. A family with very many can tell without listing them."""
-        return candidate in self.candidates(shape, space)
-
-    def always_tried(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        """The few of a large space that often win, and that a sampler would seldom draw."""
-        return []
 
     @abstractmethod
     def bind(self, shape: ShapeType, candidate: Candidate) -> Launcher:
@@ -115,20 +95,6 @@ class Family(ABC, Generic[ShapeType]):
     def default(self, shape: ShapeType) -> Candidate | None:
         """What runs when no table has a row. Without parameters, it is a heuristic that no row can name."""
         return None
-
-    def configured(self, shape: ShapeType) -> Candidate | None:
-        """What the family's own configuration files choose, if it has any."""
-        return None
-
-    @classmethod
-    def config_files(cls, tuned: Mapping[ShapeType, Candidate], tree: AiterTree, gfx: str) -> dict[str, str]:
-        """The configuration files that choose these candidates on `gfx`: text by name, in this aiter's layout."""
-        return {}
-
-    @classmethod
-    def config_name(cls, shape: ShapeType, tree: AiterTree, gfx: str) -> str:
-        """The name of the configuration file of the shape's layer, where the family has such files."""
-        return ""
 
     def to_cells(self, candidate: Candidate) -> dict[str, str]:
         """The cells of a table row that choose this candidate."""
@@ -139,6 +105,54 @@ class Family(ABC, Generic[ShapeType]):
         candidate = Candidate.parse(self.table.kernel_name(cells))
         return candidate if candidate.family == self.name else None
 
+
+class AiterFamily(Family[ShapeType]):
+    """Kernels that come with aiter."""
+
+    devices: tuple[str, ...] = ("gfx950",)  # for which aiter has these kernels
+
+    def unavailable(self) -> str | None:
+        if self.machine.device.gfx not in self.devices:
+            return f"needs a {' or '.join(self.devices)} GPU, and this is {self.machine.device.gfx}"
+        return self._aiter_fault()
+
+    def _aiter_fault(self) -> str | None:
+        if self.machine.aiter is None:
+            return "needs AMD's aiter, which is not installed (PyPI's aiter is an unrelated package)"
+        return self.machine.aiter_fault or super().unavailable()
+
+    @property
+    def tree(self) -> AiterTree:
+        assert self.machine.aiter
+        return self.machine.aiter
+
+
+class TableFamily(AiterFamily[ShapeType]):
+    """Kernels that aiter launches when a row of its table names them."""
+
+    in_aiter = True
+    libtype = ""  # in every row of this family, where the table has that column
+
+    def warnings(self) -> list[str]:
+        """What makes its space smaller here than it should be, such as a catalogue that could not be read."""
+        return []
+
+    def conditions(self) -> dict[str, str]:
+        """What its results depend on, beyond the machine's versions and its search space."""
+        return {}
+
+    def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
+        """Find the listed kernels that this build lacks, leave them out from now on, and name them."""
+        return []
+
+    def offers(self, shape: ShapeType, space: Space, candidate: Candidate) -> bool:
+        """Whether it is among the `candidates`. A family with very many can tell without listing them."""
+        return candidate in self.candidates(shape, space)
+
+    def always_tried(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """The few of a large space that often win, and that a sampler would seldom draw."""
+        return []
+
     def modules_for(self, row: Row) -> list[Module]:
         """The compiled modules of aiter's that may have been built without the row's kernel."""
         return []
@@ -148,7 +162,35 @@ class Family(ABC, Generic[ShapeType]):
         return {}
 
 
-def available(families: Iterable[Family]) -> list[Family]:
+class FileFamily(AiterFamily[ShapeType]):
+    """Kernels that aiter configures from files of their own, which no row can stand for."""
+
+    config_pattern: str  # matches the names of the files that `config_files` makes
+
+    @abstractmethod
+    def configured(self, shape: ShapeType) -> Candidate | None:
+        """What the installed files choose."""
+
+    @classmethod
+    @abstractmethod
+    def config_files(cls, tuned: Mapping[ShapeType, Candidate], tree: AiterTree, gfx: str) -> dict[str, str]:
+        """The files that choose these candidates on `gfx`: text by name, in this aiter's layout."""
+
+    @classmethod
+    @abstractmethod
+    def config_name(cls, shape: ShapeType, tree: AiterTree, gfx: str) -> str:
+        """The name of the file of the shape's layer."""
+
+
+def table_families(families: Iterable[Family]) -> list[TableFamily]:
+    return [family for family in families if isinstance(family, TableFamily)]
+
+
+def file_families(families: Iterable[Family]) -> list[FileFamily]:
+    return [family for family in families if isinstance(family, FileFamily)]
+
+
+def available(families: Iterable[SomeFamily]) -> list[SomeFamily]:
     return [family for family in families if not family.unavailable()]
 
 
@@ -165,3 +207,7 @@ def chosen_by(families: Iterable[Family], row: Row) -> Candidate | None:
 def grid(space: Space) -> Iterator[dict[str, int]]:
     """Every combination of a space of integers."""
     return (dict(zip(space, map(int, values), strict=True)) for values in product(*space.values()))
+
+
+def matches(name: str, patterns: Iterable[Value]) -> bool:
+    return any(fnmatchcase(name, str(pattern)) for pattern in patterns)

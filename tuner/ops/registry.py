@@ -7,15 +7,27 @@ from tuner.csv_files import Cells
 from tuner.errors import InputError
 from tuner.machine import Machine
 from tuner.ops.family import Family
-from tuner.ops.gemm.a4w4.operation import A4w4
-from tuner.ops.gemm.complete import GEMMS
-from tuner.ops.moe.operation import FusedMoe
+from tuner.ops.gemm.a4w4.operation import A4W4_GEMM
+from tuner.ops.gemm.a8w8.operations import A8W8_GEMM, BLOCKSCALE_BPRESHUFFLE_GEMM, BLOCKSCALE_GEMM, BPRESHUFFLE_GEMM
+from tuner.ops.gemm.bf16.operation import BF16_GEMM
+from tuner.ops.moe.operation import FUSED_MOE
 from tuner.ops.operation import Operation
 from tuner.shape import OP_COLUMN, Shape
 from tuner.tables.shipped import CONFIGS
 from tuner.tables.table import Key, parse_key
 
-OPERATIONS: dict[str, Operation] = {op.name: op for op in (A4w4(), FusedMoe(), *GEMMS)}
+OPERATIONS: dict[str, Operation] = {
+    op.name: op
+    for op in (
+        A4W4_GEMM,
+        FUSED_MOE,
+        BF16_GEMM,
+        BLOCKSCALE_GEMM,
+        BLOCKSCALE_BPRESHUFFLE_GEMM,
+        BPRESHUFFLE_GEMM,
+        A8W8_GEMM,
+    )
+}
 
 
 def operations() -> list[Operation]:
@@ -84,7 +96,7 @@ def aiter_files() -> list[str]:
     return [
         pattern
         for op in operations()
-        for pattern in (op.table.loader, f"{CONFIGS}/**/*{op.table.stem}*.csv", *op.aiter_files)
+        for pattern in (op.table.loader, f"{CONFIGS}/**/*{op.table.stem}*.csv", *op.aiter.files)
     ]
 
 
@@ -92,4 +104,4 @@ def forget_tables() -> None:
     """Makes an aiter that is already imported read its variables and tables again."""
     forget_table_paths()
     for op in operations():
-        op.forget_table()
+        op.aiter.forget_table()

@@ -1,19 +1,25 @@
 """Families as a recording shows them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tuner.candidate import Candidate, parse_value
 from tuner.csv_files import Cells
 from tuner.machine import Machine
-from tuner.ops.family import Family, Launcher, Space, Unsupported
+from tuner.ops.family import Family, Launcher, Space, TableFamily, Unsupported
 from tuner.ops.registry import family_types, op_of
 from tuner.shape import Shape
 from tuner.tables.trial import Trial
 
 
 class _Recorded(Family):
-    def __init__(self, machine: Machine, trials: Iterable[Trial]) -> None:
+    """Its candidates are those that were tried. It writes rows as the live family of its name would."""
+
+    def __init__(self, machine: Machine, trials: Sequence[Trial]) -> None:
         super().__init__(machine)
+        self.name, self.table = trials[0].candidate.family, op_of(trials[0].key.shape).table
+        live = next((kind for kind in family_types() if kind.name == self.name and issubclass(kind, TableFamily)), None)
+        self.in_aiter, self.parameters = bool(live), live.parameters if live else ()
+        self._fixed_cells = {"libtype": live.libtype} if live and "libtype" in self.table.columns else {}
         self._by_shape: dict[Shape, dict[Candidate, None]] = {}
         self._kernel_ids: dict[Candidate, str] = {}
         for trial in trials:
@@ -35,16 +41,16 @@ class _Recorded(Family):
         if not self.in_aiter:
             return super().to_cells(candidate)
         cells = {key: str(value) for key, value in candidate.params}
-        if self.fixed_cells and not cells.keys() <= set(self.table.columns):  # parameters that no column holds
+        if self._fixed_cells and not cells.keys() <= set(self.table.columns):  # parameters that no column holds
             cells = self.table.named_cells(candidate)
         if self.table.id_column:
             cells.setdefault(self.table.id_column, self._kernel_ids.get(candidate, "-1"))
-        return {**cells, **self.fixed_cells}
+        return {**cells, **self._fixed_cells}
 
     def from_cells(self, cells: Cells) -> Candidate | None:
         if not self.in_aiter:
             return super().from_cells(cells)
-        if any(cells.get(column) != cell for column, cell in self.fixed_cells.items()):
+        if any(cells.get(column) != cell for column, cell in self._fixed_cells.items()):
             return None
         candidate = super().from_cells(cells) or Candidate.of(
             self.name, {key: parse_value(cells.get(key, "0")) for key in self.parameters}
@@ -56,14 +62,4 @@ def recorded_families(machine: Machine, trials: Iterable[Trial]) -> dict[str, Fa
     groups: dict[str, list[Trial]] = {}
     for trial in trials:
         groups.setdefault(trial.candidate.family, []).append(trial)
-    families, native = {}, {family.name: family for family in family_types() if family.in_aiter}
-    for name, group in groups.items():
-        traits = {
-            "name": name,
-            "table": op_of(group[0].key.shape).table,
-            "parameters": native[name].parameters if name in native else (),
-            "fixed_cells": native[name].fixed_cells if name in native else {},
-            "in_aiter": name in native,
-        }
-        families[name] = type(name, (_Recorded,), traits)(machine, group)
-    return families
+    return {name: _Recorded(machine, group) for name, group in groups.items()}

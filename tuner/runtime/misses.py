@@ -32,7 +32,7 @@ class Policy:
             self._logged.add(shape)
             try:
                 with self.misses.open("a") as file:  # one short write, so the lines of ranks do not mix
-                    file.write(op_of(shape).miss_line(shape) + "\n")
+                    file.write(op_of(shape).log.miss_line(shape) + "\n")
             except OSError as error:
                 warnings.warn(f"aiter-tuner: {self.misses}: {error.strerror}", RuntimeWarning, stacklevel=1)
 

@@ -51,7 +51,7 @@ class Router:
         return str(self.tuned(shape)[0] or (row and table.format.choice(row.cells)))
 
     def default(self, shape: Shape) -> Candidate | None:
-        if self.has_aiter and op_of(shape).has_sound_default(shape):
+        if self.has_aiter and op_of(shape).aiter.has_sound_default(shape):
             return None
         return self.own_default(shape)
 
@@ -60,7 +60,7 @@ class Router:
 
     def bind(self, shape: Shape, candidate: Candidate | None) -> Launcher:
         if candidate is None:
-            return op_of(shape).public(shape)
+            return op_of(shape).aiter.public(shape)
         family = self.families.get(candidate.family)
         if family not in self._usable or family.in_aiter or not family.does(shape):
             raise LookupError("no such kernel can run here")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tuner.candidate import Candidate
-from tuner.ops.family import Family
+from tuner.ops.family import Family, FileFamily
 from tuner.shape import Shape
 
 _PROGRESS = 1.01  # a smaller gain is no sign that more is to come
@@ -21,7 +21,7 @@ class Observation(NamedTuple):
 
 
 def contest_name(family: Family) -> str:
-    return family.name if family.config_pattern else "table" if family.in_aiter else "dispatch"
+    return family.name if isinstance(family, FileFamily) else "table" if family.in_aiter else "dispatch"
 
 
 class Contest:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tuner.candidate import Candidate
 from tuner.errors import InputError
 from tuner.machine import Machine
-from tuner.ops.family import Family, available, chosen_by
+from tuner.ops.family import Family, available, chosen_by, table_families
 from tuner.ops.registry import families_on
 from tuner.search.spaces import load_spaces
 from tuner.shape import Shape
@@ -45,7 +45,7 @@ def share_held(machine: Machine, rows: Sequence[Row], is_quick: bool = False) ->
     With `is_quick`, a winner is looked for once in each layer, at the first batch size that it wins.
     """
     every = families_on(machine).values()
-    families = available(f for f in every if f.in_aiter and rows and f.table.op == rows[0].key.shape.OP)
+    families = available(f for f in table_families(every) if rows and f.table.op == rows[0].key.shape.OP)
     by_name = {family.name: family for family in families}
     spaces = load_spaces(by_name)
 
@@ -76,9 +76,9 @@ def _layer_and_choice(row: Row, families: Sequence[Family]) -> tuple[object, ...
 
 def space_warnings(machine: Machine, families: Iterable[Family]) -> list[str]:
     """What makes the search with these families smaller on this machine than it should be."""
-    usable = available(families)
+    usable = available(table_families(families))
     warnings = [warning for family in usable for warning in family.warnings()]
-    for table in dict.fromkeys(family.table for family in usable if family.in_aiter):
+    for table in dict.fromkeys(family.table for family in usable):
         try:
             rows = [row for row in shipped_winners(machine, table) if not row.key.shape.unsupported()]
         except InputError as error:

@@ -9,7 +9,7 @@ from itertools import product
 from typing import NamedTuple
 
 from tuner.candidate import Candidate
-from tuner.ops.family import Family, Space
+from tuner.ops.family import Family, Space, TableFamily, file_families
 from tuner.ops.registry import OPERATIONS
 from tuner.outcomes import Outcome
 from tuner.shape import Shape
@@ -34,7 +34,11 @@ def sample(family: Family, space: Space, taken: Collection[Shape]) -> Sample | N
         if shape in taken or not family.does(shape) or family.refusal(shape):
             continue
         if candidates := family.candidates(shape, space):
-            usual = [c for c in (family.default(shape), family.configured(shape)) if c and c.params]
+            usual = [
+                c
+                for c in (family.default(shape), *(f.configured(shape) for f in file_families([family])))
+                if c and c.params
+            ]
             first = one_of_each_source(candidates) if family.in_aiter else [*usual, candidates[0]][:2]
             is_slow = family.machine.device.kind == "cpu"
             return Sample(shape, first[:1] if is_slow else first, candidates[:: len(candidates) // _MOST_SPARE + 1])
@@ -74,7 +78,7 @@ def confined(family: Family, few: Sequence[Candidate], others: Collection[Shape]
             """So that only `few` are tried."""
 
         def offers(self, shape: Shape, space: Space, candidate: Candidate) -> bool:
-            return family.offers(shape, space, candidate)
+            return isinstance(family, TableFamily) and family.offers(shape, space, candidate)
 
         def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
             return []

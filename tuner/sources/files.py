@@ -50,7 +50,7 @@ def read_sources(sources: Iterable[str], serving: Serving | None = None, ops: Co
         remark
         for shape, is_model in layers
         if is_model or shape not in modelled
-        for remark in op_of(shape).remarks(shape, reading.serving, is_model)
+        for remark in op_of(shape).sources.remarks(shape, reading.serving, is_model)
     )
     return reading
 
@@ -114,7 +114,7 @@ def _task_shape(case: object, named: Operation | None) -> Shape:
     given = case.items() if isinstance(case, dict) else ()
     sizes = {str(name).lower().replace("_", ""): value for name, value in given if isinstance(value, int)}
     for op in (*filter(None, [named]), *bare_operations()):
-        shape: Shape | None = op.from_task(sizes)
+        shape: Shape | None = op.sources.from_task(sizes)
         if shape:
             return shape
     raise ValueError("it needs whole numbers m, n and k, or bs, dhidden, dexpert, nroutedexperts and nexpertspertoken")

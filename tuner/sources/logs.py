@@ -68,7 +68,7 @@ class LogReader:
         self._named, self._seen = named, set[bytes]()
         self._readers: dict[str, list[Operation]] = {}
         for op in operations():
-            for mark in (op.log_mark, *op.other_log_marks):
+            for mark in op.log.marks:
                 self._readers.setdefault(mark, []).append(op)
         # A search for fixed text is many times faster than one for alternatives, so marks that begin alike share one.
         alike = [list(marks) for _, marks in groupby(sorted(self._readers), key=lambda mark: mark[0])]
@@ -136,7 +136,7 @@ class LogReader:
 
     def _read_message(self, message: str, ops: list[Operation], origin: str) -> None:
         self.has_aiter = True
-        notes = [note for op in ops for words, note in op.log_warnings.items() if words in message]
+        notes = [note for op in ops for words, note in op.log.warnings.items() if words in message]
         for note in notes:
             self.warnings.setdefault(note, origin)
         if lookup := self._lookup(message, ops):
@@ -149,7 +149,7 @@ class LogReader:
         found = None
         with suppress(ValueError):  # a garbled message
             for op in ops:
-                if lookup := op.from_log(message):
+                if lookup := op.log.read(message):
                     if not lookup.other or (lookup.may_be_ours and op is self._named):
                         return replace(lookup, other="") if lookup.other else lookup
                     found = found or lookup
@@ -218,6 +218,10 @@ def read_log(path: Path, reading: Reading, named: Operation | None = None) -> No
     if hits := sum(request.is_served for request in reader.requests.values()):
         notes.append(f"{path}: {hits} of its shapes found a row and used it")
     logged = {shape.OP for shapes in (reader.requests, *reader.others.values()) for shape in shapes}
-    marks = {op.log_mark for op in operations() if op.name in logged}
-    notes += [f"{path}: {op.unlogged_note}" for op in operations() if op.unlogged_note and op.log_mark not in marks]
+    marks = {op.log.marks[0] for op in operations() if op.name in logged}
+    notes += [
+        f"{path}: {op.log.unlogged_note}"
+        for op in operations()
+        if op.log.unlogged_note and op.log.marks[0] not in marks
+    ]
     reading.notes += notes

@@ -54,7 +54,7 @@ def model_step(model: Model, serving: Serving, batch: int, server: Server) -> li
         if isinstance(layer, Linear) and layer.phase is absent:
             called = StepLayer(layer.name, count, None, reason=_SKIPPED[absent])
         elif called.shape:
-            shape = op_of(called.shape).settle(called.shape, serving, True, tree)[-1]
+            shape = op_of(called.shape).sources.settle(called.shape, serving, True, tree)[-1]
             fault = shape.fault() or ""
             called = replace(called, shape=None if fault else shape, reason=fault)
         step.append(called)
@@ -76,7 +76,7 @@ def _called(layer: Layer, count: int, engine: Engine, batch: int, device: Device
 
 
 def _shape_of(layer: Layer) -> Shape:
-    shape: Shape = next(filter(None, (op.from_layer(layer) for op in operations())))
+    shape: Shape = next(filter(None, (op.sources.from_layer(layer) for op in operations())))
     return shape
 
 

@@ -59,7 +59,7 @@ class Reading:
         return [
             request if shape is request.shape else replace(request, shape=shape)
             for request in self.requests
-            for shape in op_of(request.shape).settle(request.shape, self.serving, request.is_model, tree)
+            for shape in op_of(request.shape).sources.settle(request.shape, self.serving, request.is_model, tree)
         ]
 
     def settled(self, tree: AiterTree | None) -> list[Request]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tuner.csv_files import read_csv
+from tuner.errors import InputError
 from tuner.ops import profiles
 from tuner.ops.identity import identify, known_columns
 from tuner.ops.operation import Operation
@@ -17,5 +18,8 @@ def read_recording(path: Path, err_ratio: float, named: Operation | None = None)
         found = trials.parse_trials(file)
     else:
         file = read_csv(path, {*known_columns(), *profiles.COLUMNS})
-        found = list(identify(file, named).from_profile(file, err_ratio))
+        op = identify(file, named)
+        if not op.aiter.read_profile:
+            raise InputError(f"{file.path}: aiter's profiles of {op.name} are not read; replay a trials.csv")
+        found = list(op.aiter.read_profile(file, err_ratio))
     return list({(trial.key, trial.candidate): trial for trial in found}.values())

@@ -47,7 +47,7 @@ class TableFormat:
         return frozenset(self.columns + self.integer_columns)
 
     def loader_reads_gfx(self, tree: AiterTree) -> bool:
-        return tree.mentions(self.loader, r'"gfx",\s*"cu_num"')
+        return self.loader in tree.capabilities.keyed_by_gfx
 
     def shape_as_read(self, shape: Shape, tree: AiterTree) -> Shape:
         """The part of a key's shape that this aiter tells rows apart by."""

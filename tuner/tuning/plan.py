@@ -11,7 +11,7 @@ from tuner.candidate import Candidate
 from tuner.deploy.overlay import make_overlay
 from tuner.deploy.server import DEFAULT, Server
 from tuner.ops import as_written
-from tuner.ops.family import chosen_by, default_for
+from tuner.ops.family import chosen_by, default_for, file_families, table_families
 from tuner.ops.registry import op_of
 from tuner.runners import Runner
 from tuner.search.race import Incumbents
@@ -115,7 +115,7 @@ def _paced(plan: Plan, job: Job, runner: Runner, shapes: int) -> Plan:
     compilers = runner.slots - runner.devices
     each_s = max((runner.families[name].compile_s for name in compiling), default=0.0)
     compile_s = each_s / compilers if compilers else 0.0
-    if any(runner.families[name].config_pattern for name in compiling):
+    if file_families(runner.families[name] for name in compiling):
         audit_s = 3 * compile_s  # these are compiled anew for each batch size, and an audit has about three more
     else:
         audit_s, compile_s = 0.0, compile_s * costs.share_compiled(shapes)
@@ -144,7 +144,9 @@ def _incumbents(key: Key, scope: Scope, tuned: Tuned, serving: Table, had: Row |
         default,
         chosen(row or had),
         detour if detour and scope.families.get(detour.family) in scope.usable else None,
-        tuple(filter(None, (family.configured(shape) for family in scope.searched if family.does(shape)))),
+        tuple(
+            filter(None, (family.configured(shape) for family in file_families(scope.searched) if family.does(shape)))
+        ),
         baseline=chosen(had) if had else default,
         needs_row=any(scope.key(padded) in serving.by_key for padded in shape.lookup_order(tree)[1:]),
         stock=chosen(stock),
@@ -177,7 +179,7 @@ def _search(
         ]
         listed = [candidate for members in small for candidate in members]
         listed += [
-            c for family, members in by_family.items() if members not in small for c in family.always_tried(members)
+            c for f in table_families(by_family) if by_family[f] not in small for c in f.always_tried(by_family[f])
         ]
         first += listed
         budget = _BASE_TRIALS + _TRIALS_PER_FAMILY * (len(by_family) - len(small)) + len(listed)

@@ -8,7 +8,7 @@ from tuner.candidate import Candidate
 from tuner.deploy.server import DEFAULT
 from tuner.measure.speedup import speedup
 from tuner.ops import as_written
-from tuner.ops.family import Family, chosen_by
+from tuner.ops.family import Family, TableFamily, chosen_by
 from tuner.ops.registry import op_of, operations
 from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.search.race import Verdict
@@ -61,7 +61,7 @@ def judge(
         row = Row(key, {**key.cells(), **family.to_cells(verdict.served), **figures})
         if existing and chosen_by(scope.usable, existing) == verdict.served:
             row = existing
-        if needs := family.needed_variables(plan.shape):
+        if isinstance(family, TableFamily) and (needs := family.needed_variables(plan.shape)):
             settings = " ".join(f"{name}={value}" for name, value in needs.items())
             notes.append(f"aiter looks this row up only where the server sets {settings}, which this shell does not")
     elif stays := bool(verdict.served and verdict.served.family == as_written.FAMILY):

@@ -14,6 +14,7 @@ from tuner.errors import SetupError
 from tuner.files import write_text
 from tuner.machine import Machine
 from tuner.models.model import Model
+from tuner.ops.family import table_families
 from tuner.ops.registry import sole
 from tuner.runners import Runner
 from tuner.search.contest import contest_name
@@ -91,7 +92,7 @@ class Run:
     def plan(self, requests: Sequence[Request], probe: bool = True) -> tuple[list[Plan], list[Refusal]]:
         usable, refusals = self.scope.screen(requests)
         self.output.accept(self._runner.mode, [request.shape for request in usable])
-        for family in self.scope.searched:
+        for family in table_families(self.scope.searched):
             is_needed = probe and any(family.does(request.shape) for request in usable)
             if is_needed and (missing := family.probe(self._runner.run)):
                 log.warning(

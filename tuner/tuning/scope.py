@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from tuner.candidate import Candidate
 from tuner.errors import InputError
 from tuner.machine import Machine
-from tuner.ops.family import Family, available
+from tuner.ops.family import Family, available, table_families
 from tuner.ops.registry import op_of
 from tuner.search.spaces import load_spaces
 from tuner.shape import Shape
@@ -63,7 +63,12 @@ class Scope:
     def conditions(self, shape: Shape) -> dict[str, str]:
         spaces = {family.name: self.spaces[family.name] for family in self.searched if family.does(shape)}
         versions = {name: self.machine.versions[name] for name in _STALE_WITH if name in self.machine.versions}
-        own = {name: value for family in spaces for name, value in self.families[family].conditions().items()}
+        own = {
+            name: value
+            for f in table_families(self.searched)
+            if f.name in spaces
+            for name, value in f.conditions().items()
+        }
         if call := shape.call_cells():
             own["call"] = " ".join(f"{name}={value}" for name, value in call.items())
         return {"device": self.machine.device.name, **versions, **own, "search space": digest(spaces)}

@@ -97,7 +97,7 @@ class _Service:
             unknown = [
                 replace(miss, shape=shape)
                 for miss in misses
-                for shape in op_of(miss.shape).settle(miss.shape, self._file.job.serving, False, tree)
+                for shape in op_of(miss.shape).sources.settle(miss.shape, self._file.job.serving, False, tree)
                 if known.isdisjoint(shape.lookup_order(tree))
             ]
             self.pending += [

@@ -69,7 +69,7 @@ def wanted_rows(
             Request(shape, str(job.replay)) for shape in runner.shapes if not job.ops or op_of(shape) in job.ops
         ], []
     if not job.sources:
-        lists = (op.shipped_lists.get(machine.device.kind) for op in job.ops or operations())
+        lists = (op.sources.shipped_lists.get(machine.device.kind) for op in job.ops or operations())
         if not (reading := read_sources(filter(None, lists))).requests:
             raise InputError("no shapes are shipped for this operation; name a source")
     reading = on_device(reading, machine.device, job.ops, Server.found(directory_of(job.out), machine.aiter, None))

@@ -42,7 +42,7 @@ def export_upstream(tuned: Tuned, tree: AiterTree, name: str) -> Exported:
         shipped = shipped_table(op.table, tree)
         paths = shipped_paths(op.table, tree)
         owners = {row.key: path for path in reversed(paths) for row in read_table(path, op.table).rows}
-        errors = {finding.origin: finding.cause for finding in op.check(table, tree) if finding.is_error}
+        errors = {finding.origin: finding.cause for finding in op.rules.findings(table, tree) if finding.is_error}
         by_file: dict[Path, list[Row]] = {}
         for row in table.by_key.values():
             reason = _objection(row, tuned.manifest.entries.get(row.key), shipped, tree) or errors.get(row.origin)

@@ -10,7 +10,7 @@ from tuner.measure.bench import Wrong
 from tuner.measure.device_worker import DeviceWorker
 from tuner.measure.interface import Description
 from tuner.measure.speedup import speedup
-from tuner.ops.family import Family, Launcher, available, chosen_by, default_for
+from tuner.ops.family import Family, Launcher, TableFamily, available, chosen_by, default_for
 from tuner.ops.operation import Launched
 from tuner.ops.registry import forget_tables, op_of
 from tuner.outcomes import Failed, Measured
@@ -88,12 +88,13 @@ class _Deployed(DeviceWorker):
             launched = Launched(self.bind(shape, expected), str(expected), obeys_row=True)
         elif isinstance(choice, Row) and self.machine.device.is_amd:
             row = replace(choice, key=claim.key)  # whose shape has the call
-            launched = op_of(shape).launched(row, self.bench.case(shape), self._deployed, self._usable)
+            launched = op_of(shape).aiter.launched(row, self.bench.case(shape).args, self._deployed, self._usable)
         else:
             launched = self._through_runtime(shape, expected, detours=not isinstance(choice, Row))
         proof = Proof(claim.key, claim.source, launched.kernel, doubt=launched.doubt)
         if isinstance(choice, Row) and expected and (tree := self.machine.aiter):
-            modules = self.families[expected.family].modules_for(choice)
+            family = self.families[expected.family]
+            modules = family.modules_for(choice) if isinstance(family, TableFamily) else []
             proof = replace(proof, modules={m.pattern: m.digest(tree) for m in modules if not m.kernel})
         if not launched.obeys_row:
             remedy = f"; {launched.remedy}" if launched.remedy else ""
@@ -105,9 +106,9 @@ class _Deployed(DeviceWorker):
 
     def _without_a_row(self, shape: Shape) -> Launched:
         router = self.router(self._deployed)
-        op_of(shape).forget_table()  # timing one of aiter's defaults can have loaded another
+        op_of(shape).aiter.forget_table()  # timing one of aiter's defaults can have loaded another
         candidate, is_covered = router.tuned(shape)
-        launcher = op_of(shape).public(shape) if router.has_aiter else router.bind(shape, candidate)
+        launcher = op_of(shape).aiter.public(shape) if router.has_aiter else router.bind(shape, candidate)
         return Launched(
             launcher, "another shape's row, or aiter's own" if is_covered else "the default", obeys_row=True
         )

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from bisect import bisect_left
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from typing_extensions import Self
 
@@ -77,6 +77,9 @@ class GemmShape(Shape):
         m = self.m
         step = (16, 32, 64, 128)[bisect_left((256, 1024, 4096), m)]
         return round_up(m, step), 8192 if m > 8192 and self.n > 4096 else next_power_of_two(m)
+
+
+Gemm = TypeVar("Gemm", bound=GemmShape)
 
 
 def dtype_cell(cells: Cells, column: str, default: str) -> str:

@@ -1,5 +1,5 @@
 from tuner.ops.family import Family
-from tuner.ops.gemm.operation import Gemm
+from tuner.ops.gemm.shape import Gemm
 
 
 class TorchFamily(Family[Gemm]):

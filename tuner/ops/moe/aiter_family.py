@@ -4,26 +4,24 @@ import os
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from tuner.aiter.modules import Module
 from tuner.candidate import Candidate
 from tuner.csv_files import Cells
 from tuner.machine import Machine
-from tuner.ops.aiter_family import AiterFamily
-from tuner.ops.family import Launcher, Space
-from tuner.ops.moe.catalogue import KERNEL_SOURCES, catalogue_of
-from tuner.ops.moe.catalogue.kernel import FP8_OF, Types
+from tuner.ops.family import Launcher, Space, TableFamily
+from tuner.ops.moe.catalogue import KERNEL_SOURCES, moe_kernels
+from tuner.ops.moe.catalogue.kernel import FP8_OF, MoeTypes
 from tuner.ops.moe.catalogue.native import ck_modules
 from tuner.ops.moe.choice import FAMILY, Choice, shipped_choices
 from tuner.ops.moe.formats import FP8, FP8_FNUZ, SEPARATED
 from tuner.ops.moe.menu import BLOCKS, Menu
 from tuner.ops.moe.selection import is_selectable, needed_variables
-from tuner.ops.moe.shape import MOE_OP, MoeShape
+from tuner.ops.moe.shape import MoeShape
 from tuner.ops.moe.table import MOE_TABLE
 from tuner.tables.table import Key, Row
 
-AHEAD_OF_TIME = "aiter/aot/flydsl/moe.py"  # its compiler for the FlyDSL kernels that a table names
 # aiter launches other kernels for the same row under these.
 _VARIANTS = ("AITER_MXFP4_INTERMEDIATE", "AITER_FLYDSL_STAGE2_FP8", "AITER_FLYDSL_FORCE_REDUCE")
 _PLAIN_MXMOE = re.compile(r"flydsl_mxmoe_g\d_a4w4_\d+x256x256(?:_(?:f16in|nt|atomic|cshuffle|swiglu|situv2))*")
@@ -31,12 +29,12 @@ _EVERYTHING: Space = {"block_m": BLOCKS, "ksplit": (0, 2), "kernelName1": ("*",)
 _ROOMY_SIZES = {"model_dim": 7168, "inter_dim": 1536}  # which kernels of every type divide
 
 
-class AiterMoe(AiterFamily[MoeShape]):
+class AiterMoe(TableFamily[MoeShape]):
     name = FAMILY
     table = MOE_TABLE
     devices = tuple(FP8_OF)
     parameters = ("block_m", "ksplit", "kernelName1", "kernelName2")
-    allowed: ClassVar[Space] = {"block_m": BLOCKS, "ksplit": range(65)}
+    allowed: Space = {"block_m": BLOCKS, "ksplit": range(65)}
     compile_s = 20.0  # two FlyDSL kernels
 
     def __init__(self, machine: Machine) -> None:
@@ -46,18 +44,18 @@ class AiterMoe(AiterFamily[MoeShape]):
 
     def warnings(self) -> list[str]:
         gfx = self.machine.device.gfx
-        every = {Types.of(gfx, MoeShape(1, 1, 1, 1, 1)), *shipped_choices(self.tree)}
+        every = {MoeTypes.of(gfx, MoeShape(1, 1, 1, 1, 1)), *shipped_choices(self.tree)}
         faults = {
             label: fault
             for types in sorted(types for types in every if types and types.gfx == gfx)
-            for label, fault in catalogue_of(self.tree, types).faults.items()
+            for label, fault in moe_kernels(self.tree, types).faults.items()
         }
         warnings = [
             f"aiter's list of {label} MoE kernels could not be read ({fault}), so of those only the ones in its own "
             "tables are tried; please report this"
             for label, fault in faults.items()
         ]
-        if gfx == "gfx950" and self.tree.mentions(MOE_OP, "flydsl_") and not self.machine.has_flydsl:
+        if gfx == "gfx950" and self.tree.capabilities.moe.has_flydsl and not self.machine.has_flydsl:
             warnings.append("aiter cannot use FlyDSL here, which has most of its MXFP4 MoE kernels; install flydsl")
         return warnings
 
@@ -67,28 +65,28 @@ class AiterMoe(AiterFamily[MoeShape]):
         gfx = self.machine.device.gfx
         kind = f"{shape.activation} experts in {shape.format.label}"
         kind += " with doweight_stage1" if shape.doweight_stage1 else ""
-        if not (types := Types.of(gfx, shape)):
+        if not (types := MoeTypes.of(gfx, shape)):
             other = FP8 if FP8_OF[gfx] == FP8_FNUZ else FP8_FNUZ
             return f"aiter never looks up {kind} as {other} on {gfx}, whose FP8 is {FP8_OF[gfx]}"
         roomy = MoeShape.from_cells(shape.cells() | {name: str(size) for name, size in _ROOMY_SIZES.items()})
-        if not catalogue_of(self.tree, types).faults and not self._has_any(roomy, types, self.machine.has_flydsl):
+        if not moe_kernels(self.tree, types).faults and not self._has_any(roomy, types, self.machine.has_flydsl):
             without = " without FlyDSL, which it cannot use here" if self._has_any(roomy, types, True) else ""
             return f"this aiter has no kernel for {kind} on {gfx}{without}"
         return self._call_refusal(shape, types, kind)
 
-    def _call_refusal(self, shape: MoeShape, types: Types, kind: str) -> str | None:
+    def _call_refusal(self, shape: MoeShape, types: MoeTypes, kind: str) -> str | None:
         tree = self.tree
         is_limited = (types.activation, types.a, types.w) == ("situv2", "bf16", "fp4")
-        if is_limited and (shape.is_masked or shape.call.bias) and tree.mentions(MOE_OP, "expert-parallel masking"):
+        if is_limited and (shape.is_masked or shape.call.bias) and tree.capabilities.moe.limits_situv2:
             return f"aiter raises on {kind} with an expert mask or biases; tune q_dtype_a = fp8 or fp4 instead"
         if not is_selectable(shape, types.gfx, tree):
             return f"this aiter never looks up {kind} at the token counts asked for: it takes another q_dtype_a there"
         is_separated_swiglu = (types.activation, types.w, shape.gate_mode) == ("swiglu", "fp4", SEPARATED)
-        if is_separated_swiglu and not tree.mentions(MOE_OP, "gate_mode"):
+        if is_separated_swiglu and "gate_mode" not in tree.capabilities.moe.options:
             return f"this aiter reads the weights of {kind} only with --gate-mode interleave"
         return None
 
-    def _has_any(self, shape: MoeShape, types: Types, has_flydsl: bool) -> bool:
+    def _has_any(self, shape: MoeShape, types: MoeTypes, has_flydsl: bool) -> bool:
         menu = self._menu(shape, types, _EVERYTHING, has_flydsl)
         return any(menu.cktile_choices(shape.token)) or any(menu.choices())
 
@@ -101,7 +99,7 @@ class AiterMoe(AiterFamily[MoeShape]):
         return self.tree.digest(KERNEL_SOURCES)
 
     def candidates(self, shape: MoeShape, space: Space) -> list[Candidate]:
-        if not (types := Types.of(self.machine.device.gfx, shape)):
+        if not (types := MoeTypes.of(self.machine.device.gfx, shape)):
             return []
         menu = self._menu(shape, types, space, self.machine.has_flydsl)
         if menu not in self._listed:
@@ -109,12 +107,12 @@ class AiterMoe(AiterFamily[MoeShape]):
         return [*(choice.candidate() for choice in menu.cktile_choices(shape.token)), *self._listed[menu]]
 
     def offers(self, shape: MoeShape, space: Space, candidate: Candidate) -> bool:
-        if not (types := Types.of(self.machine.device.gfx, shape)) or not candidate.params:
+        if not (types := MoeTypes.of(self.machine.device.gfx, shape)) or not candidate.params:
             return False
         choice = Choice.of(self.to_cells(candidate))
         return self._menu(shape, types, space, self.machine.has_flydsl).holds(choice, shape.token)
 
-    def _menu(self, shape: MoeShape, types: Types, space: Space, has_flydsl: bool) -> Menu:
+    def _menu(self, shape: MoeShape, types: MoeTypes, space: Space, has_flydsl: bool) -> Menu:
         key = (shape.with_batch(1), shape.call, str(space), has_flydsl)
         if key not in self._menus:
             self._menus[key] = Menu(self.tree, has_flydsl, types, shape, space)
@@ -134,11 +132,7 @@ class AiterMoe(AiterFamily[MoeShape]):
 
     def needs_compiling(self, candidate: Candidate) -> bool:
         names_flydsl = any(str(value).startswith("flydsl_") for _, value in candidate.params)
-        return names_flydsl and self._can_compile_ahead
-
-    @cached_property
-    def _can_compile_ahead(self) -> bool:
-        return self.tree.mentions(AHEAD_OF_TIME, "def compile_one_config")
+        return names_flydsl and self.tree.capabilities.moe.compiles_flydsl_ahead
 
     def compile_ahead(self, shape: MoeShape, candidate: Candidate, blank_args: Sequence[Any]) -> None:
         from tuner.ops.moe.flydsl_compiler import compile_row
@@ -164,7 +158,7 @@ class AiterMoe(AiterFamily[MoeShape]):
 
     def modules_for(self, row: Row) -> list[Module]:
         assert isinstance(row.key.shape, MoeShape)
-        return ck_modules(Types.of(row.key.gfx, row.key.shape), Choice.of(row.cells).names)
+        return ck_modules(MoeTypes.of(row.key.gfx, row.key.shape), Choice.of(row.cells).names)
 
     def needed_variables(self, shape: MoeShape) -> dict[str, str]:
         return needed_variables(shape, self.machine.device.gfx, self.machine.aiter)

@@ -15,16 +15,16 @@ from torch import Tensor
 from tuner.aiter.imported import forget_table_paths
 from tuner.aiter.tree import AiterTree
 from tuner.ops.aiter_tensors import as_scales, shuffled_as
-from tuner.ops.family import Arithmetic, Launcher, Unsupported
+from tuner.ops.family import Arithmetic, Family, Launcher, Unsupported
 from tuner.ops.moe import arithmetics
-from tuner.ops.moe.catalogue.kernel import Types
+from tuner.ops.moe.catalogue.kernel import MoeTypes
 from tuner.ops.moe.catalogue.native import ck_modules
 from tuner.ops.moe.choice import WHOLE_IMPLEMENTATION, Choice
 from tuner.ops.moe.formats import FP4, PER_32, SEPARATED
 from tuner.ops.moe.operands import Namer
 from tuner.ops.moe.selection import needed_variables, selecting_variables
 from tuner.ops.moe.serving import SWIGLU_BOUND
-from tuner.ops.moe.shape import MOE_OP, MoeShape
+from tuner.ops.moe.shape import MoeShape
 from tuner.ops.moe.stages import Stages
 from tuner.ops.moe.table import MOE_TABLE, forget_rows
 from tuner.ops.operation import Launched
@@ -57,7 +57,7 @@ def pinned(shape: MoeShape, row: Row | None) -> Launcher:
     return Launcher(call, _arithmetics(shape, choice))
 
 
-def as_written(row: Row) -> Launcher:
+def under_row(row: Row, tree: AiterTree | None) -> Launcher:
     """Under a table that holds this one row, whatever aiter makes of it."""
     assert isinstance(row.key.shape, MoeShape)
     return Launcher(
@@ -65,7 +65,7 @@ def as_written(row: Row) -> Launcher:
     )
 
 
-def launched(row: Row, args: Sequence[Tensor], environment: Mapping[str, str]) -> Launched:
+def launched(row: Row, args: Sequence[Tensor], environment: Mapping[str, str], families: Sequence[Family]) -> Launched:
     """What a real call starts under these variables."""
     shape = row.key.shape
     assert isinstance(shape, MoeShape)
@@ -99,7 +99,7 @@ class _PinnedCall:
 
     def __init__(self, shape: MoeShape, table: str, variables: Mapping[str, str], choice: Choice | None = None) -> None:
         self._call, self._table, self._variables = _Call(shape, selecting_variables(shape)), table, variables
-        self._choice, self._q_dtype_a, self._types = choice, shape.q_dtype_a, Types.of(_moe.get_gfx(), shape)
+        self._choice, self._q_dtype_a, self._types = choice, shape.q_dtype_a, MoeTypes.of(_moe.get_gfx(), shape)
         self._stages: Stages | None = None
         self._looked_up = shape.q_dtype_a
         self._loaded: object = self  # what aiter made of the table; it holds something else once another has run
@@ -184,9 +184,9 @@ def _options(shape: MoeShape) -> dict[str, Any]:
     if shape.activation == "Situv2":
         options |= {"beta": call.beta, "linear_beta": call.linear_beta}
     # Releases without these two options have one layout and one limit for Swiglu. The result shows if they differ.
-    if call.swiglu_limit and _tree.mentions(MOE_OP, "swiglu_limit"):
+    if call.swiglu_limit and "swiglu_limit" in _tree.capabilities.moe.options:
         options["swiglu_limit"] = call.swiglu_limit
-    if shape.gate_mode != SEPARATED and _tree.mentions(MOE_OP, "gate_mode"):
+    if shape.gate_mode != SEPARATED and "gate_mode" in _tree.capabilities.moe.options:
         options["gate_mode"] = shape.gate_mode
     return options
 

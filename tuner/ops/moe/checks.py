@@ -7,13 +7,13 @@ from functools import cache
 from tuner.aiter.tree import AiterTree
 from tuner.csv_files import number
 from tuner.ops.finding import RETUNE, Finding, unjudged
-from tuner.ops.moe.catalogue.kernel import FP8_OF, Types
+from tuner.ops.moe.catalogue.kernel import FP8_OF, MoeTypes
 from tuner.ops.moe.choice import Choice, can_be_pinned, is_replaced, takes_cktile_path
 from tuner.ops.moe.kernel_checks import kernel_findings
 from tuner.ops.moe.profiles import MOST_SOUND_ERR
 from tuner.ops.moe.serving import looks_parallel
-from tuner.ops.moe.shape import MOE_OP, MoeShape, pad_tokens
-from tuner.ops.moe.table import MOE_TABLE, ignores_activation
+from tuner.ops.moe.shape import MoeShape, pad_tokens
+from tuner.ops.moe.table import MOE_TABLE
 from tuner.tables.shipped import shipped_paths
 from tuner.tables.table import Key, Row, Table, read_table
 
@@ -35,7 +35,7 @@ def _shipped(tree: AiterTree) -> set[tuple[Key, Choice]]:
 
 def _shadowed_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
     """Rows that differ from an earlier one only in their activation."""
-    if tree and not ignores_activation(tree):
+    if tree and not tree.capabilities.moe.ignores_activation:
         return
     firsts: dict[Key, Row] = {}
     for row in table.rows:
@@ -61,13 +61,13 @@ def _unreachable_findings(row: Row, table: Table, tree: AiterTree | None) -> Ite
 def _row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     shape, cells = row.key.shape, row.cells
     assert isinstance(shape, MoeShape)
-    if cells.get("_tag") and not row.key.fallback and not (tree and tree.mentions(MOE_OP, r'!= "flydsl_fallback"')):
+    if cells.get("_tag") and not row.key.fallback and not (tree and tree.capabilities.moe.reads_tagged_rows):
         yield Finding(
             row.origin, f"older aiter releases hide a row with _tag = {cells['_tag']}", "clear it", bool(tree)
         )
     if row.key.gfx not in FP8_OF or "/" in cells["kernelName1"]:
         return  # a row for our own runtime
-    if not (types := Types.of(row.key.gfx, shape)):
+    if not (types := MoeTypes.of(row.key.gfx, shape)):
         yield _foreign_finding(row, shape)
         return
     choice = Choice.of(cells)
@@ -102,7 +102,7 @@ def _error_findings(row: Row) -> Iterator[Finding]:
 
 
 def _dispatch_findings(
-    row: Row, shape: MoeShape, choice: Choice, types: Types, tree: AiterTree | None
+    row: Row, shape: MoeShape, choice: Choice, types: MoeTypes, tree: AiterTree | None
 ) -> Iterator[Finding]:
     if is_replaced(choice, types, tree) and not row.key.fallback:
         cause = "where FlyDSL is installed, a recent aiter logs this row and then runs other kernels"

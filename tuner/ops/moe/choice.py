@@ -6,8 +6,8 @@ from typing import NamedTuple
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate, Value
 from tuner.csv_files import Cells
-from tuner.ops.moe.catalogue.kernel import Types
-from tuner.ops.moe.shape import MOE_OP, MoeShape
+from tuner.ops.moe.catalogue.kernel import MoeTypes
+from tuner.ops.moe.shape import MoeShape
 from tuner.ops.moe.table import MOE_TABLE
 from tuner.tables.shipped import shipped_table
 
@@ -76,14 +76,14 @@ class Choice(NamedTuple):
         return None
 
 
-def takes_cktile_path(choice: Choice, types: Types) -> bool:
+def takes_cktile_path(choice: Choice, types: MoeTypes) -> bool:
     """Whether the row asks for CKTile in both stages. Its names and block_m then count for nothing."""
     if choice.is_final or not types.is_mx or types.w != "fp4":
         return False
     return choice.ksplit > 1 or (types.activation == "swiglu" and types.a != "fp4")
 
 
-def is_replaced(choice: Choice, types: Types, tree: AiterTree | None) -> bool:
+def is_replaced(choice: Choice, types: MoeTypes, tree: AiterTree | None) -> bool:
     """Whether this aiter, or else a current one, logs the row and then runs FlyDSL kernels of its own choosing."""
     if choice.is_final or not types.is_mx:
         return False
@@ -91,10 +91,10 @@ def is_replaced(choice: Choice, types: Types, tree: AiterTree | None) -> bool:
         return True
     if types.a == "bf16" or types.weighs_first or (types.activation, types.a, types.w) == ("swiglu", "fp8", "fp4"):
         return False
-    return types.activation == "swiglu" or tree is None or tree.mentions(MOE_OP, "AITER_FLYDSL_FORCE")
+    return types.activation == "swiglu" or tree is None or "AITER_FLYDSL_FORCE" in tree.capabilities.moe.switches
 
 
-def can_be_pinned(choice: Choice, types: Types) -> bool:
+def can_be_pinned(choice: Choice, types: MoeTypes) -> bool:
     """Whether a current aiter replaces it, and AITER_FLYDSL_FORCE=0 would bring sound kernels back.
 
     It would bring CKTile's back too, but those misread the usual layout of the weights.
@@ -104,12 +104,12 @@ def can_be_pinned(choice: Choice, types: Types) -> bool:
 
 
 @cache
-def shipped_choices(tree: AiterTree) -> dict[Types, dict[Choice, list[MoeShape]]]:
+def shipped_choices(tree: AiterTree) -> dict[MoeTypes, dict[Choice, list[MoeShape]]]:
     """What the rows that come with this aiter choose, and for which shapes."""
-    found: dict[Types, dict[Choice, list[MoeShape]]] = {}
+    found: dict[MoeTypes, dict[Choice, list[MoeShape]]] = {}
     for row in shipped_table(MOE_TABLE, tree).rows:
         shape = row.key.shape
         assert isinstance(shape, MoeShape)
-        if not row.key.fallback and (types := Types.of(row.key.gfx, shape)):
+        if not row.key.fallback and (types := MoeTypes.of(row.key.gfx, shape)):
             found.setdefault(types, {}).setdefault(Choice.of(row.cells), []).append(shape)
     return found

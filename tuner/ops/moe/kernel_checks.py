@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from tuner.aiter.tree import AiterTree
 from tuner.ops.finding import RETUNE, Finding, unjudged
-from tuner.ops.moe.catalogue import PREFIXES, catalogue_of
-from tuner.ops.moe.catalogue.kernel import WHOLE, Kernel, Types
+from tuner.ops.moe.catalogue import PREFIXES, moe_kernels
+from tuner.ops.moe.catalogue.kernel import WHOLE, MoeKernel, MoeTypes
 from tuner.ops.moe.choice import WHOLE_IMPLEMENTATION, Choice, shipped_choices
 from tuner.ops.moe.shape import MoeShape
 
@@ -24,7 +24,7 @@ _SORTED_EXPERTS = (32, 33, 48, 56, 64, 96, 128, 129, 256, 257, 288, 289, 384, 38
 
 
 def kernel_findings(
-    origin: str, shape: MoeShape, choice: Choice, types: Types, tree: AiterTree | None
+    origin: str, shape: MoeShape, choice: Choice, types: MoeTypes, tree: AiterTree | None
 ) -> Iterator[Finding]:
     if choice.first.startswith(WHOLE_IMPLEMENTATION):
         if not (tree and _ships(tree, types, choice.first)):
@@ -38,7 +38,7 @@ def kernel_findings(
         yield from _block_findings(origin, stage, name, choice.block_m)
         if tree is None:
             yield from _name_findings(origin, shape, stage, name)
-        elif kernel := catalogue_of(tree, types).find(name):
+        elif kernel := moe_kernels(tree, types).find(name):
             yield from _fit_findings(origin, shape, choice, stage, kernel)
         else:
             yield _absence_finding(origin, name, types, tree)
@@ -64,7 +64,7 @@ def _name_findings(origin: str, shape: MoeShape, stage: int, name: str) -> Itera
         yield Finding(origin, cause, "tune the shape again, or name a later aiter with --aiter")
 
 
-def _fit_findings(origin: str, shape: MoeShape, choice: Choice, stage: int, kernel: Kernel) -> Iterator[Finding]:
+def _fit_findings(origin: str, shape: MoeShape, choice: Choice, stage: int, kernel: MoeKernel) -> Iterator[Finding]:
     if kernel.stage != stage:
         yield Finding(origin, f"{kernel.name} is {_STAGE_WORDS[kernel.stage]}, not {_STAGE_WORDS[stage]}", RETUNE)
     elif objection := kernel.objection(shape):
@@ -76,8 +76,8 @@ def _fit_findings(origin: str, shape: MoeShape, choice: Choice, stage: int, kern
         yield Finding(origin, f"the tiles of {kernel.name} do not divide this shape", "run verify", is_error=False)
 
 
-def _absence_finding(origin: str, name: str, types: Types, tree: AiterTree) -> Finding:
-    catalogue, is_shipped = catalogue_of(tree, types), _ships(tree, types, name)
+def _absence_finding(origin: str, name: str, types: MoeTypes, tree: AiterTree) -> Finding:
+    catalogue, is_shipped = moe_kernels(tree, types), _ships(tree, types, name)
     if catalogue.denies(name) and is_shipped:
         return Finding(origin, f"aiter's own tables name {name}, but it lists no such kernel", "run verify", False)
     if catalogue.denies(name) or not (is_shipped or name.startswith(PREFIXES)):
@@ -85,5 +85,5 @@ def _absence_finding(origin: str, name: str, types: Types, tree: AiterTree) -> F
     return unjudged(origin, "the list of aiter's that would hold their MoE kernels could not be read")
 
 
-def _ships(tree: AiterTree, types: Types, name: str) -> bool:
+def _ships(tree: AiterTree, types: MoeTypes, name: str) -> bool:
     return any(name in choice.names for choice in shipped_choices(tree).get(types, ()))

@@ -4,18 +4,17 @@ from collections.abc import Iterator
 from itertools import product
 
 from tuner.aiter.tree import AiterTree
-from tuner.ops.aiter_family import matches
-from tuner.ops.family import Space
-from tuner.ops.moe.catalogue import catalogue_of
-from tuner.ops.moe.catalogue.kernel import WHOLE, Kernel, Types
+from tuner.ops.family import Space, matches
+from tuner.ops.moe.catalogue import moe_kernels
+from tuner.ops.moe.catalogue.kernel import WHOLE, MoeKernel, MoeTypes
 from tuner.ops.moe.choice import CKTILE, NO_KERNEL, Choice, is_replaced, shipped_choices, takes_cktile_path
 from tuner.ops.moe.formats import SEPARATED
-from tuner.ops.moe.shape import MOE_OP, MoeShape
+from tuner.ops.moe.shape import MoeShape
 
 BLOCKS = (16, 32, 64, 128)
 
 
-def can_follow(first: Kernel, second: Kernel) -> bool:
+def can_follow(first: MoeKernel, second: MoeKernel) -> bool:
     """Whether the second stage reads what the first writes, and aiter has a path that calls the two."""
     if first.block_m != second.block_m:
         return False
@@ -32,11 +31,11 @@ def can_follow(first: Kernel, second: Kernel) -> bool:
 class Menu:
     """Holds stage kernels and pairs them on demand, since the pairs run to tens of thousands."""
 
-    def __init__(self, tree: AiterTree, has_flydsl: bool, types: Types, shape: MoeShape, space: Space) -> None:
+    def __init__(self, tree: AiterTree, has_flydsl: bool, types: MoeTypes, shape: MoeShape, space: Space) -> None:
         self._tree, self._has_flydsl, self._types, self._shape, self._space = tree, has_flydsl, types, shape, space
-        self._catalogue = catalogue_of(tree, types)
+        self._catalogue = moe_kernels(tree, types)
         self._ksplits = sorted({int(count) if int(count) > 1 else 0 for count in space["ksplit"]})
-        self._stages: dict[int, dict[str, Kernel]] = {WHOLE: {}, 1: {}, 2: {}}
+        self._stages: dict[int, dict[str, MoeKernel]] = {WHOLE: {}, 1: {}, 2: {}}
         for kernel in self._catalogue.listed.values():
             if self._is_wanted(kernel.name, kernel.stage, kernel.block_m) and self._suits(kernel):
                 self._stages[kernel.stage][kernel.name] = kernel
@@ -79,10 +78,10 @@ class Menu:
             return False
         return choice in self._paired(first, second) and self._is_launched(choice)
 
-    def _whole(self, kernel: Kernel) -> Choice:
+    def _whole(self, kernel: MoeKernel) -> Choice:
         return Choice(kernel.block_m, 0, kernel.name, NO_KERNEL, True, kernel.xbf16, kernel.flat)
 
-    def _paired(self, first: Kernel, second: Kernel) -> list[Choice]:
+    def _paired(self, first: MoeKernel, second: MoeKernel) -> list[Choice]:
         counts = [0]
         if first.kind == "ck" and first.splits:  # FlyDSL has the count in its names
             counts = [count for count in self._ksplits if count and self._shape.model_dim % (128 * count) == 0]
@@ -95,18 +94,18 @@ class Menu:
         has_block = block_m in space["block_m"] or block_m not in BLOCKS
         return has_block and matches(name, space[f"kernelName{stage or 1}"])
 
-    def _suits(self, kernel: Kernel) -> bool:
+    def _suits(self, kernel: MoeKernel) -> bool:
         if kernel.is_flydsl and not self._has_flydsl:
             return False
         return kernel.divides(self._shape) and not kernel.objection(self._shape) and self._suits_bias(kernel)
 
-    def _suits_bias(self, kernel: Kernel) -> bool:
+    def _suits_bias(self, kernel: MoeKernel) -> bool:
         """Spares the trials of large groups that are known to fail. Validation rejects the rest that drop a bias."""
         has_bias = self._shape.call.bias
         if (kernel.kind, kernel.stage) == ("mxmoe", 1):
             return has_bias == ("_bias" in kernel.name)
         if kernel.kind == "flydsl_layout" and has_bias:
-            return not self._tree.mentions(MOE_OP, "is_flydsl2 and not is_flydsl2_layout")
+            return not self._tree.capabilities.moe.flydsl_layout_drops_bias
         return not (has_bias and kernel.stage == 2 and kernel.kind.startswith("opus"))
 
     def _is_launched(self, choice: Choice) -> bool:

@@ -1,28 +1,37 @@
 """The operation `fmoe`."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Mapping
 
-from tuner.aiter.tree import AiterTree
-from tuner.models.config import Serving
-from tuner.models.layers import Experts, Layer
-from tuner.ops.moe.examples import EXAMPLES
+from tuner.aiter.capabilities import MOE_COMPILER
+from tuner.models.layers import Experts
+from tuner.ops.moe.aiter_family import AiterMoe
+from tuner.ops.moe.call import MoeCall
+from tuner.ops.moe.catalogue import KERNEL_SOURCES
+from tuner.ops.moe.checks import table_findings
 from tuner.ops.moe.formats import FP4, PER_32
-from tuner.ops.moe.in_aiter import MoeInAiter
 from tuner.ops.moe.operands import operands_of
+from tuner.ops.moe.overrides import render_overrides
+from tuner.ops.moe.profiles import profile_trials
 from tuner.ops.moe.serving import call_remarks, layer_shape, settled
 from tuner.ops.moe.shape import MoeShape
+from tuner.ops.moe.table import MOE_TABLE, forget_rows
 from tuner.ops.moe.torch_family import TorchMoe
 from tuner.ops.moe.triton_family import TritonMoe
-from tuner.ops.operation import Lookup, Operand, rate_cells
+from tuner.ops.operation import (
+    AiterOp,
+    LogFormat,
+    Lookup,
+    Operation,
+    RowRules,
+    ShapeSources,
+    imported_on_call,
+    rate_cells,
+)
 from tuner.padding import round_up
-from tuner.settings import Settings
+from tuner.tables.table import Row
 
-if TYPE_CHECKING:
-    from tuner.ops.case import Case
-    from tuner.quant.draw import Draw
-
+_CALLS = "tuner.ops.moe.calls"
 # The key begins with the device in all but the oldest releases.
 _LINE = re.compile(
     r"\[fused_moe\] (using \dstage(?: xbf16)? (?:default|\([^()]*\))|using '\w+'|no tuned FlyDSL config)"
@@ -32,58 +41,97 @@ _NOT_SHUFFLED = (
     "aiter warns that the server's MoE weights are not marked as shuffled (is_shuffled=False). Tuned kernels expect "
     "shuffled weights and may give wrong results there; mend the server before you deploy rows"
 )
+_GPT_OSS = MoeCall(bias=True, swiglu_limit=7.0, intermediate_pad=64)
 
 
-class FusedMoe(MoeInAiter):
-    families = (*MoeInAiter.aiter_families, TritonMoe, TorchMoe)
-    label = "MoE"
-    json_key = "moe"
-    examples = EXAMPLES
-    shipped_lists: ClassVar[Mapping[str, str]] = {"cpu": "cpu_moe", "cuda": "gpu_mode_moe"}
-    log_mark = "[fused_moe] "
-    log_warnings: ClassVar[Mapping[str, str]] = {"but is_shuffled=False": _NOT_SHUFFLED}
+def _example(q_dtype_a: str, q_dtype_w: str, q_type: str = "per_1x32", **cells: str) -> MoeShape:
+    sizes = dict(zip(MoeShape.SIZES, ("4", "256", "256", "3", "2"), strict=True))
+    return MoeShape.from_cells({**sizes, "q_dtype_a": q_dtype_a, "q_dtype_w": q_dtype_w, "q_type": q_type, **cells})
 
-    def from_log(self, text: str) -> Lookup | None:
-        if not (match := _LINE.match(text)):
-            return None
-        cells = [re.sub(r"^<|: \d+>$", "", cell.strip("'\" ")) for cell in match[2].split(",")]
-        shape = MoeShape.from_cells(dict(zip(MoeShape.COLUMNS, cells, strict=True)))
-        is_mxfp4 = shape.q_dtype_w == FP4 and shape.q_type == PER_32
-        other = "" if is_mxfp4 or not shape.unsupported() else f"{shape.q_dtype_w.removeprefix('torch.')} MoE"
-        return Lookup(shape, not match[1].endswith(("default", "config")), other)
 
-    def miss_line(self, shape: MoeShape) -> str:
-        return f"[fused_moe] using 2stage default for {(0, *shape.values())}"
+# A tiny shape of each format. Between them they have every activation and every option of a call.
+EXAMPLES = (
+    _example("fp4", "fp4"),
+    _example("bf16", "fp4", act_type="Swiglu").with_call(_GPT_OSS.cells()),
+    _example("fp8", "fp4", act_type="Situv2"),
+    _example("fp8", "fp8"),
+    _example("fp8", "fp8", "per_1x128").with_call(MoeCall(global_experts=6, choices=2).cells()),
+    _example("fp8", "fp8", "per_Token", doweight_stage1="1"),
+    _example("fp8_fnuz", "fp8_fnuz", "per_Tensor"),
+    _example("bf16", "int4"),
+    _example("bf16", "bf16", "No", act_type="Gelu"),
+)
 
-    def from_layer(self, layer: Layer) -> MoeShape | None:
-        return layer_shape(layer) if isinstance(layer, Experts) else None
 
-    def settle(self, shape: MoeShape, serving: Serving, is_model: bool, tree: AiterTree | None) -> list[MoeShape]:
-        return settled(shape, serving, is_model, tree)
+def _from_log(text: str) -> Lookup | None:
+    if not (match := _LINE.match(text)):
+        return None
+    cells = [re.sub(r"^<|: \d+>$", "", cell.strip("'\" ")) for cell in match[2].split(",")]
+    shape = MoeShape.from_cells(dict(zip(MoeShape.COLUMNS, cells, strict=True)))
+    is_mxfp4 = shape.q_dtype_w == FP4 and shape.q_type == PER_32
+    other = "" if is_mxfp4 or not shape.unsupported() else f"{shape.q_dtype_w.removeprefix('torch.')} MoE"
+    return Lookup(shape, not match[1].endswith(("default", "config")), other)
 
-    def remarks(self, shape: MoeShape, serving: Serving, is_model: bool) -> list[str]:
-        return call_remarks(shape, serving, is_model)
 
-    def from_task(self, sizes: Mapping[str, int]) -> MoeShape | None:
-        if not sizes.keys() >= {"bs", "dhidden", "dexpert", "nroutedexperts", "nexpertspertoken"}:
-            return None
-        shared = sizes.get("nsharedexperts", 0)
-        dims = [round_up(sizes[name], 256) for name in ("dhidden", "dexpert")]  # as the task pads its weights
-        counts = [sizes["nroutedexperts"] + shared, sizes["nexpertspertoken"] + shared]
-        values = (sizes["bs"] * sizes.get("seqlen", 1), *dims, *counts)
-        return MoeShape.from_cells(dict(zip(MoeShape.SIZES, map(str, values), strict=True)))
+def _from_task(sizes: Mapping[str, int]) -> MoeShape | None:
+    if not sizes.keys() >= {"bs", "dhidden", "dexpert", "nroutedexperts", "nexpertspertoken"}:
+        return None
+    shared = sizes.get("nsharedexperts", 0)
+    dims = [round_up(sizes[name], 256) for name in ("dhidden", "dexpert")]  # as the task pads its weights
+    counts = [sizes["nroutedexperts"] + shared, sizes["nexpertspertoken"] + shared]
+    values = (sizes["bs"] * sizes.get("seqlen", 1), *dims, *counts)
+    return MoeShape.from_cells(dict(zip(MoeShape.SIZES, map(str, values), strict=True)))
 
-    def measured_cells(self, shape: MoeShape, us: float, err_ratio: float) -> dict[str, str]:
-        work = shape.work()
-        moved = work.weights + 3 * shape.token * shape.model_dim  # aiter counts every expert, at a byte a value
-        # The whole call is timed and checked, so the stages have no figures of their own.
-        stages = {"us1": "0", "us2": "0", "err1": f"{err_ratio:.1%}", "err2": f"{err_ratio:.1%}"}
-        return rate_cells(us, work.flops, moved) | stages
 
-    def operands(self, shape: MoeShape) -> Sequence[Operand]:
-        return operands_of(shape)
+def _measured_cells(shape: MoeShape, us: float, err_ratio: float) -> dict[str, str]:
+    work = shape.work()
+    moved = work.weights + 3 * shape.token * shape.model_dim  # aiter counts every expert, at a byte a value
+    # The whole call is timed and checked, so the stages have no figures of their own.
+    stages = {"us1": "0", "us2": "0", "err1": f"{err_ratio:.1%}", "err2": f"{err_ratio:.1%}"}
+    return rate_cells(us, work.flops, moved) | stages
 
-    def case(self, shape: MoeShape, draw: "Draw", settings: Settings) -> "Case[Any]":
-        from tuner.ops.moe.case import MoeCase
 
-        return MoeCase(shape, draw, settings)
+def _blank_effect(row: Row, column: str) -> str | None:
+    if column == "run_1stage":
+        return "aiter takes a blank run_1stage for true, and runs its one-stage kernel"
+    return f"{column} is blank, not a whole number" if row.cells.get("run_1stage", "0") != "0" else None
+
+
+FUSED_MOE = Operation(
+    MOE_TABLE,
+    label="MoE",
+    families=(AiterMoe, TritonMoe, TorchMoe),
+    examples=EXAMPLES,
+    operands=operands_of,
+    case=imported_on_call("tuner.ops.moe.case", "MoeCase"),
+    log=LogFormat(
+        marks=("[fused_moe] ",),
+        read=_from_log,
+        miss_line=lambda shape: f"[fused_moe] using 2stage default for {(0, *shape.values())}",
+        warnings={"but is_shuffled=False": _NOT_SHUFFLED},
+    ),
+    measured_cells=_measured_cells,
+    sources=ShapeSources(
+        json_key="moe",
+        shipped_lists={"cpu": "cpu_moe", "cuda": "gpu_mode_moe"},
+        from_layer=lambda layer: layer_shape(layer) if isinstance(layer, Experts) else None,
+        from_task=_from_task,
+        settle=settled,
+        remarks=call_remarks,
+    ),
+    rules=RowRules(
+        findings=table_findings,
+        duplicate_effect=lambda *_: "aiter raises or ignores this row, and the latest releases also rewrite the file",
+        blank_effect=_blank_effect,
+    ),
+    aiter=AiterOp(
+        files=(*KERNEL_SOURCES, MOE_COMPILER),
+        public=imported_on_call(_CALLS, "public"),
+        under_row=imported_on_call(_CALLS, "under_row"),
+        launched=imported_on_call(_CALLS, "launched"),
+        forget_table=forget_rows,
+        read_profile=lambda file, err_ratio: profile_trials(file),
+        module_name="cfg_2stages.py",
+        render_module=render_overrides,
+    ),
+)

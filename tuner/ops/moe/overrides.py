@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tuner.candidate import parse_value
-from tuner.ops.moe.catalogue.kernel import Types
+from tuner.ops.moe.catalogue.kernel import MoeTypes
 from tuner.ops.moe.choice import Choice, can_be_pinned
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.moe.table import MOE_TABLE
@@ -24,5 +24,5 @@ def _literal(row: Row) -> tuple[object, ...]:
     choice = {column: cells[column] for column in MOE_TABLE.choice_columns}
     integers = {column: parse_value(cells[column]) for column in MOE_TABLE.integer_columns if column in cells}
     assert isinstance(key.shape, MoeShape)
-    types = Types.of(key.gfx, key.shape)
+    types = MoeTypes.of(key.gfx, key.shape)
     return index, {**choice, **integers}, types is not None and can_be_pinned(Choice.of(cells), types)

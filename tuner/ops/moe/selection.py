@@ -3,7 +3,7 @@
 from tuner.aiter.tree import AiterTree
 from tuner.ops.moe.formats import BF16, FP4, INTERLEAVE
 from tuner.ops.moe.serving import SWIGLU_BOUND, activation_format
-from tuner.ops.moe.shape import MOE_OP, MoeShape
+from tuner.ops.moe.shape import MoeShape
 
 _NEVER = str(2**31)
 
@@ -37,4 +37,4 @@ def is_selectable(shape: MoeShape, gfx: str, tree: AiterTree) -> bool:
     """Whether any call and variables make this aiter take the shape's `q_dtype_a`."""
     needs_layout = shape.q_dtype_w == FP4 and shape.gate_mode == INTERLEAVE and shape.activation != "Swiglu"
     needs = [*needed_variables(shape, gfx, tree), *(["gate_mode"] if needs_layout else [])]
-    return all(tree.mentions(MOE_OP, name) for name in needs)
+    return set(needs) <= tree.capabilities.moe.switches | tree.capabilities.moe.options

@@ -1,9 +1,7 @@
 """From a shape that was asked for, and how the model is served, to the keys that aiter looks up and their calls."""
 
 import os
-import re
 from dataclasses import replace
-from functools import cache
 
 from tuner.aiter.tree import AiterTree
 from tuner.errors import InputError
@@ -11,7 +9,7 @@ from tuner.models.config import Serving
 from tuner.models.layers import Experts, Quant
 from tuner.ops.moe.call import OPTIONS, PLAIN, MoeCall
 from tuner.ops.moe.formats import BF16, FP4, FP8, INT4, INTERLEAVE, MXFP4, PER_32
-from tuner.ops.moe.shape import MOE_OP, MoeShape, pad_tokens
+from tuner.ops.moe.shape import MoeShape, pad_tokens
 
 SWIGLU_BOUND = "GPTOSS_SWIGLU_MXFP4_BF16_BOUND"  # aiter reads this one at import
 _BF16_BOUND = 256  # tokens below which a current aiter leaves activations in bf16, where it chooses by the count
@@ -60,7 +58,7 @@ def settled(shape: MoeShape, serving: Serving, is_model: bool, tree: AiterTree |
     shape = _with_mask(replace(shape, call=_given(shape.call, serving)), serving, is_model, tree)
     if shape.format.storage is not MXFP4:
         return [replace(shape, call=replace(shape.call, gate_mode=PLAIN.gate_mode))]
-    if shape.activation == "Swiglu" and tree and not tree.mentions(MOE_OP, "gate_mode"):
+    if shape.activation == "Swiglu" and tree and "gate_mode" not in tree.capabilities.moe.options:
         shape = replace(shape, call=replace(shape.call, gate_mode=INTERLEAVE))  # the only layout that it knows
     if not is_model:
         return [_as_looked_up(shape)]
@@ -110,8 +108,7 @@ def masked_topk(choices: int, tree: AiterTree | None) -> int:
 
 
 def _lowers_topk(tree: AiterTree | None) -> bool:
-    """Whether it takes one column of a masked call for a spare slot, be there one or not."""
-    return bool(tree and tree.mentions(MOE_OP, r"\btopk\s*-=.*\bis_ep\b"))
+    return bool(tree and tree.capabilities.moe.lowers_masked_topk)
 
 
 def activation_format(shape: MoeShape, tree: AiterTree | None) -> str:
@@ -119,23 +116,17 @@ def activation_format(shape: MoeShape, tree: AiterTree | None) -> str:
 
     def switch(name: str, default: int) -> int:
         value = os.environ.get(name, "").strip()
-        return int(value) if value.isdecimal() and (not tree or tree.mentions(MOE_OP, name)) else default
+        return int(value) if value.isdecimal() and (not tree or name in tree.capabilities.moe.switches) else default
 
     if shape.activation == "Situv2":
         return FP8 if switch("AITER_SITUV2_A8W4", 0) == 1 else FP4 if switch("AITER_SITUV2_A4W4", 0) == 1 else BF16
     is_interleaved = shape.call.gate_mode == INTERLEAVE
     if shape.activation != "Swiglu" and not is_interleaved:
         return FP4
-    bound = _bf16_bound(tree) if tree else _BF16_BOUND
+    bound = (tree and tree.capabilities.moe.bf16_bound) or _BF16_BOUND
     if shape.token < switch("AITER_BF16_FP8_MOE_BOUND" if is_interleaved else SWIGLU_BOUND, bound):
         return BF16
     return FP8 if is_interleaved else FP4
-
-
-@cache
-def _bf16_bound(tree: AiterTree) -> int:
-    fixed = re.search(r"bf16_fp8_bound = (\d+)", tree.path(MOE_OP).read_text(encoding="utf-8"))
-    return int(fixed[1]) if fixed else _BF16_BOUND
 
 
 def call_remarks(shape: MoeShape, serving: Serving, is_model: bool) -> list[str]:

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from typing_extensions import Self
 
+from tuner.aiter.capabilities import MOE_OP
 from tuner.aiter.definitions import load_definitions
 from tuner.aiter.tree import AiterTree
 from tuner.csv_files import Cells, whole_number
@@ -15,7 +16,6 @@ from tuner.ops.moe.formats import A16W4, ACTIVATIONS, BF16, FORMATS, FP4, FP8, F
 from tuner.padding import next_power_of_two
 from tuner.shape import Product, Shape, Work
 
-MOE_OP = "aiter/fused_moe.py"
 _SIZES = ("token", "model_dim", "inter_dim", "expert", "topk")
 TYPES = ("act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type")
 _FLAGS = ("use_g1u1", "doweight_stage1")

@@ -3,17 +3,13 @@
 import sys
 from dataclasses import replace
 
+from tuner.aiter.capabilities import MOE_OP
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.csv_files import Cells
-from tuner.ops.moe.shape import MOE_OP, TYPES, MoeShape
+from tuner.ops.moe.shape import TYPES, MoeShape
 from tuner.shape import Shape
 from tuner.tables.format import TableFormat
-
-
-def ignores_activation(tree: AiterTree) -> bool:
-    """Whether it looks rows up by an enum, which no text in a table equals, and then by the rest of the key."""
-    return tree.mentions(MOE_OP, "__ignore__") and not tree.mentions(MOE_OP, r"str\(activation\)")
 
 
 class _MoeTable(TableFormat):
@@ -25,7 +21,7 @@ class _MoeTable(TableFormat):
 
     def shape_as_read(self, shape: Shape, tree: AiterTree) -> Shape:
         assert isinstance(shape, MoeShape)
-        return replace(shape, act_type="") if ignores_activation(tree) else shape
+        return replace(shape, act_type="") if tree.capabilities.moe.ignores_activation else shape
 
     def named_cells(self, candidate: Candidate) -> dict[str, str]:
         values = candidate.values()

@@ -1,7 +1,5 @@
 """The family `torch_moe`, with which every type runs on every device."""
 
-from typing import ClassVar
-
 from tuner.candidate import Candidate
 from tuner.ops.family import Family, Launcher, Space
 from tuner.ops.moe.operands import Namer
@@ -17,7 +15,7 @@ class TorchMoe(Family[MoeShape]):
     name = "torch_moe"
     table = MOE_TABLE
     parameters = ("experts_at_once",)
-    allowed: ClassVar[Space] = {"experts_at_once": range(1, 65)}
+    allowed: Space = {"experts_at_once": range(1, 65)}
 
     def does(self, shape: Shape) -> bool:
         return isinstance(shape, MoeShape) and not shape.unsupported() and not has_triton_kernels(shape)

@@ -1,7 +1,6 @@
 """aiter's Triton GEMMs, which vLLM and SGLang use for decode. No row of aiter's CSV can name them."""
 
 from itertools import product
-from typing import ClassVar
 
 from tuner.candidate import Candidate
 from tuner.ops import triton_limits as limits
@@ -16,7 +15,7 @@ class _Fp4Triton(AiterTriton[A4w4Shape]):
     table = A4W4_TABLE
     parameters = KEYS
     config_pattern = "*GEMM-A*WFP4*-N=*.json"
-    triton_op: ClassVar[Fp4Op]
+    triton_op: Fp4Op
 
     def takes(self, shape: A4w4Shape) -> bool:
         return not (self.triton_op.preshuffled and shape.k % 256)

@@ -4,32 +4,27 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tuner.aiter.tree import AiterTree
+from tuner.csv_files import Cells
 from tuner.ops.finding import RETUNE, Finding, unjudged
-from tuner.ops.gemm.a4w4.catalogue import (
-    CK_MODULE,
-    GemmKernel,
-    asm_kernels,
-    catalogue_fault,
-    ck_goes_by_name,
-    ck_kernels,
-    has_opus,
-    is_asm,
-    is_opus,
-    unbuilt_effect,
-)
+from tuner.ops.gemm.a4w4.native_families import CK_MODULE, ck_goes_by_name, is_asm, is_opus, listing_for, unbuilt_effect
 from tuner.ops.gemm.a4w4.table import A4w4Shape
+from tuner.ops.gemm.family import GemmKernel
 from tuner.ops.gemm.rebuilding import START_ONCE, rebuild_advice, unbuilt_finding
 from tuner.tables.table import Row, Table
 
 _SPLITTING_TILES = ("_256x256", "_128x512")  # for where no aiter is at hand to say
 
 
-def ignores_split(row: Row, tree: AiterTree | None) -> bool:
+def mended(row: Row, tree: AiterTree | None) -> Cells:
+    return {**row.cells, "splitK": "0"} if _ignores_split(row, tree) else row.cells
+
+
+def _ignores_split(row: Row, tree: AiterTree | None) -> bool:
     name = row.cells.get("kernelName", "")
     if not is_asm(name) or row.cells.get("splitK", "0") == "0":
         return False
     kernel = _kernel(name, tree)
-    return not (kernel.splits if kernel else any(tile in name for tile in _SPLITTING_TILES))
+    return not (kernel.traits.splits if kernel else any(tile in name for tile in _SPLITTING_TILES))
 
 
 def table_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
@@ -40,7 +35,7 @@ def table_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
         alike = (*row.key.shape.sizes[1:], *map(row.cells.get, ("gfx", "kernelName", "kernelId", "splitK")))
         if alike not in verdicts:
             name = row.cells["kernelName"]
-            is_ck = bool(tree and row.key.gfx == "gfx950" and name in ck_kernels(tree))
+            is_ck = bool(tree and row.key.gfx == "gfx950" and not is_asm(name) and _kernel(name, tree))
             verdicts[alike] = list(_row_findings(row, tree)), is_ck
         findings, is_ck = verdicts[alike]
         for finding in findings:
@@ -60,19 +55,19 @@ def _row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     if not name or row.key.gfx != "gfx950":
         return
     if is_opus(name):
-        if tree and not has_opus(tree):
+        if tree and not tree.capabilities.gemm.has_opus_a4w4:
             yield Finding(row.origin, f"this aiter has no Opus a4w4 kernels, and takes {name} for a CK one", RETUNE)
         else:
             yield unjudged(row.origin, "Opus a4w4 kernels have no catalogue that we can read")
         return
-    if tree and (unreadable := catalogue_fault(tree, is_asm(name))):
+    if tree and (unreadable := listing_for(name, tree).fault):
         yield unjudged(row.origin, f"a catalogue of a4w4 kernels cannot be read ({unreadable})")
     kernel = _kernel(name, tree)
-    split_step = kernel.tile_k if kernel and split and not is_asm(name) else 1
-    has_catalogue = tree and (asm_kernels if is_asm(name) else ck_kernels)(tree)
+    split_step = kernel.traits.k if kernel and split and not is_asm(name) else 1
+    has_catalogue = tree and listing_for(name, tree).kernels
     if (has_catalogue and not kernel) or not (is_asm(name) or name.startswith("a4w4_")):
         yield Finding(row.origin, f"aiter has no kernel {name} for shuffled weights", RETUNE)
-    elif ignores_split(row, tree):
+    elif _ignores_split(row, tree):
         yield Finding(row.origin, f"{name} ignores splitK = {split}", "write 0", is_error=False, is_fixable=True)
     elif not 0 <= split <= 16 or shape.k % (2**split * split_step):
         yield Finding(row.origin, f"K = {shape.k} does not divide into 2^{split} splits, so aiter raises", RETUNE)
@@ -91,4 +86,4 @@ def _row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
 
 
 def _kernel(name: str, tree: AiterTree | None) -> GemmKernel | None:
-    return (asm_kernels if is_asm(name) else ck_kernels)(tree).get(name) if tree else None
+    return listing_for(name, tree).find(name) if tree else None

@@ -1,109 +1,107 @@
-"""aiter's two families of native a4w4 GEMM kernels."""
+"""aiter's two families of native a4w4 GEMM kernels, and their catalogues. splitK is the log2 of the slices."""
 
 import re
-from abc import abstractmethod
-from collections.abc import Callable
-from functools import partial
-from typing import ClassVar
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import NamedTuple
 
 from tuner.aiter.modules import Module
+from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.csv_files import Cells
-from tuner.ops.aiter_family import AiterFamily, matches
-from tuner.ops.family import Launcher, Space, Unsupported
-from tuner.ops.gemm.a4w4.catalogue import (
-    CK_MODULE,
-    GemmKernel,
-    asm_kernels,
-    catalogue_fault,
-    ck_goes_by_name,
-    ck_kernels,
-    is_asm,
-    is_opus,
-    unbuilt_effect,
-)
+from tuner.ops.catalogue import Catalogue, Listing, Source
+from tuner.ops.family import Launcher, Space
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
+from tuner.ops.gemm.family import CatalogueFamily, GemmKernel, choice_of
 from tuner.outcomes import Failed, Outcome
 from tuner.shape import Shape
-from tuner.tables.table import Row
+from tuner.tables.shipped import shipped_table
+from tuner.tables.table import Key, Row
 
+CK_MODULE = "module_gemm_a4w4_blockscale"
+_CK = "csrc/ck_gemm_a4w4_blockscale/gemm_a4w4_blockscale_common.py"
+_ASM = "hsa/gfx950/f4gemm/f4gemm_bf16_per1x32Fp4.csv"
+_LOG2_SLICES = range(7)
 _PROBE_SHAPE = A4w4Shape(32, 512, 1024)
 _MISSING = re.compile(r"is out of range|not find kernel|failed to open|No such file")
 
 
-class _AiterGemm(AiterFamily[A4w4Shape]):
+class A4w4Tile(NamedTuple):
+    """The traits of a kernel."""
+
+    m: int
+    n: int
+    k: int  # in elements
+    splits: bool  # whether it honours splitK
+
+
+def is_asm(kernel_name: str) -> bool:
+    return "_ZN" in kernel_name
+
+
+def is_opus(kernel_name: str) -> bool:
+    return kernel_name.startswith("opus_a4w4_")
+
+
+def _ck_kernels(source: Source) -> Iterator[GemmKernel]:
+    """CK counts K in bytes of two values each."""
+    listed = source.defined(_CK, "kernels_list")["kernels_list"] if source.tree.path(_CK).is_file() else {}
+    for index, k in listed.items():
+        yield GemmKernel(index, k.name, A4w4Tile(k.MPerBLOCK, k.NPerBLOCK, 2 * k.KPerBLOCK, splits=True))
+
+
+def _asm_kernels(source: Source) -> Iterator[GemmKernel]:
+    """Those for preshuffled weights. An id is only a label, numbered on from the CK kernels as aiter does."""
+    rows = source.rows(_ASM) if source.tree.path(_ASM).is_file() else []
+    listed = sorted(
+        (int(row["tilem"]), int(row["tilen"]), row["knlname"], row["splitk"] == "1")
+        for row in rows
+        if row["bpreshuffle"] == "1"
+    )
+    for index, (m, n, name, splits) in enumerate(listed, start=len(AiterCk.catalogue.of(source).by_name) + 1):
+        yield GemmKernel(index, name, A4w4Tile(m, n, 256, splits))
+
+
+class _A4w4Family(CatalogueFamily[A4w4Shape]):
     table = A4W4_TABLE
-    parameters = ("kernelName", "splitK")
-    allowed: ClassVar[Space] = {"splitK": range(7)}
+    allowed: Space = {"splitK": _LOG2_SLICES}
     missing: frozenset[str] = frozenset()
-
-    @property
-    @abstractmethod
-    def kernels(self) -> dict[str, GemmKernel]: ...
-
-    @abstractmethod
-    def accepts(self, kernel: GemmKernel, shape: A4w4Shape, splits: int) -> bool: ...
 
     def unavailable(self) -> str | None:
         if reason := super().unavailable():
             return reason
-        return None if self.kernels or self.warnings() else "this aiter has no catalogue of them"
-
-    def warnings(self) -> list[str]:
-        fault = catalogue_fault(self.tree, isinstance(self, AiterAsm))
-        return [f"no {self.name} kernel is tried, since their catalogue cannot be read ({fault})"] if fault else []
+        return None if self.listing.kernels or self.listing.fault else "this aiter has no catalogue of them"
 
     def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
-        outcomes = {name: run(_PROBE_SHAPE, self._candidate(name, 0)) for name in self.kernels}
-        self.missing = frozenset(
-            name
-            for name, outcome in outcomes.items()
-            if isinstance(outcome, Failed) and _MISSING.search(outcome.detail)
-        )
+        outcomes = {name: run(_PROBE_SHAPE, self.candidate(name, 0)) for name in self.listing.by_name}
+        failures = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Failed)}
+        self.missing = frozenset(name for name, failure in failures.items() if _MISSING.search(failure.detail))
         return sorted(self.missing)
 
     def candidates(self, shape: A4w4Shape, space: Space) -> list[Candidate]:
-        return [
-            self._candidate(name, log2)
-            for name, kernel in self.kernels.items()
-            if name not in self.missing and (matches(name, space["kernelName"]) or kernel.id in space["kernelName"])
-            for log2 in map(int, space["splitK"])
-            if (kernel.splits or not log2) and self.accepts(kernel, shape, 1 << log2)
-        ]
+        return [found for found in super().candidates(shape, space) if choice_of(found)[0] not in self.missing]
 
-    def to_cells(self, candidate: Candidate) -> dict[str, str]:
-        cells = {key: str(value) for key, value in candidate.params}
-        return {**cells, "kernelId": str(self._kernel(candidate).id)}
+    def chosen(self, cells: Cells) -> tuple[str, int]:
+        kernel = self.listing.find(name := cells["kernelName"])
+        return name, 0 if kernel and not kernel.traits.splits else int(cells.get("splitK", 0))
 
     def from_cells(self, cells: Cells) -> Candidate | None:
         name = cells["kernelName"]
-        if not name or "/" in name or is_opus(name) or is_asm(name) != isinstance(self, AiterAsm):
-            return None
-        ignored = name in self.kernels and not self.kernels[name].splits
-        return self._candidate(name, 0 if ignored else int(cells.get("splitK", 0)))
-
-    def _candidate(self, name: str, log2_splits: int) -> Candidate:
-        return Candidate.of(self.name, {"kernelName": name, "splitK": log2_splits})
-
-    def _kernel(self, candidate: Candidate) -> GemmKernel:
-        name = str(candidate.values()["kernelName"])
-        if name not in self.kernels:
-            raise Unsupported(f"this aiter has no kernel {name}")
-        return self.kernels[name]
+        is_ours = name and "/" not in name and not is_opus(name) and is_asm(name) == isinstance(self, AiterAsm)
+        return self.candidate(*self.chosen(cells)) if is_ours else None
 
 
-class AiterAsm(_AiterGemm):
+class AiterAsm(_A4w4Family):
     name = "aiter_asm"
+    catalogue = Catalogue("ASM", (_ASM,), _asm_kernels)
 
-    @property
-    def kernels(self) -> dict[str, GemmKernel]:
-        return asm_kernels(self.tree)
-
-    def accepts(self, kernel: GemmKernel, shape: A4w4Shape, splits: int) -> bool:
-        if kernel.tile_n == 512 and kernel.tile_m == 128 and shape.n % 512:
-            return False  # aiter's own heuristic avoids this one there
+    def splits(self, kernel: GemmKernel, shape: A4w4Shape) -> list[int]:
+        tile: A4w4Tile = kernel.traits
+        if (tile.m, tile.n) == (128, 512) and shape.n % 512:
+            return []  # aiter's own heuristic avoids this one there
         # aiter rounds each split up to whole K tiles, so further splits would launch the same work.
-        return shape.k % splits == 0 and shape.k > splits // 2 * kernel.tile_k
+        choices = _LOG2_SLICES if tile.splits else [0]
+        return [log2 for log2 in choices if shape.k % 2**log2 == 0 and shape.k > 2**log2 // 2 * tile.k]
 
     def default(self, shape: A4w4Shape) -> Candidate:
         return Candidate(self.name)
@@ -111,28 +109,48 @@ class AiterAsm(_AiterGemm):
     def bind(self, shape: A4w4Shape, candidate: Candidate) -> Launcher:
         from tuner.ops.gemm.a4w4.calls import asm_gemm, launcher
 
-        name = self._kernel(candidate).name if candidate.params else ""
-        log2_splits = candidate.integers().get("splitK", 0)
+        name, log2_splits = choice_of(candidate)
+        name = self.kernel_named(name).name if candidate.params else ""
         return launcher(partial(asm_gemm, name=name, log2_splits=log2_splits), log2_splits)
 
 
-class AiterCk(_AiterGemm):
+class AiterCk(_A4w4Family):
     name = "aiter_ck"
+    catalogue = Catalogue("CK", (_CK,), _ck_kernels)
 
-    @property
-    def kernels(self) -> dict[str, GemmKernel]:
-        return ck_kernels(self.tree)
-
-    def accepts(self, kernel: GemmKernel, shape: A4w4Shape, splits: int) -> bool:
-        return shape.k % (splits * kernel.tile_k) == 0
+    def splits(self, kernel: GemmKernel, shape: A4w4Shape) -> list[int]:
+        return [log2 for log2 in _LOG2_SLICES if shape.k % (2**log2 * kernel.traits.k) == 0]
 
     def bind(self, shape: A4w4Shape, candidate: Candidate) -> Launcher:
         from tuner.ops.gemm.a4w4.calls import ck_gemm, launcher
 
-        log2_splits = candidate.integers()["splitK"]
-        return launcher(partial(ck_gemm, kernel_id=self._kernel(candidate).id, log2_splits=log2_splits), log2_splits)
+        name, log2_splits = choice_of(candidate)
+        return launcher(partial(ck_gemm, kernel_id=self.kernel_named(name).id, log2_splits=log2_splits), log2_splits)
 
     def modules_for(self, row: Row) -> list[Module]:
         if ck_goes_by_name(self.tree):
             return [Module(CK_MODULE, row.cells["kernelName"])]
         return [Module(CK_MODULE)] if unbuilt_effect(row, self.tree) else []
+
+
+def listing_for(kernel_name: str, tree: AiterTree) -> Listing[GemmKernel]:
+    """The catalogue that would hold the name."""
+    return (AiterAsm if is_asm(kernel_name) else AiterCk).catalogue.of(Source(tree, "gfx950"))
+
+
+def ck_goes_by_name(tree: AiterTree) -> bool:
+    return tree.capabilities.gemm.dispatch[A4W4_TABLE.loader].passes_name
+
+
+def unbuilt_effect(row: Row, tree: AiterTree) -> str | None:
+    """What aiter does with a CK row until it is rebuilt: it builds only the kernels that its table names."""
+    name, (by_key, names) = row.cells["kernelName"], _shipped_names(tree)
+    if ck_goes_by_name(tree):
+        return None if (*row.key[:2], name) in names else "raises an error"
+    return None if by_key.get(row.key) == name else "silently runs another kernel"
+
+
+@cache
+def _shipped_names(tree: AiterTree) -> tuple[dict[Key, str], set[tuple[str, int, str]]]:
+    by_key = {row.key: row.cells["kernelName"] for row in shipped_table(A4W4_TABLE, tree).rows}
+    return by_key, {(key.gfx, key.cu_num, name) for key, name in by_key.items()}

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
 
+from tuner.aiter.capabilities import TRITON_GEMMS
 from tuner.aiter.definitions import load_definitions
 from tuner.aiter.tree import AiterTree
-from tuner.ops.gemm.aiter_triton.catalogue import BOUNDS, WRAPPERS, Config, TritonOp
+from tuner.ops.gemm.aiter_triton.catalogue import BOUNDS, Config, TritonOp
 from tuner.padding import next_power_of_two
 
 
@@ -24,9 +25,7 @@ class Fp4Op(TritonOp):
     def normalise(self, tree: AiterTree, k: int, block_k: int, splits: int) -> tuple[int, int]:
         """The K tile and split count that aiter really launches."""
         if splits > 1:
-            in_elements = self.switches_at_32 and tree.mentions(
-                f"{WRAPPERS}/{self.module}.py", r"get_splitk\(\s*K_elems"
-            )
+            in_elements = self.switches_at_32 and self.module in tree.capabilities.triton.split_by_elements
             _, block_k, splits = _get_splitk(tree)(k if in_elements else k // 2, block_k, splits)
         return (next_power_of_two(k), 1) if block_k >= k else (block_k, splits)
 
@@ -44,6 +43,6 @@ class Fp4Op(TritonOp):
 @cache
 def _get_splitk(tree: AiterTree) -> Callable[[int, int, int], tuple[int, int, int]]:
     triton = SimpleNamespace(cdiv=lambda a, b: -(-a // b))
-    found = load_definitions(tree.path(f"{WRAPPERS}/gemm_afp4wfp4.py"), ["get_splitk"], {"triton": triton})
+    found = load_definitions(tree.path(f"{TRITON_GEMMS}/gemm_afp4wfp4.py"), ["get_splitk"], {"triton": triton})
     get_splitk: Callable[[int, int, int], tuple[int, int, int]] = found["get_splitk"]
     return get_splitk

@@ -1,7 +1,7 @@
 """aiter's Triton GEMMs for 8-bit types, to which vLLM and SGLang send most of DeepSeek-R1's layers."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from tuner.candidate import Candidate
 from tuner.ops.family import Launcher, Space
@@ -39,7 +39,7 @@ class TritonA8w8(_EightBitTriton):
 class TritonBlockscale(_EightBitTriton):
     name = "aiter_triton_a8w8_blockscale"
     table = tables.BLOCKSCALE_TABLE
-    allowed: ClassVar[Space] = _BLOCKS_ALLOWED
+    allowed: Space = _BLOCKS_ALLOWED
     triton_op = UnpackedOp("gemm_a8w8_blockscale", "gemm_a8w8_blockscale", "GEMM-A8W8_BLOCKSCALE")
     config_pattern = "*GEMM-A8W8_BLOCKSCALE-N=*.json"
 
@@ -52,7 +52,7 @@ class TritonBlockscalePreshuffle(_EightBitTriton):
 
     name = "aiter_triton_a8w8_blockscale_preshuffle"
     table = tables.BLOCKSCALE_BPRESHUFFLE_TABLE
-    allowed: ClassVar[Space] = _BLOCKS_ALLOWED
+    allowed: Space = _BLOCKS_ALLOWED
     triton_op = UnpackedOp(
         "gemm_a8w8_blockscale", "gemm_a8w8_blockscale_preshuffle", "GEMM-A8W8_BLOCKSCALE_PRESHUFFLED"
     )

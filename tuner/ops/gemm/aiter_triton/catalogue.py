@@ -10,7 +10,6 @@ from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.candidate import Candidate, Value
 from tuner.ops.gemm.shape import GemmShape
 
-WRAPPERS = "aiter/ops/triton/gemm/basic"
 KEYS = (
     *("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages"),
     *("waves_per_eu", "matrix_instr_nonkdim", "cache_modifier", "NUM_KSPLIT"),
@@ -28,9 +27,6 @@ class TritonOp:
     module: str
     function: str
     config_name: str
-
-    def is_in(self, tree: AiterTree) -> bool:
-        return tree.mentions(f"{WRAPPERS}/{self.module}.py", rf"def {self.function}\(")
 
     def bounds(self, tree: AiterTree) -> Sequence[int]:
         """The values of M that a file may name. aiter ignores any other."""

@@ -2,15 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar
 
 from tuner.aiter.tree import AiterTree
 from tuner.candidate import Candidate
 from tuner.ops import triton_limits as limits
-from tuner.ops.aiter_family import AiterFamily
-from tuner.ops.family import Space
+from tuner.ops.family import FileFamily, Space
 from tuner.ops.gemm.aiter_triton.catalogue import BORROWED_GFX, Config, TritonOp, to_config, to_params
-from tuner.ops.gemm.operation import Gemm
+from tuner.ops.gemm.shape import Gemm
 
 ALLOWED: Space = {
     "BLOCK_SIZE_M": (4, 8, *limits.TILES_M),
@@ -26,14 +24,13 @@ ALLOWED: Space = {
 }
 
 
-class AiterTriton(AiterFamily[Gemm]):
+class AiterTriton(FileFamily[Gemm]):
     """A candidate is a configuration. It reaches a server through a JSON file, since no row can hold one."""
 
     allowed = ALLOWED
     compiles = True
-    in_aiter = False
-    triton_op: ClassVar[TritonOp]
-    implied: ClassVar[Config] = {}  # what a key that a file leaves out comes to
+    triton_op: TritonOp
+    implied: Config = {}  # what a key that a file leaves out comes to
 
     def unavailable(self) -> str | None:
         gfx = self.machine.device.gfx
@@ -41,9 +38,9 @@ class AiterTriton(AiterFamily[Gemm]):
             return f"needs a {', '.join(self.devices)} or NVIDIA GPU, and this is {gfx}"
         if fault := self._aiter_fault():
             return fault
-        if not self.triton_op.is_in(self.tree):
+        if self.triton_op.function not in self.tree.capabilities.triton.functions:
             return f"this aiter has no {self.triton_op.function}"
-        if self.is_opt_in and not self.tree.mentions("aiter/__init__.py", "AITER_TRITON_ONLY"):
+        if self.is_opt_in and not self.tree.capabilities.triton.imports_without_rocm:
             return "this aiter is too old to import without ROCm"
         return None
 

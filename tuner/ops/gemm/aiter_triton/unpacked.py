@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from itertools import product
-from typing import Any, ClassVar
+from typing import Any
 
+from tuner.aiter.capabilities import TRITON_CONFIG_READER
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.candidate import Candidate
 from tuner.ops import triton_limits as limits
@@ -14,12 +15,9 @@ from tuner.ops.family import Space
 from tuner.ops.gemm.aiter_triton.catalogue import BOUNDS, KEYS, Config, TritonOp
 from tuner.ops.gemm.aiter_triton.family import ALLOWED, AiterTriton
 from tuner.ops.gemm.aiter_triton.imports import import_function
-from tuner.ops.gemm.operation import Gemm
-from tuner.ops.gemm.shape import FP8_FNUZ, GemmShape
+from tuner.ops.gemm.shape import FP8_FNUZ, Gemm, GemmShape
 from tuner.shape import Shape
 
-_KERNELS = "aiter/ops/triton/_triton_kernels/gemm/basic"
-_UTILITIES = "aiter/ops/triton/utils/gemm_config_utils.py"
 _AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")  # Triton refuses them for any other GPU
 _LATER_KEYS = ("NUM_KSPLIT", "cache_modifier")  # which the oldest gemm_a8w8 refuses
 _SHARED_BYTES = {"gfx950": 160 * 1024, "gfx942": 64 * 1024, "sm90": 227 * 1024}
@@ -30,17 +28,17 @@ _MOST_WAVES = 8  # of blocks that a split may make; by then the device is long f
 @dataclass(frozen=True)
 class UnpackedOp(TritonOp):
     def bounds(self, tree: AiterTree) -> Sequence[int]:
-        return (1, *BOUNDS) if tree.mentions(_UTILITIES, r"STANDARD_M_BOUNDS = \(1,") else BOUNDS
+        return (1, *BOUNDS) if tree.capabilities.triton.has_bound_of_one else BOUNDS
 
     def lacks(self, tree: AiterTree) -> list[str]:
         """The keys that this release's kernel does not take."""
-        return [key for key in _LATER_KEYS if not tree.mentions(f"{_KERNELS}/{self.module}.py", rf"\b{key}: ")]
+        return [key for key in _LATER_KEYS if key not in tree.capabilities.triton.keys.get(self.module, ())]
 
     @property
     def files(self) -> tuple[str, ...]:
         """Patterns of what is read of it in aiter's tree."""
         return (
-            _UTILITIES,
+            TRITON_CONFIG_READER,
             f"aiter/ops/triton/**/basic/{self.module}.py",
             f"{TRITON_CONFIGS}/gemm/gfx9*-{self.config_name}.json",
             f"{TRITON_CONFIGS}/gemm/gfx9*-{self.config_name}-N=*.json",
@@ -51,15 +49,15 @@ class UnpackedOp(TritonOp):
 class UnpackedTriton(AiterTriton[Gemm]):
     devices = ("gfx950", "gfx942")
     parameters = (*KEYS, "kpack")
-    allowed: ClassVar[Space] = {**ALLOWED, "BLOCK_SIZE_K": (32, 64, *ALLOWED["BLOCK_SIZE_K"]), "kpack": (1, 2)}
-    implied: ClassVar[Config] = {
+    allowed: Space = {**ALLOWED, "BLOCK_SIZE_K": (32, 64, *ALLOWED["BLOCK_SIZE_K"]), "kpack": (1, 2)}
+    implied: Config = {
         "NUM_KSPLIT": 1,
         "cache_modifier": None,
         "kpack": 1,
         "waves_per_eu": 0,
         "matrix_instr_nonkdim": 0,
     }
-    triton_op: ClassVar[UnpackedOp]
+    triton_op: UnpackedOp
 
     def does(self, shape: Shape) -> bool:
         device = self.machine.device
@@ -125,8 +123,8 @@ class UnpackedTriton(AiterTriton[Gemm]):
         function = import_function(self.triton_op, device)
         if not device.is_amd:
             config = {key: value for key, value in config.items() if key not in _AMD_OPTIONS}
-        if self.tree.mentions(f"{_KERNELS}/{self.triton_op.module}.py", r"return compute_splitk_params\("):
-            config = import_module(_UTILITIES.removesuffix(".py").replace("/", ".")).compute_splitk_params(
+        if self.triton_op.module in self.tree.capabilities.triton.derive_split:
+            config = import_module(TRITON_CONFIG_READER.removesuffix(".py").replace("/", ".")).compute_splitk_params(
                 config, shape.k
             )
         return partial(_with_a_copy, function, config)

@@ -1,5 +1,6 @@
 """The key and the columns of bf16_tuned_gemm.csv."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,6 +9,7 @@ from typing_extensions import Self
 from tuner.csv_files import Cells, whole_number
 from tuner.ops.gemm.shape import BF16, FP8, FP8_FNUZ, FP16, FP32, GemmShape, dtype_cell, flag_cell
 from tuner.ops.gemm.table import LibtypeTable
+from tuner.ops.operation import Operand
 
 
 @dataclass(frozen=True, order=True)
@@ -67,6 +69,17 @@ class Bf16Shape(GemmShape):
         if self.shuffled and (self.n % 16 or self.k % 32):
             return f"shuffled weights need N to be a multiple of 16 and K of 32, not {self.n} and {self.k}"
         return self.unsupported()
+
+
+def bf16_operands(shape: Bf16Shape) -> Sequence[Operand]:
+    """FP8 values come as bytes, since torch can do little with tensors of that type."""
+    dtype = "uint8" if shape.is_fp8 else shape.dtype.removeprefix("torch.")
+    operands = [Operand("x", (shape.m, shape.k), dtype), Operand("w", (shape.n, shape.k), dtype, is_weight=True)]
+    if shape.scaled:
+        operands += [Operand("x_scale", (1,), "float32"), Operand("w_scale", (1,), "float32", is_weight=True)]
+    if shape.bias:
+        operands.append(Operand("bias", (shape.n,), shape.bias_dtype.removeprefix("torch."), is_weight=True))
+    return operands
 
 
 BF16_TABLE = LibtypeTable(

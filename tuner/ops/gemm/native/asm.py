@@ -1,20 +1,23 @@
 """ASM kernels. They are loaded by name from their code objects, so a new row needs no rebuild."""
 
-import csv
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import ClassVar, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-from tuner.aiter.tree import AiterTree
+from tuner.candidate import Candidate
 from tuner.csv_files import Cells
-from tuner.ops.gemm.a8w8.tables import EightBitShape
-from tuner.ops.gemm.bf16.table import Bf16Shape
-from tuner.ops.gemm.native.library import Kernel, Library, Target, output_tiles
+from tuner.ops.catalogue import Catalogue, Source
+from tuner.ops.family import ShapeType, Space
+from tuner.ops.finding import Finding
+from tuner.ops.gemm.a8w8.tables import BLOCKSCALE_BPRESHUFFLE_TABLE, BPRESHUFFLE_TABLE, BpreshuffleShape, EightBitShape
+from tuner.ops.gemm.bf16.table import BF16_TABLE, Bf16Shape
+from tuner.ops.gemm.family import GemmKernel, choice_of, output_tiles
+from tuner.ops.gemm.native.family import BF16_LOADER, EIGHT_BIT_LOADER, LibraryFamily, row_error
 from tuner.ops.gemm.shape import BF16, FP32
 from tuner.padding import round_up
+from tuner.shape import Shape
 
 _MOST_SPLIT_TILES = 1024  # the bf16 kernels count finished slices in an array of this size
+_MOST_BF16_SLICES, _MOST_SLICES = 16, 8
 _SLICE_STEP = 128  # of the 8-bit kernels
 
 
@@ -27,47 +30,52 @@ class _Traits(NamedTuple):
     step_k: int
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Asm(Library):
-    """splitK is the number of slices. An id is only a label. `sources` has a `*` for the architecture."""
+def _catalogue(listed_in: str, *launcher: str) -> Catalogue[GemmKernel]:
+    """`listed_in` has a `*` for the architecture. An id is only a label."""
 
-    def _listing(self, tree: AiterTree, gfx: str) -> Path:
-        return tree.path(self.sources[0].replace("*", gfx))
+    def read(source: Source) -> Iterator[GemmKernel]:
+        for index, cells in enumerate(source.rows(listed_in.replace("*", source.gfx))):
+            flags = (cells["splitk"] == "1", cells["bpreshuffle"] == "1", cells.get("bias") == "1")
+            traits = _Traits(int(cells["tilem"]), int(cells["tilen"]), *flags, int(cells.get("subk", _SLICE_STEP)))
+            yield GemmKernel(index, cells["knlname"], traits)
 
-    def serves(self, tree: AiterTree, gfx: str) -> bool:
-        """Where no architecture has the file, it has moved, and that calls for a warning instead."""
-        having = [device for device in self.devices if self._listing(tree, device).is_file()]
-        return gfx in having or not having
+    return Catalogue("ASM", (listed_in, *launcher), read)
 
-    def read(self, tree: AiterTree, gfx: str) -> list[Kernel]:
-        lines = self._listing(tree, gfx).read_text(encoding="utf-8").splitlines()
-        # The tables spell their titles differently: tileM, tile_m.
-        listed = (
-            {title.lower().replace("_", ""): cell for title, cell in row.items()} for row in csv.DictReader(lines)
+
+class _AsmFamily(LibraryFamily[ShapeType]):
+    """splitK is the number of slices."""
+
+    libtype = "asm"
+
+    def absence(self) -> str | None:
+        """Where no architecture has the list, it has moved, and that calls for a warning instead."""
+        having = [gfx for gfx in self.devices if self.tree.path(self.catalogue.files[0].replace("*", gfx)).is_file()]
+        is_elsewhere = having and self.machine.device.gfx not in having
+        return super().absence() or (
+            f"this aiter has no such kernels for {self.machine.device.gfx}" if is_elsewhere else None
         )
-        return [Kernel(index, cells["knlname"], _traits(cells)) for index, cells in enumerate(listed)]
 
-    def slices(self, name: str, split: int, target: Target) -> int:
-        return max(split, 1) if name else self.SPLITS[-1]  # without a name, aiter chooses
+    def chosen(self, cells: Cells) -> tuple[str, int]:
+        return cells.get("kernelName", ""), int(cells.get("splitK", 1))
 
-    def split(self, cells: Cells, tree: AiterTree) -> int:
-        return int(cells.get("splitK", 1))
-
-
-def _traits(cells: Cells) -> _Traits:
-    flags = (cells["splitk"] == "1", cells["bpreshuffle"] == "1", cells.get("bias") == "1")
-    return _Traits(int(cells["tilem"]), int(cells["tilen"]), *flags, int(cells.get("subk", _SLICE_STEP)))
+    def slices(self, candidate: Candidate) -> int:
+        return max(choice_of(candidate)[1], 1)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Bf16Asm(_Asm):
-    SPLITS: ClassVar[range] = range(1, 17)
-    DEFAULT_ROW: ClassVar[Mapping[str, object]] = {"libtype": "asm", "solidx": 0, "splitK": None, "kernelName": None}
+class Bf16Asm(_AsmFamily[Bf16Shape]):
+    name = "aiter_bf16_asm"
+    table = BF16_TABLE
+    catalogue = _catalogue("hsa/*/bf16gemm/bf16gemm_fp32bf16.csv")
+    allowed: Space = {"splitK": range(1, _MOST_BF16_SLICES + 1)}
+    entries = (f"{BF16_LOADER}:gemm_a16w16_asm",)
+    default_row = {"libtype": "asm", "solidx": 0, "splitK": None, "kernelName": None}
 
-    def takes(self, shape: Bf16Shape) -> bool:
-        return shape.dtype == BF16 and shape.outdtype in (BF16, FP32) and not shape.scaled
+    def does(self, shape: Shape) -> bool:
+        return (
+            isinstance(shape, Bf16Shape) and shape.dtype == BF16 and shape.outdtype in (BF16, FP32) and not shape.scaled
+        )
 
-    def splits(self, kernel: Kernel, shape: Bf16Shape, target: Target) -> Collection[int]:
+    def splits(self, kernel: GemmKernel, shape: Bf16Shape) -> Collection[int]:
         traits: _Traits = kernel.traits
         if shape.k % 64 or _misfit(traits, shape):
             return ()
@@ -76,24 +84,80 @@ class Bf16Asm(_Asm):
         tiles = output_tiles(shape, traits.tile_m, traits.tile_n)
         if tiles > _MOST_SPLIT_TILES:
             return ()
-        useful = max(target.cu_num // tiles, 4)
-        return range(2, min(useful, shape.k // traits.step_k, self.SPLITS[-1]) + 1)
+        useful = max(self.machine.device.cu_num // tiles, 4)
+        return range(2, min(useful, shape.k // traits.step_k, _MOST_BF16_SLICES) + 1)
 
-    def faults(self, cells: Cells, shape: Bf16Shape, target: Target) -> Iterator[str]:
-        name, split = cells["kernelName"], self.split(cells, target.tree)
-        traits: _Traits = self.kernels(target)[name].traits
+    def slices(self, candidate: Candidate) -> int:
+        return super().slices(candidate) if choice_of(candidate)[0] else _MOST_BF16_SLICES  # else aiter chooses
+
+    def default(self, shape: Bf16Shape) -> Candidate | None:
+        is_default = shape.shuffled and self.machine.device.gfx != "gfx942" and shape.n % 64 == shape.k % 64 == 0
+        return Candidate(self.name) if is_default else None
+
+    def row_findings(self, cells: Cells, shape: Bf16Shape) -> Iterator[Finding]:
+        name, split = self.chosen(cells)
+        traits: _Traits = self.kernel_named(name).traits
         if misfit := _misfit(traits, shape):
-            yield f"{name} {misfit}"
+            yield row_error(f"{name} {misfit}")
         elif split >= 0 and (min(split, shape.k // traits.step_k) > 1) != traits.splits:
-            yield f"{name} needs {'2 to 16 slices' if traits.splits else 'splitK = 1'}, and splitK counts them here"
+            needed = "2 to 16 slices" if traits.splits else "splitK = 1"
+            yield row_error(f"{name} needs {needed}, and splitK counts them here")
 
-    def batch_limit(self, cells: Cells, shape: Bf16Shape, target: Target) -> tuple[int, str] | None:
-        traits: _Traits = self.kernels(target)[cells["kernelName"]].traits
+    def batch_limit(self, cells: Cells, shape: Bf16Shape) -> tuple[int, str] | None:
+        traits: _Traits = self.kernel_named(cells["kernelName"]).traits
         most = _MOST_SPLIT_TILES // -(-shape.n // traits.tile_n) * traits.tile_m
         return (most, f"a split ASM kernel takes {_MOST_SPLIT_TILES} tiles of output") if traits.splits else None
 
-    def is_default(self, shape: Bf16Shape, target: Target) -> bool:
-        return shape.shuffled and target.gfx != "gfx942" and shape.n % 64 == shape.k % 64 == 0
+
+class _EightBitAsm(_AsmFamily[EightBitShape]):
+    """The second file of its catalogue is the launcher."""
+
+    allowed: Space = {"splitK": range(1, _MOST_SLICES + 1)}
+
+    def splits(self, kernel: GemmKernel, shape: EightBitShape) -> Collection[int]:
+        traits: _Traits = kernel.traits
+        if not traits.shuffled or _misfits_blocks(traits, shape):
+            return ()
+        return [split for split in range(1, _MOST_SLICES + 1) if _fills(shape.k, split)] if traits.splits else (1,)
+
+    def row_findings(self, cells: Cells, shape: EightBitShape) -> Iterator[Finding]:
+        name, split = self.chosen(cells)
+        traits: _Traits = self.kernel_named(name).traits
+        is_strict = self.catalogue.files[1] in self.tree.capabilities.gemm.launchers_refusing_empty_slices
+        if _misfits_blocks(traits, shape):
+            yield row_error(f"{name} needs N to be a multiple of {traits.tile_n} and K of {_SLICE_STEP}")
+        elif traits.splits and split > 0 and not _fills(shape.k, split) and is_strict:
+            yield row_error(f"splitK counts the slices here, and K = {shape.k} leaves one of {split} empty")
+
+
+class BlockscaleBpreshuffleAsm(_EightBitAsm):
+    name = "aiter_a8w8_blockscale_bpreshuffle_asm"
+    table = BLOCKSCALE_BPRESHUFFLE_TABLE
+    catalogue = _catalogue(
+        "hsa/*/fp8gemm_blockscale/fp8gemm_bf16_blockscale.csv", "csrc/py_itfs_cu/asm_a8w8_blockscale_bpreshuffle.cu"
+    )
+    entries = (f"{EIGHT_BIT_LOADER}:gemm_a8w8_blockscale_bpreshuffle_asm",)
+    public = "gemm_a8w8_blockscale_bpreshuffle"
+
+
+class BpreshuffleAsm(_EightBitAsm):
+    """The int8 kernels, which have a public op of their own."""
+
+    name = "aiter_a8w8_bpreshuffle_asm"
+    table = BPRESHUFFLE_TABLE
+    catalogue = _catalogue("hsa/*/i8gemm/i8gemm_bf16_perTokenI8.csv", "csrc/py_itfs_cu/asm_gemm_a8w8.cu")
+    entries = (f"{EIGHT_BIT_LOADER}:gemm_a8w8_asm",)
+    public = "gemm_a8w8_ASM"
+
+    def does(self, shape: Shape) -> bool:
+        return isinstance(shape, BpreshuffleShape) and shape.is_int8
+
+    def default(self, shape: EightBitShape) -> Candidate:
+        return Candidate(self.name)
+
+
+def _misfits_blocks(traits: _Traits, shape: EightBitShape) -> bool:
+    return shape.HAS_BLOCKS and bool(shape.n % traits.tile_n or shape.k % _SLICE_STEP)
 
 
 def _misfit(traits: _Traits, shape: Bf16Shape) -> str | None:
@@ -102,47 +166,6 @@ def _misfit(traits: _Traits, shape: Bf16Shape) -> str | None:
     if shape.bias and not traits.has_bias:
         return "takes no bias"
     return f"needs N to be a multiple of {traits.tile_n}" if shape.n % traits.tile_n else None
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class EightBitAsm(_Asm):
-    """For int8 scaled by row, or FP8 scaled by block. The second of `sources` is the launcher."""
-
-    SPLITS: ClassVar[range] = range(1, 9)
-
-    def is_in(self, tree: AiterTree) -> bool:
-        # The int8 kernels have a public op of their own, which does not look at libtype.
-        return bool(self.dispatch_source(tree)) if self.public.endswith("_ASM") else super().is_in(tree)
-
-    def takes(self, shape: EightBitShape) -> bool:
-        return shape.HAS_BLOCKS or shape.is_int8
-
-    def splits(self, kernel: Kernel, shape: EightBitShape, target: Target) -> Collection[int]:
-        traits: _Traits = kernel.traits
-        if not traits.shuffled or self._misfit(traits, shape):
-            return ()
-        return [split for split in self.SPLITS if _fills(shape.k, split)] if traits.splits else (1,)
-
-    def slices(self, name: str, split: int, target: Target) -> int:
-        return max(split, 1)
-
-    def faults(self, cells: Cells, shape: EightBitShape, target: Target) -> Iterator[str]:
-        name, split = cells["kernelName"], self.split(cells, target.tree)
-        traits: _Traits = self.kernels(target)[name].traits
-        if self._misfit(traits, shape):
-            yield f"{name} needs N to be a multiple of {traits.tile_n} and K of {_SLICE_STEP}"
-        elif traits.splits and split > 0 and not _fills(shape.k, split) and self._refuses_empty_slices(target.tree):
-            yield f"splitK counts the slices here, and K = {shape.k} leaves one of {split} empty"
-
-    def _refuses_empty_slices(self, tree: AiterTree) -> bool:
-        """Older launchers use fewer slices instead."""
-        return tree.mentions(self.sources[1], r"== actual_(splitK|ksplit)")
-
-    def _misfit(self, traits: _Traits, shape: EightBitShape) -> bool:
-        return shape.HAS_BLOCKS and bool(shape.n % traits.tile_n or shape.k % _SLICE_STEP)
-
-    def is_default(self, shape: EightBitShape, target: Target) -> bool:
-        return shape.is_int8
 
 
 def _fills(k: int, slices: int) -> bool:

@@ -25,12 +25,11 @@ from tuner.ops.gemm.bf16 import calls as bf16_calls
 from tuner.ops.gemm.bf16.table import Bf16Shape
 from tuner.ops.gemm.matrices import unshuffled
 from tuner.ops.gemm.native import opus
-from tuner.ops.gemm.native.libraries import BF16_LOADER, EIGHT_BIT_LOADER
+from tuner.ops.gemm.native.family import BF16_LOADER, EIGHT_BIT_LOADER
 from tuner.ops.gemm.shape import GemmShape
 from tuner.ops.gemm.split_k import with_atomic_adds
 from tuner.patching import replaced
 
-_INT8_TUNER = "csrc/ck_gemm_a8w8_bpreshuffle/gemm_a8w8_bpreshuffle_tune.py"
 _in_groups_of_32 = TensorCache(lambda w: shuffle_weight(unshuffled(w), layout=(32, 16)), copies=True)
 
 
@@ -93,7 +92,7 @@ def _shuffled_int8(shape: EightBitShape) -> Launcher:
         return aiter.gemm_a8w8_ASM(x, w, x_scale, w_scale, _zero_bias(len(w), x.device))
 
     launcher, tree = _eight_bit(shape, run), AiterTree.installed()
-    if tree and tree.mentions(_INT8_TUNER, r"layout=\(32, 16\)"):
+    if tree and tree.capabilities.gemm.shuffles_int8_by_32:
         return replace(launcher, run=partial(_reshuffled, launcher))
     return launcher
 

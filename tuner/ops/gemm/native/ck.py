@@ -1,109 +1,205 @@
 """CK and CKTile kernels. A serving build holds only those of the table that was active when it was compiled."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache
-from typing import ClassVar
+from collections.abc import Collection, Iterator
+from functools import cached_property
 
 from tuner.aiter.modules import Module
-from tuner.aiter.tree import AiterTree
 from tuner.aiter.whole_file import run_file
+from tuner.candidate import Candidate
 from tuner.csv_files import Cells
-from tuner.ops.gemm.a8w8.tables import EightBitShape
-from tuner.ops.gemm.native.library import Kernel, Library, Target, output_tiles
+from tuner.ops.catalogue import Catalogue, Source
+from tuner.ops.family import Launcher, Space
+from tuner.ops.finding import RETUNE, Finding
+from tuner.ops.gemm.a8w8.tables import (
+    A8W8_TABLE,
+    BLOCKSCALE_BPRESHUFFLE_TABLE,
+    BLOCKSCALE_TABLE,
+    BPRESHUFFLE_TABLE,
+    BpreshuffleShape,
+    EightBitShape,
+)
+from tuner.ops.gemm.family import GemmKernel, choice_of, output_tiles
+from tuner.ops.gemm.native.family import EIGHT_BIT_LOADER, LibraryFamily, row_error
+from tuner.shape import Shape
 from tuner.tables.table import Key, Row
 
+SILENTLY_ANOTHER = "silently runs another kernel"
+_MOST_LOG2_SLICES = 6
 _MOST_GROUPS_PER_CU = 4  # slices are for filling the device, and beyond this it is full
 # Each catalogue has its own words for the tile.
 _TILE_FIELDS = (("MPerBLOCK", "NPerBLOCK", "KPerBLOCK"), ("MTile", "NTile", "KTile"), ("M_Tile", "N_Tile", "K_Tile"))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Ck(Library):
-    """splitK is the log2 of the number of slices. `sources` are the catalogue and the generator of the module."""
+def _catalogue(
+    directory: str, file: str, variable: str = "kernels_list", generator: str = "gen_instances"
+) -> Catalogue[GemmKernel]:
+    """Its files are the list, and the generator of the module. A kernel's traits are its tile."""
+    files = (f"csrc/{directory}/{file}.py", f"csrc/{directory}/{generator}.py")
 
-    listing: str  # the catalogue's name in its file
-    tuning_entry: str  # aiter's function that launches any of the kernels by id
-    can_split: bool = True
+    def read(source: Source) -> Iterator[GemmKernel]:
+        for index, instance in run_file(source.tree.path(files[0]), {"get_gfx": lambda: source.gfx})[variable].items():
+            fields = next((fields for fields in _TILE_FIELDS if hasattr(instance, fields[0])), _TILE_FIELDS[0])
+            yield GemmKernel(index, instance.name, tuple(getattr(instance, field) for field in fields))
 
-    SPLITS: ClassVar[range] = range(7)
-    SILENTLY_ANOTHER: ClassVar[str] = "silently runs another kernel"
-    UNKNOWN_KERNEL: ClassVar[str] = "aiter fails when it builds or launches the row"
+    return Catalogue("CK", files, read)
 
-    def is_in(self, tree: AiterTree) -> bool:
-        return super().is_in(tree) if "libtype" in self.table.columns else bool(self.dispatch_source(tree))
 
-    def takes(self, shape: EightBitShape) -> bool:
-        return not (shape.IS_SHUFFLED and shape.is_int8)
+class CkFamily(LibraryFamily[EightBitShape]):
+    """splitK is the log2 of the number of slices."""
 
-    def read(self, tree: AiterTree, gfx: str) -> list[Kernel]:
-        listed = run_file(tree.path(self.sources[0]), {"get_gfx": lambda: gfx})[self.listing]
-        return [Kernel(index, instance.name, _tile(instance)) for index, instance in listed.items()]
+    allowed: Space = {"splitK": range(_MOST_LOG2_SLICES + 1)}
+    unknown_kernel_effect = "aiter fails when it builds or launches the row"
+    can_split = True
 
-    def goes_by_name(self, tree: AiterTree) -> bool:
-        """Whether Python passes the row's name on. If not, a map of shapes that is compiled in picks the kernel."""
-        return "kernelName=kernelName" in self.dispatch_source(tree)
+    def does(self, shape: Shape) -> bool:
+        return super().does(shape) and not (isinstance(shape, BpreshuffleShape) and shape.is_int8)
 
-    def is_built_from_ids(self, tree: AiterTree) -> bool:
-        return not tree.mentions(self.sources[1], "kernels_by_name=")
+    @property
+    def _is_built_from_ids(self) -> bool:
+        return self.catalogue.files[1] not in self.tree.capabilities.gemm.generators_by_name
 
-    def _honours_split(self, tree: AiterTree) -> bool:
-        return self.can_split and "splitK" in self.dispatch_source(tree)
+    @property
+    def _honours_split(self) -> bool:
+        return self.can_split and self.dispatch.passes_split
 
-    def splits(self, kernel: Kernel, shape: EightBitShape, target: Target) -> Collection[int]:
-        if not self._honours_split(target.tree):
+    def splits(self, kernel: GemmKernel, shape: EightBitShape) -> Collection[int]:
+        if not self._honours_split:
             return (0,)
         tile_m, tile_n, tile_k = kernel.traits
-        tiles = output_tiles(shape, tile_m, tile_n)
-        room = _MOST_GROUPS_PER_CU * target.cu_num
-        return [0, *(s for s in self.SPLITS[1:] if tiles << s <= room and tile_k << s < 2 * shape.k)]
+        tiles, room = output_tiles(shape, tile_m, tile_n), _MOST_GROUPS_PER_CU * self.machine.device.cu_num
+        return [0, *(s for s in range(1, _MOST_LOG2_SLICES + 1) if tiles << s <= room and tile_k << s < 2 * shape.k)]
 
-    def slices(self, name: str, split: int, target: Target) -> int:
-        return 1 << min(max(split, 0), self.SPLITS[-1])
+    def slices(self, candidate: Candidate) -> int:
+        return 1 << min(max(choice_of(candidate)[1], 0), _MOST_LOG2_SLICES)
 
-    def named(self, cells: Cells, target: Target) -> str:
-        """The name, since ids drift between releases. The id stands in where aiter builds from it alone."""
+    def chosen(self, cells: Cells) -> tuple[str, int]:
+        """The name counts, since ids drift between releases. The id stands in where aiter builds from it alone."""
         name = cells["kernelName"]
-        if name in self.kernels(target) or not self.is_built_from_ids(target.tree):
-            return name
-        kernel = self.numbered(target).get(int(cells.get("kernelId", -1)))
-        return kernel.name if kernel else name
+        if name not in self.listing.by_name and self._is_built_from_ids:
+            kernel = self.kernel_numbered(int(cells.get("kernelId", -1)))
+            name = kernel.name if kernel else name
+        return name, int(cells.get("splitK", 0)) if self._honours_split else 0
 
-    def split(self, cells: Cells, tree: AiterTree) -> int:
-        return int(cells.get("splitK", 0)) if self._honours_split(tree) else 0
+    def default(self, shape: EightBitShape) -> Candidate | None:
+        return Candidate(self.name) if self.libtype == "ck" else None
 
-    def faults(self, cells: Cells, shape: EightBitShape, target: Target) -> Iterator[str]:
-        split = self.split(cells, target.tree)
+    def bind(self, shape: EightBitShape, candidate: Candidate) -> Launcher:
+        from tuner.ops.gemm.native.calls import through_tuning_module
+
+        if not candidate.params:
+            return super().bind(shape, candidate)
+        name, split = choice_of(candidate)
+        entry = f"{self.module.removeprefix('module_')}_tune"
+        return through_tuning_module(shape, entry, self.kernel_named(name).id, split, self.slices(candidate))
+
+    def row_findings(self, cells: Cells, shape: EightBitShape) -> Iterator[Finding]:
+        name, split = self.chosen(cells)
         if not 0 <= split < shape.k.bit_length():
-            yield f"splitK is the log2 of the number of slices here, and K = {shape.k} has no 2^{split} slices"
+            yield row_error(
+                f"splitK is the log2 of the number of slices here, and K = {shape.k} has no 2^{split} slices"
+            )
+        if self.can_split and cells["splitK"] != "0" and not split:
+            yield Finding("", "this aiter passes no splitK to the kernel", RETUNE, is_error=False)
+        if self._is_built_from_ids:
+            built = self.kernel_numbered(int(cells.get("kernelId", -1)))
+            if built is None or built.name != name:
+                cause = f"this aiter builds the row from kernelId, which names {'another' if built else 'no'} kernel"
+                yield Finding("", cause, f"write {self.kernel_named(name).id}")
+            elif name != cells["kernelName"]:
+                yield Finding("", f"this aiter builds the row from kernelId, which is {name}", RETUNE, False)
 
-    def is_default(self, shape: EightBitShape, target: Target) -> bool:
-        return self.libtype == "ck"
+    def unbuilt_effect(self, row: Row) -> str | None:
+        name = row.cells["kernelName"]
+        if not self.dispatch.passes_name:
+            return None if self.stock_map.get(row.key) == name else SILENTLY_ANOTHER
+        holds_all = self.catalogue.files[1] in self.tree.capabilities.gemm.generators_of_all
+        return None if holds_all or name in self._stock_names else "raises an error"
 
-    def unbuilt_effect(self, row: Row, target: Target) -> str | None:
-        name, (by_key, names) = row.cells["kernelName"], _built(self, target)
-        if self.goes_by_name(target.tree):
-            holds_all = target.tree.mentions(self.sources[1], r"runtime_kernels\.update\(")
-            return None if holds_all or name in names else "raises an error"
-        return None if by_key.get(row.key) == name else self.SILENTLY_ANOTHER
+    def modules_for(self, row: Row) -> list[Module]:
+        return [Module(self.module, row.cells["kernelName"])] if self.dispatch.passes_name else super().modules_for(row)
 
-    def modules_for(self, row: Row, target: Target) -> list[Module]:
-        if self.goes_by_name(target.tree):
-            return [Module(self.module, row.cells["kernelName"])]
-        return super().modules_for(row, target)
-
-    def stock_map(self, target: Target) -> Mapping[Key, str]:
+    @cached_property
+    def stock_map(self) -> dict[Key, str]:
         """The kernel for each key in a build from aiter's own rows."""
-        return _built(self, target)[0]
+        return {row.key: row.cells["kernelName"] for row in self.shipped}
+
+    @cached_property
+    def _stock_names(self) -> set[str]:
+        return set(self.stock_map.values())
 
 
-def _tile(instance: object) -> tuple[int, ...]:
-    fields = next((fields for fields in _TILE_FIELDS if hasattr(instance, fields[0])), _TILE_FIELDS[0])
-    return tuple(getattr(instance, field) for field in fields)
+class A8w8Ck(CkFamily):
+    name = "aiter_a8w8_ck"
+    table = A8W8_TABLE
+    libtype = "ck"
+    catalogue = _catalogue("ck_gemm_a8w8", "gemm_a8w8_common")
+    entries = (f"{EIGHT_BIT_LOADER}:gemm_a8w8_ck",)
+    public = "gemm_a8w8_CK"
+    module = "module_gemm_a8w8"
 
 
-@cache
-def _built(library: Ck, target: Target) -> tuple[dict[Key, str], set[str]]:
-    """What a build from aiter's own rows holds."""
-    by_key = {row.key: row.cells["kernelName"] for row in library.shipped(target)}
-    return by_key, set(by_key.values())
+class BpreshuffleCk(CkFamily):
+    name = "aiter_a8w8_bpreshuffle_ck"
+    table = BPRESHUFFLE_TABLE
+    libtype = "ck"
+    catalogue = _catalogue("ck_gemm_a8w8_bpreshuffle", "gemm_a8w8_bpreshuffle_common")
+    entries = (f"{EIGHT_BIT_LOADER}:gemm_a8w8_bpreshuffle_ck",)
+    public = "gemm_a8w8_bpreshuffle"
+    module = "module_gemm_a8w8_bpreshuffle"
+
+
+class BpreshuffleCkTile(CkFamily):
+    name = "aiter_a8w8_bpreshuffle_cktile"
+    table = BPRESHUFFLE_TABLE
+    libtype = "cktile"
+    catalogue = _catalogue("cktile_gemm_a8w8_bpreshuffle", "gemm_a8w8_bpreshuffle_cktile_common")
+    entries = (f"{EIGHT_BIT_LOADER}:gemm_a8w8_bpreshuffle_cktile",)
+    public = "gemm_a8w8_bpreshuffle"
+    module = "module_gemm_a8w8_bpreshuffle_cktile"
+
+
+class BlockscaleCk(CkFamily):
+    name = "aiter_a8w8_blockscale_ck"
+    table = BLOCKSCALE_TABLE
+    libtype = "ck"
+    catalogue = _catalogue("ck_gemm_a8w8_blockscale", "gemm_a8w8_blockscale_instance", "candidate_kernels_dict")
+    entries = (f"{EIGHT_BIT_LOADER}:gemm_a8w8_blockscale_ck",)
+    public = "gemm_a8w8_blockscale"
+    module = "module_gemm_a8w8_blockscale"
+
+
+class BlockscaleCkTile(CkFamily):
+    name = "aiter_a8w8_blockscale_cktile"
+    table = BLOCKSCALE_TABLE
+    libtype = "cktile"
+    catalogue = _catalogue(
+        "ck_gemm_a8w8_blockscale",
+        "gemm_a8w8_blockscale_cktile_instance",
+        "candidate_kernels_cktile_dict",
+        "gen_instances_cktile",
+    )
+    entries = (f"{EIGHT_BIT_LOADER}:gemm_a8w8_blockscale_cktile",)
+    public = "gemm_a8w8_blockscale"
+    module = "module_gemm_a8w8_blockscale_cktile"
+
+
+class BlockscaleBpreshuffleCk(CkFamily):
+    name = "aiter_a8w8_blockscale_bpreshuffle_ck"
+    table = BLOCKSCALE_BPRESHUFFLE_TABLE
+    libtype = "ck"
+    catalogue = _catalogue("ck_gemm_a8w8_blockscale_bpreshuffle", "gemm_a8w8_blockscale_bpreshuffle_common")
+    entries = (f"{EIGHT_BIT_LOADER}:gemm_a8w8_blockscale_bpreshuffle_ck",)
+    public = "gemm_a8w8_blockscale_bpreshuffle"
+    module = "module_gemm_a8w8_blockscale_bpreshuffle"
+    can_split = False
+
+
+class BlockscaleBpreshuffleCkTile(CkFamily):
+    name = "aiter_a8w8_blockscale_bpreshuffle_cktile"
+    table = BLOCKSCALE_BPRESHUFFLE_TABLE
+    libtype = "cktile"
+    catalogue = BlockscaleCkTile.catalogue
+    entries = (f"{EIGHT_BIT_LOADER}:gemm_a8w8_blockscale_bpreshuffle_cktile",)
+    public = "gemm_a8w8_blockscale_bpreshuffle"
+    module = "module_gemm_a8w8_blockscale_bpreshuffle_cktile"
+    can_split = False

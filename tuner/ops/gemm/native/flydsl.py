@@ -2,19 +2,24 @@
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 from tuner.aiter.definitions import load_definitions
-from tuner.aiter.tree import AiterTree
 from tuner.aiter.whole_file import run_file
+from tuner.candidate import Candidate
 from tuner.csv_files import Cells
-from tuner.ops.gemm.a8w8.tables import EightBitShape
-from tuner.ops.gemm.bf16.table import Bf16Shape
-from tuner.ops.gemm.native.library import LDS_BYTES, Kernel, Library, Target, Unreadable, output_tiles
+from tuner.ops.catalogue import Catalogue, Source
+from tuner.ops.family import ShapeType, Space
+from tuner.ops.finding import RETUNE, Finding
+from tuner.ops.gemm.a8w8.tables import BPRESHUFFLE_TABLE, BpreshuffleShape, EightBitShape
+from tuner.ops.gemm.bf16.table import BF16_TABLE, Bf16Shape
+from tuner.ops.gemm.family import GemmKernel, choice_of, output_tiles
+from tuner.ops.gemm.native.family import LibraryFamily, row_error
 from tuner.ops.gemm.shape import BF16
+from tuner.ops.triton_limits import LDS_BYTES
 from tuner.padding import round_up
+from tuner.shape import Shape
 
 HGEMM = "aiter/ops/flydsl/gemm_kernels.py"
 PRESHUFFLE = "aiter/ops/flydsl/gemm_tune/flydsl_gemm_a8w8_bpreshuffle_common.py"
@@ -36,25 +41,77 @@ def _device(gfx: str) -> dict[str, Any]:
     }
 
 
-class Flydsl(Library):
-    """aiter launches these only where FlyDSL is installed."""
+@cache
+def _hgemm(source: Source) -> dict[str, Any]:
+    names = ("get_flydsl_splitk_hgemm_kernels", "_parse_hgemm_kernel_params", "selection_filter")
+    return load_definitions(source.tree.path(HGEMM), names, _device(source.gfx))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Hgemm(Flydsl):
-    """The bf16 kernels. splitK repeats the number of slices in the name, and aiter reads only the name."""
+def _hgemm_kernels(source: Source) -> list[GemmKernel]:
+    listed = _hgemm(source)["get_flydsl_splitk_hgemm_kernels"]("bf16", "bf16")
+    return [GemmKernel(index, name, listed[name]) for index, name in enumerate(sorted(listed))]
 
-    SPLITS: ClassVar[range] = range(1, 17)
-    UNKNOWN_KERNEL: ClassVar[str] = "aiter passes the row over"
 
-    def takes(self, shape: Bf16Shape) -> bool:
-        return not shape.scaled and not shape.is_fp8
+@cache
+def _hgemm_kernel_named(source: Source, name: str) -> GemmKernel | None:
+    parse = _hgemm(source).get("_parse_hgemm_kernel_params")
+    return GemmKernel(-1, name, traits) if parse and (traits := parse(name)) is not None else None
 
-    def read(self, tree: AiterTree, gfx: str) -> list[Kernel]:
-        listed = _hgemm(tree, gfx)["get_flydsl_splitk_hgemm_kernels"]("bf16", "bf16")
-        return [Kernel(index, name, listed[name]) for index, name in enumerate(sorted(listed))]
 
-    def splits(self, kernel: Kernel, shape: Bf16Shape, target: Target) -> Collection[int]:
+def _preshuffle_kernels(source: Source) -> list[GemmKernel]:
+    """A kernel's traits are aiter's description of it, and the test of whether it fits a shape."""
+    tree, given = source.tree, _device(source.gfx)
+    if tree.path(EIGHT_WAVES).is_file():
+        eight = load_definitions(tree.path(EIGHT_WAVES), ("BLOCK_K", "MIN_K", "lds_bytes"))
+        given |= {
+            "BLOCK_K_8WAVE": eight["BLOCK_K"],
+            "MIN_K_8WAVE": eight["MIN_K"],
+            "_lds_bytes_8wave": eight["lds_bytes"],
+        }
+    defined = run_file(tree.path(PRESHUFFLE), given)
+    if "PIPELINES" in defined:
+        lists = [(pipeline.kernels_list, pipeline.fits) for pipeline in defined["PIPELINES"]]
+    else:
+        lds, most = defined["kernel_instance_estimated_lds_bytes"], LDS_BYTES[source.gfx]
+        lists = [({index: k for index, k in defined["kernels_list"].items() if lds(k) <= most}, _tiles_evenly)]
+    return [GemmKernel(index, k.name, (k, fits)) for listed, fits in lists for index, k in listed.items()]
+
+
+def _tiles_evenly(instance: Any, m: int, n: int, k: int) -> bool:
+    return not (n % instance.tile_n or k % instance.tile_k or round_up(m, 16) % instance.tile_m)
+
+
+def _preshuffle_kernel_named(source: Source, name: str) -> GemmKernel | None:
+    parse = source.defined(BPRESHUFFLE_TABLE.loader, "_parse_flydsl_kernel_name").get("_parse_flydsl_kernel_name")
+    return GemmKernel(-1, name) if parse and parse(name) is not None else None
+
+
+class _FlydslFamily(LibraryFamily[ShapeType]):
+    libtype = "flydsl"
+    compiles = True  # so they are sampled, however few
+
+    def unavailable(self) -> str | None:
+        lack = None if self.machine.has_flydsl else "needs FlyDSL, which this aiter cannot use here"
+        return super().unavailable() or lack
+
+    def needs_compiling(self, candidate: Candidate) -> bool:
+        return False  # aiter's FlyDSL GEMMs insist on a GPU's tensors, so each compiles in its trial
+
+
+class Bf16Flydsl(_FlydslFamily[Bf16Shape]):
+    """splitK repeats the number of slices in the name, and aiter reads only the name."""
+
+    name = "aiter_bf16_flydsl"
+    table = BF16_TABLE
+    catalogue = Catalogue("FlyDSL", (HGEMM,), _hgemm_kernels, _hgemm_kernel_named)
+    allowed: Space = {"splitK": range(1, 17)}
+    entries = ("aiter.ops.flydsl.gemm_kernels:flydsl_hgemm",)
+    unknown_kernel_effect = "aiter passes the row over"
+
+    def does(self, shape: Shape) -> bool:
+        return isinstance(shape, Bf16Shape) and not shape.scaled and not shape.is_fp8
+
+    def splits(self, kernel: GemmKernel, shape: Bf16Shape) -> Collection[int]:
         traits = kernel.traits
         tile_m, tile_n, split = traits["tile_m"], traits["tile_n"], traits["split_k"]
         if shape.k % (split * traits["tile_k"]) or shape.n % tile_n or tile_m > max(round_up(shape.m, 16), 32):
@@ -63,97 +120,57 @@ class Hgemm(Flydsl):
             return ()
         if split > 1 and output_tiles(shape, tile_m, tile_n) > _MOST_SPLIT_TILES:
             return ()
-        allows = _hgemm(target.tree, target.gfx).get("selection_filter")
+        allows = _hgemm(self.listing.source).get("selection_filter")
         if allows and not allows(shape.m, shape.n, shape.k, {field.upper(): traits[field] for field in _TILING}):
             return ()
         return (split,)
 
-    def slices(self, name: str, split: int, target: Target) -> int:
-        return max(split, 1)
+    def slices(self, candidate: Candidate) -> int:
+        return max(choice_of(candidate)[1], 1)
 
-    def split(self, cells: Cells, tree: AiterTree) -> int:
-        found = _SPLIT_IN_NAME.search(cells.get("kernelName", ""))
-        return int(found[1]) if found else 1
+    def chosen(self, cells: Cells) -> tuple[str, int]:
+        name = cells.get("kernelName", "")
+        return name, int(found[1]) if (found := _SPLIT_IN_NAME.search(name)) else 1
 
-    def has(self, cells: Cells, target: Target) -> bool:
-        return self._described(cells.get("kernelName", ""), target) is not None
-
-    def _described(self, name: str, target: Target) -> Any:
-        """aiter takes any name that it can parse, where it has a parser."""
-        try:
-            parse = _hgemm_parser(target.tree, target.gfx)
-        except Exception as error:
-            raise Unreadable(f"{type(error).__name__}: {error}") from None
-        if parse:
-            return parse(name)
-        kernel = self.kernels(target).get(name)
-        return kernel and kernel.traits
-
-    def faults(self, cells: Cells, shape: Bf16Shape, target: Target) -> Iterator[str]:
-        traits = self._described(cells["kernelName"], target)
+    def row_findings(self, cells: Cells, shape: Bf16Shape) -> Iterator[Finding]:
+        traits = self.kernel_named(cells["kernelName"]).traits
         step = traits["split_k"] * traits["tile_k"]
         if not step or not traits["tile_n"] or shape.n % traits["tile_n"] or shape.k % step:
-            yield f"this FlyDSL kernel needs N to be a multiple of {traits['tile_n']} and K of {step}"
+            yield row_error(f"this FlyDSL kernel needs N to be a multiple of {traits['tile_n']} and K of {step}")
 
 
-@cache
-def _hgemm(tree: AiterTree, gfx: str) -> dict[str, Any]:
-    names = ("get_flydsl_splitk_hgemm_kernels", "_parse_hgemm_kernel_params", "selection_filter")
-    return load_definitions(tree.path(HGEMM), names, _device(gfx))
+class BpreshuffleFlydsl(_FlydslFamily[EightBitShape]):
+    """The FP8 kernels, with four waves or eight. None of them splits K."""
 
+    name = "aiter_a8w8_bpreshuffle_flydsl"
+    table = BPRESHUFFLE_TABLE
+    catalogue = Catalogue("FlyDSL", (PRESHUFFLE, EIGHT_WAVES), _preshuffle_kernels, _preshuffle_kernel_named)
+    allowed: Space = {"splitK": range(1)}
+    entries = (
+        "aiter.ops.flydsl.gemm_kernels:flydsl_preshuffle_gemm_a8",
+        "aiter.ops.flydsl.gemm_a8w8_bpreshuffle_8wave:flydsl_8wave_gemm_a8",
+    )
+    public = "gemm_a8w8_bpreshuffle"
+    unknown_kernel_effect = "aiter silently runs a CK kernel"
 
-@cache
-def _hgemm_parser(tree: AiterTree, gfx: str) -> Any:
-    parse = _hgemm(tree, gfx).get("_parse_hgemm_kernel_params")
-    return parse and cache(parse)
+    def does(self, shape: Shape) -> bool:
+        return isinstance(shape, BpreshuffleShape) and not shape.is_int8
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Preshuffle(Flydsl):
-    """The FP8 kernels of the bpreshuffle table, with four waves or eight. None of them splits K."""
-
-    UNKNOWN_KERNEL: ClassVar[str] = "aiter silently runs a CK kernel"
-
-    def takes(self, shape: EightBitShape) -> bool:
-        return not shape.is_int8
-
-    def read(self, tree: AiterTree, gfx: str) -> list[Kernel]:
-        """A kernel's traits are aiter's description of it, and the test of whether it fits a shape."""
-        given = _device(gfx)
-        if tree.path(EIGHT_WAVES).is_file():
-            eight = load_definitions(tree.path(EIGHT_WAVES), ("BLOCK_K", "MIN_K", "lds_bytes"))
-            given |= {
-                "BLOCK_K_8WAVE": eight["BLOCK_K"],
-                "MIN_K_8WAVE": eight["MIN_K"],
-                "_lds_bytes_8wave": eight["lds_bytes"],
-            }
-        defined = run_file(tree.path(PRESHUFFLE), given)
-        if "PIPELINES" in defined:
-            lists = [(pipeline.kernels_list, pipeline.fits) for pipeline in defined["PIPELINES"]]
-        else:
-            lds = defined["kernel_instance_estimated_lds_bytes"]
-            lists = [({i: k for i, k in defined["kernels_list"].items() if lds(k) <= LDS_BYTES[gfx]}, _tiles_evenly)]
-        return [Kernel(index, k.name, (k, fits)) for listed, fits in lists for index, k in listed.items()]
-
-    def splits(self, kernel: Kernel, shape: EightBitShape, target: Target) -> Collection[int]:
+    def splits(self, kernel: GemmKernel, shape: EightBitShape) -> Collection[int]:
         instance, fits = kernel.traits
         return (0,) if fits(instance, shape.m, shape.n, shape.k) else ()
 
-    def renamed(self, name: str) -> str:
-        """The LDS stages moved to the end, and the choice of epilogue is gone."""
-        return _OLD_PRESHUFFLE_OPTIONS.sub(r"_\2x\1_", name)
+    def offers(self, shape: EightBitShape, space: Space, candidate: Candidate) -> bool:
+        """Also under a newer name: aiter ships rows that it has not brought up to date."""
+        name, split = choice_of(candidate)
+        return super().offers(
+            shape, space, self.candidate(name if name in self.listing.by_name else _renamed(name), split)
+        )
 
-    def has(self, cells: Cells, target: Target) -> bool:
-        """aiter also takes names that it no longer lists, as long as it can parse them."""
-        name = cells["kernelName"]
-        return name in self.kernels(target) or _preshuffle_parser(target.tree, self.table.loader)(name) is not None
-
-
-def _tiles_evenly(instance: Any, m: int, n: int, k: int) -> bool:
-    return not (n % instance.tile_n or k % instance.tile_k or round_up(m, 16) % instance.tile_m)
+    def unknown_kernel_remedy(self, name: str) -> str:
+        return f"write {_renamed(name)}" if _renamed(name) in self.listing.by_name else RETUNE
 
 
-@cache
-def _preshuffle_parser(tree: AiterTree, loader: str) -> Any:
-    name = "_parse_flydsl_kernel_name"
-    return load_definitions(tree.path(loader), [name]).get(name, lambda _: None)
+def _renamed(name: str) -> str:
+    """In later releases the LDS stages have moved to the end, and the choice of epilogue is gone."""
+    return _OLD_PRESHUFFLE_OPTIONS.sub(r"_\2x\1_", name)

@@ -5,23 +5,27 @@ import subprocess
 import sys
 from functools import cache
 from importlib import import_module
-from typing import ClassVar
 
 from tuner.candidate import Candidate
 from tuner.csv_files import Cells
 from tuner.errors import InputError, SetupError
+from tuner.ops.catalogue import Catalogue
 from tuner.ops.family import Space
-from tuner.ops.gemm.bf16.table import Bf16Shape
-from tuner.ops.gemm.native.family import NativeFamily
-from tuner.ops.gemm.native.libraries import HIPBLASLT
+from tuner.ops.gemm.bf16.table import BF16_TABLE, Bf16Shape, bf16_operands
+from tuner.ops.gemm.family import GemmKernel
+from tuner.ops.gemm.native.family import BF16_LOADER, LibraryFamily
 from tuner.ops.gemm.shape import GemmShape
 
 _OWN_CHOICE = -1  # leaves it to hipBLASLt's heuristic
 
 
-class Hipblaslt(NativeFamily):
-    library = HIPBLASLT
-    parameters: ClassVar[tuple[str, ...]] = ("solidx",)
+class Bf16Hipblaslt(LibraryFamily[Bf16Shape]):
+    name = "aiter_bf16_hipblaslt"
+    table = BF16_TABLE
+    libtype = "hipblaslt"
+    catalogue = Catalogue[GemmKernel]("hipBLASLt", (), lambda source: (), lambda source, name: GemmKernel(-1, name))
+    parameters = ("solidx",)
+    entries = (f"{BF16_LOADER}:hipb_mm",)
 
     def candidates(self, shape: GemmShape, space: Space) -> list[Candidate]:
         listed = space["solidx"]
@@ -34,23 +38,22 @@ class Hipblaslt(NativeFamily):
     def offers(self, shape: GemmShape, space: Space, candidate: Candidate) -> bool:
         return "all" in space["solidx"] or candidate.values()["solidx"] in space["solidx"]
 
-    def default(self, shape: GemmShape) -> Candidate | None:
-        assert isinstance(shape, Bf16Shape)
+    def default(self, shape: Bf16Shape) -> Candidate | None:
         return self._solution(_OWN_CHOICE) if shape.shuffled and self.machine.device.gfx == "gfx942" else None
 
     def to_cells(self, candidate: Candidate) -> dict[str, str]:
         solidx = str(candidate.values()["solidx"])
-        return {**self.fixed_cells, "solidx": solidx, "splitK": "0", "kernelName": "hipblaslt"}
+        return {"libtype": self.libtype, "solidx": solidx, "splitK": "0", "kernelName": "hipblaslt"}
 
     def from_cells(self, cells: Cells) -> Candidate | None:
-        return self._solution(int(cells["solidx"])) if cells["libtype"] == self.library.libtype else None
+        return self._solution(int(cells["solidx"])) if cells["libtype"] == self.libtype else None
 
     def _solution(self, number: int) -> Candidate:
         return Candidate.of(self.name, {"solidx": number})
 
 
 @cache
-def _solutions(shape: GemmShape) -> list[int]:
+def _solutions(shape: Bf16Shape) -> list[int]:
     """Asks in a process of its own, so that the coordinator opens no GPU."""
     command = [sys.executable, "-c", f"import {__name__} as module; module.print_solutions()"]
     done = subprocess.run(command, input=json.dumps(shape.cells()), capture_output=True, text=True, check=False)
@@ -65,11 +68,10 @@ def print_solutions() -> None:
     import torch
 
     from tuner.ops.gemm.bf16.calls import Call, launcher
-    from tuner.ops.gemm.bf16.operation import Bf16
 
     aiter, shape = import_module("aiter"), Bf16Shape.from_cells(json.load(sys.stdin))
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    operands = [torch.ones(o.size, dtype=getattr(torch, o.dtype), device=device) for o in Bf16().operands(shape)]
+    operands = [torch.ones(o.size, dtype=getattr(torch, o.dtype), device=device) for o in bf16_operands(shape)]
 
     def find(call: Call) -> object:
         scales = {"scaleA": call.x_scale, "scaleB": call.w_scale}

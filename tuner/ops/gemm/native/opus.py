@@ -1,64 +1,101 @@
 """Opus kernels. A row names one by its id, and aiter's module is compiled from a list of ids."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
 
 from tuner.aiter.definitions import load_definitions
 from tuner.aiter.modules import jit_directory
 from tuner.aiter.tree import AiterTree
 from tuner.aiter.whole_file import run_file
+from tuner.candidate import Candidate
 from tuner.csv_files import Cells
-from tuner.ops.gemm.bf16.table import Bf16Shape
-from tuner.ops.gemm.native.library import Kernel, Library, Target
+from tuner.ops.catalogue import Catalogue, Source
+from tuner.ops.family import Launcher, ShapeType, Space
+from tuner.ops.finding import Finding
+from tuner.ops.gemm.a8w8.tables import BLOCKSCALE_BPRESHUFFLE_TABLE, EightBitShape
+from tuner.ops.gemm.bf16.table import BF16_TABLE, Bf16Shape
+from tuner.ops.gemm.family import GemmKernel, choice_of
+from tuner.ops.gemm.native.family import LibraryFamily, row_error
 from tuner.ops.gemm.rebuilding import TUNE_AGAIN
-from tuner.ops.gemm.shape import BF16, FP32, GemmShape
+from tuner.ops.gemm.shape import BF16, FP32
+from tuner.shape import Shape
 from tuner.tables.table import Row
 
 CATALOGUE = "csrc/opus_gemm/opus_gemm_common.py"
 TUNER = "csrc/opus_gemm/opus_gemm_tune.py"
-MODULE = "module_deepgemm_opus"
 _ID_LIST = "build/compiled_kids_opus.json"  # beside the modules
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Opus(Library):
-    """As it stands, the FP8 kernels of gfx942, which do not split K."""
+def _fp8_kernels(source: Source) -> list[GemmKernel]:
+    return [GemmKernel(index, k.name, k) for index, k in _defined(source.tree)["gfx942_a8w8_kernels_list"].items()]
 
-    def read(self, tree: AiterTree, gfx: str) -> list[Kernel]:
-        return [Kernel(index, k.name, k) for index, k in _defined(tree)["gfx942_a8w8_kernels_list"].items()]
 
-    def splits(self, kernel: Kernel, shape: Any, target: Target) -> Collection[int]:
+def _bf16_kernels(source: Source) -> Iterator[GemmKernel]:
+    for index, k in _defined(source.tree)["kernels_list"].items():
+        if k.kernel_tag.startswith("a16w16") and (getattr(k, "arch_prefix", "") or "gfx950") == source.gfx:
+            yield GemmKernel(index, k.name, k)
+
+
+class _OpusFamily(LibraryFamily[ShapeType]):
+    libtype = "opus"
+    module = "module_deepgemm_opus"
+
+    def chosen(self, cells: Cells) -> tuple[str, int]:
+        index = int(cells.get(self.table.id_column, -1))
+        kernel = self.kernel_numbered(index)
+        return kernel.name if kernel else f"with {self.table.id_column} {index}", 0
+
+    def bind(self, shape: ShapeType, candidate: Candidate) -> Launcher:
+        from tuner.ops.gemm.native.calls import build_opus_kernels
+
+        launcher = super().bind(shape, candidate)
+        build_opus_kernels(self.tree, self.machine.device.gfx)
+        return launcher
+
+    def unbuilt_effect(self, row: Row) -> str | None:
+        return None if int(row.cells.get(self.table.id_column, -1)) in self._stock_ids else "raises an error"
+
+    @cached_property
+    def _stock_ids(self) -> set[int]:
+        """The ids in a build from aiter's own rows."""
+        shipped = {int(row.cells[self.table.id_column]) for row in self.shipped}
+        return shipped | set(_defined(self.tree).get("HEURISTIC_DEFAULT_KIDS", ()))
+
+
+class BlockscaleBpreshuffleOpus(_OpusFamily[EightBitShape]):
+    """The FP8 kernels of gfx942, which do not split K."""
+
+    name = "aiter_a8w8_blockscale_bpreshuffle_opus"
+    table = BLOCKSCALE_BPRESHUFFLE_TABLE
+    catalogue = Catalogue("Opus", (CATALOGUE,), _fp8_kernels)
+    allowed: Space = {"splitK": range(1)}
+    devices = ("gfx942",)
+    entries = ("aiter.ops.opus.gemm_op_a8w8:_opus_gemm_a8w8_blockscale_bpreshuffle_tune_raw",)
+    public = "gemm_a8w8_blockscale_bpreshuffle"
+
+    def splits(self, kernel: GemmKernel, shape: EightBitShape) -> Collection[int]:
         tile = kernel.traits
         return () if shape.n % tile.B_N or shape.k % tile.B_K or (shape.m % tile.B_M and not tile.has_oob) else (0,)
 
-    def named(self, cells: Cells, target: Target) -> str:
-        index = int(cells.get(self.table.id_column, -1))
-        kernel = self.numbered(target).get(index)
-        return kernel.name if kernel else f"with {self.table.id_column} {index}"
 
-    def unbuilt_effect(self, row: Row, target: Target) -> str | None:
-        return None if int(row.cells.get(self.table.id_column, -1)) in _built(self, target) else "raises an error"
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Bf16Opus(Opus):
+class Bf16Opus(_OpusFamily[Bf16Shape]):
     """splitK is the number of slices, which go through a workspace; 0 leaves it to the kernel."""
 
-    SPLITS: ClassVar[range] = range(17)
+    name = "aiter_bf16_opus"
+    table = BF16_TABLE
+    catalogue = Catalogue("Opus", (CATALOGUE, TUNER), _bf16_kernels)
+    allowed: Space = {"splitK": range(17)}
+    entries = ("aiter.ops.opus.gemm_op_a16w16:_opus_gemm_a16w16_tune_raw",)
 
-    def takes(self, shape: Bf16Shape) -> bool:
+    def does(self, shape: Shape) -> bool:
+        if not isinstance(shape, Bf16Shape):
+            return False
         return shape.dtype == BF16 and shape.outdtype in (BF16, FP32) and not (shape.scaled or shape.shuffled)
 
-    def read(self, tree: AiterTree, gfx: str) -> list[Kernel]:
-        listed = _defined(tree)["kernels_list"].items()
-        ours = [(index, k) for index, k in listed if k.kernel_tag.startswith("a16w16")]
-        return [Kernel(index, k.name, k) for index, k in ours if (getattr(k, "arch_prefix", "") or "gfx950") == gfx]
-
-    def splits(self, kernel: Kernel, shape: Bf16Shape, target: Target) -> Collection[int]:
-        defined, rules, instance = _defined(target.tree), _rules(target.tree), kernel.traits
+    def splits(self, kernel: GemmKernel, shape: Bf16Shape) -> Collection[int]:
+        defined, rules, instance = _defined(self.tree), _rules(self.tree), kernel.traits
         is_split = kernel.id in defined["SPLITK_KIDS"]
         if not is_split and (kernel.id not in defined["NON_SPLITK_KIDS"] or shape.k % 128):
             return ()
@@ -68,24 +105,24 @@ class Bf16Opus(Opus):
             return ()
         if not is_split:
             return (0,)
-        splits: list[int] = rules.candidate_splitK(shape.m, shape.n, shape.k, 1, target.cu_num, instance)
+        splits: list[int] = rules.candidate_splitK(shape.m, shape.n, shape.k, 1, self.machine.device.cu_num, instance)
         return splits
 
-    def slices(self, name: str, split: int, target: Target) -> int:
+    def slices(self, candidate: Candidate) -> int:
         # The slices are summed in float32, so however many there are, they amount to one more rounding.
-        kernel = self.kernels(target).get(name)
+        kernel = self.listing.find(choice_of(candidate)[0])
         return 2 if kernel and _has_bf16_workspace(kernel.traits) else 1
 
-    def split(self, cells: Cells, tree: AiterTree) -> int:
-        return int(cells.get("splitK", 0))
+    def chosen(self, cells: Cells) -> tuple[str, int]:
+        return super().chosen(cells)[0], int(cells.get("splitK", 0))
 
-    def rebuild_advice(self, tree: AiterTree, then: str = TUNE_AGAIN) -> str:
+    def rebuild_advice(self, then: str = TUNE_AGAIN) -> str:
         # The build reads aiter's own bf16 rows, not the table in use.
-        return f"see that {jit_directory(tree) / _ID_LIST} lists the solidx, {super().rebuild_advice(tree, then)}"
+        return f"see that {jit_directory(self.tree) / _ID_LIST} lists the solidx, {super().rebuild_advice(then)}"
 
-    def faults(self, cells: Cells, shape: GemmShape, target: Target) -> Iterator[str]:
-        if self.split(cells, target.tree) < 0:
-            yield "splitK counts the slices here, and cannot be negative"
+    def row_findings(self, cells: Cells, shape: Bf16Shape) -> Iterator[Finding]:
+        if self.chosen(cells)[1] < 0:
+            yield row_error("splitK counts the slices here, and cannot be negative")
 
 
 def device_ids(tree: AiterTree, gfx: str) -> list[int]:
@@ -112,10 +149,3 @@ def _rules(tree: AiterTree) -> SimpleNamespace:
     return SimpleNamespace(
         **load_definitions(tree.path(TUNER), names, {"dtypes": SimpleNamespace(bf16=BF16, fp32=FP32)})
     )
-
-
-@cache
-def _built(library: Opus, target: Target) -> set[int]:
-    """The ids in a build from aiter's own rows."""
-    shipped = {int(row.cells[library.table.id_column]) for row in library.shipped(target)}
-    return shipped | set(_defined(target.tree).get("HEURISTIC_DEFAULT_KIDS", ()))

@@ -1,72 +1,90 @@
-"""The library types that have no catalogue file."""
+"""The libraries whose kernels no file of aiter's lists."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import ClassVar
 
-from tuner.aiter.tree import AiterTree
+from tuner.candidate import Candidate
 from tuner.csv_files import Cells
-from tuner.ops.gemm.bf16.table import Bf16Shape
-from tuner.ops.gemm.native.library import Kernel, Library, Target
+from tuner.ops.catalogue import Catalogue
+from tuner.ops.family import ShapeType
+from tuner.ops.gemm.a8w8.tables import BLOCKSCALE_BPRESHUFFLE_TABLE, EightBitShape
+from tuner.ops.gemm.bf16.table import BF16_TABLE, Bf16Shape
+from tuner.ops.gemm.family import GemmKernel
+from tuner.ops.gemm.native.family import LibraryFamily
+from tuner.shape import Shape
 
 _SKINNY_MOST_ROWS = 16
+_TRITON = "aiter.ops.triton.gemm.basic"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Skinny(Library):
+def _named(*names: str) -> Catalogue[GemmKernel]:
+    return Catalogue("fixed", (), lambda source: [GemmKernel(index, name) for index, name in enumerate(names)])
+
+
+class Bf16Skinny(LibraryFamily[Bf16Shape]):
     """Three kernels for a few rows, chosen by solidx. aiter's default and its tuner use only the last."""
 
-    DEFAULT_KERNEL: ClassVar[str] = "sol2"
+    name = "aiter_bf16_skinny"
+    table = BF16_TABLE
+    libtype = "skinny"
+    catalogue = _named("sol0", "sol1", "sol2")
+    entries = ("aiter:wv_splitk_small_fp16_bf16", "aiter:wvSpltK", "aiter:LLMM1")
 
-    def takes(self, shape: Bf16Shape) -> bool:
-        return not (shape.is_fp8 or shape.scaled or shape.shuffled)
+    def does(self, shape: Shape) -> bool:
+        return isinstance(shape, Bf16Shape) and not (shape.is_fp8 or shape.scaled or shape.shuffled)
 
-    def read(self, tree: AiterTree, gfx: str) -> list[Kernel]:
-        return [Kernel(index, f"sol{index}") for index in range(3)]
+    def splits(self, kernel: GemmKernel, shape: Bf16Shape) -> Collection[int]:
+        return (0,) if kernel.name == "sol2" and self.default(shape) else ()
 
-    def splits(self, kernel: Kernel, shape: Bf16Shape, target: Target) -> Collection[int]:
-        return (0,) if kernel.name == self.DEFAULT_KERNEL and self.is_default(shape, target) else ()
+    def chosen(self, cells: Cells) -> tuple[str, int]:
+        return f"sol{cells['solidx']}", 0
 
-    def named(self, cells: Cells, target: Target) -> str:
-        return f"sol{cells['solidx']}"
-
-    def has(self, cells: Cells, target: Target) -> bool:
-        return self.named(cells, target) in self.kernels(target)
-
-    def batch_limit(self, cells: Cells, shape: Bf16Shape, target: Target) -> tuple[int, str]:
+    def batch_limit(self, cells: Cells, shape: Bf16Shape) -> tuple[int, str]:
         return _SKINNY_MOST_ROWS, "skinny kernels are for a few rows"
 
-    def is_default(self, shape: Bf16Shape, target: Target) -> bool:
-        most_n = 2 * target.cu_num if shape.m == 1 else target.cu_num
+    def default(self, shape: Bf16Shape) -> Candidate | None:
+        most_n = self.machine.device.cu_num * (2 if shape.m == 1 else 1)
         most_k = next((k for m, k in ((4, 9216), (8, 5120), (_SKINNY_MOST_ROWS, 256)) if shape.m <= m), 0)
-        return shape.k % 8 == 0 and shape.n <= most_n and shape.k <= most_k
+        return self.candidate("sol2", 0) if shape.k % 8 == 0 and shape.n <= most_n and shape.k <= most_k else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Single(Library):
-    """One call with nothing to choose. A Triton kernel takes its configuration from aiter's JSON files."""
+class _OneCall(LibraryFamily[ShapeType]):
+    """There is nothing to choose. The kernel's name is the one that aiter's tuner writes, and aiter ignores it."""
 
-    kernel_name: str  # as aiter's tuner writes it
-
-    def read(self, tree: AiterTree, gfx: str) -> list[Kernel]:
-        return [Kernel(0, self.kernel_name)]
-
-    def named(self, cells: Cells, target: Target) -> str:
-        return self.kernel_name
+    def chosen(self, cells: Cells) -> tuple[str, int]:
+        return self.listing.kernels[0].name, 0
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Torch(Single):
-    DEFAULT_KERNEL: ClassVar[str] = "native"
+class Bf16Torch(_OneCall[Bf16Shape]):
+    name = "aiter_bf16_torch"
+    table = BF16_TABLE
+    libtype = "torch"
+    catalogue = _named("native")
+    entries = ("torch.nn.functional:linear", "torch:_scaled_mm")
 
-    def is_default(self, shape: Bf16Shape, target: Target) -> bool:
-        return True
+    def does(self, shape: Shape) -> bool:
+        return isinstance(shape, Bf16Shape) and not shape.shuffled
 
-    def takes(self, shape: Bf16Shape) -> bool:
-        return not shape.shuffled
+    def default(self, shape: Bf16Shape) -> Candidate:
+        return self.candidate("native", 0)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Bf16Triton(Single):
-    def takes(self, shape: Bf16Shape) -> bool:
-        return not (shape.scaled or shape.shuffled)
+class Bf16Triton(_OneCall[Bf16Shape]):
+    """aiter's Triton GEMM, as its JSON files configure it."""
+
+    name = "aiter_bf16_triton"
+    table = BF16_TABLE
+    libtype = "triton"
+    catalogue = _named("auto")
+    entries = (f"{_TRITON}.gemm_a16w16:gemm_a16w16",)
+
+    def does(self, shape: Shape) -> bool:
+        return isinstance(shape, Bf16Shape) and not (shape.scaled or shape.shuffled)
+
+
+class BlockscaleBpreshuffleTriton(_OneCall[EightBitShape]):
+    name = "aiter_a8w8_blockscale_bpreshuffle_triton"
+    table = BLOCKSCALE_BPRESHUFFLE_TABLE
+    libtype = "triton"
+    catalogue = _named("triton")
+    entries = (f"{_TRITON}.gemm_a8w8_blockscale:gemm_a8w8_blockscale_preshuffle",)
+    public = "gemm_a8w8_blockscale_bpreshuffle"

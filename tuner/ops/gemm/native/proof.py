@@ -1,6 +1,6 @@
 """What aiter's public op really launches for a row of the bf16 and 8-bit tables."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from importlib import import_module
@@ -12,11 +12,9 @@ from tuner.candidate import Candidate
 from tuner.ops.family import Family
 from tuner.ops.gemm.identification import identified
 from tuner.ops.gemm.native import calls
-from tuner.ops.gemm.native.ck import Ck
-from tuner.ops.gemm.native.family import NativeFamily
-from tuner.ops.gemm.native.library import Library
+from tuner.ops.gemm.native.ck import CkFamily
+from tuner.ops.gemm.native.family import LibraryFamily, as_looked_up
 from tuner.ops.gemm.rebuilding import explaining_unbuilt
-from tuner.ops.gemm.shape import GemmShape
 from tuner.ops.operation import Launched
 from tuner.patching import Call, watched
 from tuner.tables.table import Row
@@ -33,40 +31,40 @@ class _Launch(NamedTuple):
         return f"{self.function}({', '.join(self.arguments)})"
 
 
-def launched(row: Row, operands: Sequence[Tensor], families: Iterable[Family]) -> Launched:
+def launched(
+    row: Row, operands: Sequence[Tensor], environment: Mapping[str, str], families: Iterable[Family]
+) -> Launched:
     """The row is obeyed if the public op makes the very calls that it makes when it is handed the row."""
-    shape = row.key.shape
-    assert isinstance(shape, GemmShape)
-    natives = [family for family in families if isinstance(family, NativeFamily) and family.does(shape)]
-    libraries = [family.library for family in natives]
-    chosen = next(((f, candidate) for f in natives if (candidate := f.from_cells(row.cells))), None)
+    shape: Any = row.key.shape
+    libraries = [family for family in families if isinstance(family, LibraryFamily) and family.does(shape)]
+    chosen = next(((f, candidate) for f in libraries if (candidate := f.from_cells(row.cells))), None)
     if chosen is None:
         public = calls.public(shape, 1)
         return Launched(public, _described(_launches(partial(public, *operands), libraries)), obeys_row=False)
 
     family, candidate = chosen
-    library, public = family.library, calls.public(shape, family.slices(candidate))
-    with explaining_unbuilt(library.rebuild_advice(family.tree)):
+    public = calls.public(shape, family.slices(candidate))
+    with explaining_unbuilt(family.rebuild_advice()):
         ran = _launches(partial(public, *operands), libraries)
-    handed = calls.as_if_tuned(shape, family.looked_up(row.cells), 1)
-    is_its_library = {launch.libtype for launch in ran} == {library.libtype}
+    handed = calls.as_if_tuned(shape, as_looked_up(row.cells), 1)
+    is_its_library = {launch.libtype for launch in ran} == {family.libtype}
     if not is_its_library or ran != _launches(partial(handed, *operands), libraries):
         return Launched(public, _described(ran), obeys_row=False)
 
-    claimed = Launched(public, _titled(library, candidate), obeys_row=True)
+    claimed = Launched(public, _titled(family, candidate), obeys_row=True)
     # A module that is given the kernel's name or id launches that one, or raises.
-    if not isinstance(library, Ck) or library.goes_by_name(family.tree):
+    if not isinstance(family, CkFamily) or family.dispatch.passes_name:
         return claimed
     values = candidate.values()
     known = {
         name: partial(family.bind(shape, Candidate.of(family.name, {**values, "kernelName": name})), *operands)
-        for name in library.kernels(family.target)
+        for name in family.listing.by_name
     }
-    advice = library.rebuild_advice(family.tree)
+    advice = family.rebuild_advice()
     return identified(claimed, partial(public, *operands), str(values["kernelName"]), known, advice)
 
 
-def _launches(call: Callable[[], Any], libraries: Iterable[Library]) -> list[_Launch]:
+def _launches(call: Callable[[], Any], libraries: Iterable[LibraryFamily]) -> list[_Launch]:
     watches: dict[tuple[str, str], list[Call]] = {}
     with ExitStack() as stack:
         for library in libraries:
@@ -86,7 +84,7 @@ def _described(launches: Sequence[_Launch]) -> str:
     return " and ".join(map(str, launches)) or "a kernel of no library that we know"
 
 
-def _titled(library: Library, candidate: Candidate) -> str:
+def _titled(library: LibraryFamily, candidate: Candidate) -> str:
     values = candidate.values()
     words = [library.libtype, str(values.pop("kernelName", "solution"))]
     return " ".join([*words, *(f"with {key}={value}" for key, value in values.items())])

@@ -1,54 +1,42 @@
-"""The MoE kernels that an aiter holds, read from its source."""
+"""The MoE kernels that an aiter holds, from all its catalogues."""
 
 from functools import cache
 
 from tuner.aiter.tree import AiterTree
-from tuner.ops.moe.catalogue.flydsl import FlyDsl, FlyDslLayout
-from tuner.ops.moe.catalogue.kernel import Kernel, Source, Types
-from tuner.ops.moe.catalogue.mxmoe import Mxmoe
-from tuner.ops.moe.catalogue.native import Asm, Ck, CkTile, Opus
+from tuner.ops.catalogue import Listing, Source
+from tuner.ops.moe.catalogue.flydsl import FLYDSL, FLYDSL_LAYOUT
+from tuner.ops.moe.catalogue.kernel import MoeKernel, MoeTypes
+from tuner.ops.moe.catalogue.mxmoe import MXMOE
+from tuner.ops.moe.catalogue.native import ASM, CK, CK_TILE, OPUS
 
-_SOURCES: tuple[type[Source], ...] = (Ck, CkTile, Asm, Opus, FlyDsl, FlyDslLayout, Mxmoe)
-KERNEL_SOURCES = tuple(dict.fromkeys(pattern for source in _SOURCES for pattern in source.files))
-PREFIXES = tuple(prefix for source in _SOURCES for prefix in source.prefixes)
+CATALOGUES = (CK, CK_TILE, ASM, OPUS, FLYDSL, FLYDSL_LAYOUT, MXMOE)
+KERNEL_SOURCES = tuple(dict.fromkeys(pattern for catalogue in CATALOGUES for pattern in catalogue.files))
+PREFIXES = tuple(prefix for catalogue in CATALOGUES for prefix in catalogue.prefixes)
 
 
-class Catalogue:
-    """The kernels for one set of types. A list that cannot be read costs only its own kernels."""
+class MoeKernels:
+    """The kernels for one set of types."""
 
-    def __init__(self, tree: AiterTree, types: Types) -> None:
-        self.listed: dict[str, Kernel] = {}
-        self.faults: dict[str, str] = {}  # by the label of the list
-        self._sources = [source(tree, types) for source in _SOURCES]
-        for source in self._sources:
-            try:
-                self.listed |= {kernel.name: kernel for kernel in source.listed()}
-            except Exception as error:  # this runs aiter's code, of a release that we may never have seen
-                self._blame(source, error)
+    def __init__(self, tree: AiterTree, types: MoeTypes) -> None:
+        self._listings = [catalogue.of(Source(tree, types.gfx, types)) for catalogue in CATALOGUES]
+        self.listed = {kernel.name: kernel for listing in self._listings for kernel in listing.kernels}
 
-    def find(self, name: str) -> Kernel | None:
-        """The kernel, if it is listed or aiter's parser takes its name."""
-        if name in self.listed:
-            return self.listed[name]
-        if source := self._source_of(name):
-            try:
-                return source.parsed(name)
-            except Exception as error:
-                self._blame(source, error)
-        return None
+    @property
+    def faults(self) -> dict[str, str]:
+        """Why some catalogues could not be read, by their labels."""
+        return {listing.catalogue.label: listing.fault for listing in self._listings if listing.fault}
+
+    def find(self, name: str) -> MoeKernel | None:
+        return self.listed.get(name) or next((listing.find(name) for listing in self._holding(name)), None)
 
     def denies(self, name: str) -> bool:
-        """Whether the list that would hold the name could be read, and lacks it."""
-        source = self._source_of(name)
-        return source is not None and self.find(name) is None and source.label not in self.faults
+        """Tells whether the catalogue that would hold the name could be read, and lacks it."""
+        return name not in self.listed and any(listing.denies(name) for listing in self._holding(name))
 
-    def _source_of(self, name: str) -> Source | None:
-        return next((source for source in self._sources if name.startswith(source.prefixes)), None)
-
-    def _blame(self, source: Source, error: Exception) -> None:
-        self.faults.setdefault(source.label, f"{type(error).__name__}: {error}")
+    def _holding(self, name: str) -> list[Listing[MoeKernel]]:
+        return [listing for listing in self._listings if name.startswith(listing.catalogue.prefixes)]
 
 
 @cache
-def catalogue_of(tree: AiterTree, types: Types) -> Catalogue:
-    return Catalogue(tree, types)
+def moe_kernels(tree: AiterTree, types: MoeTypes) -> MoeKernels:
+    return MoeKernels(tree, types)

@@ -1,14 +1,10 @@
-"""What every part of the catalogue speaks of: the types of a MoE, a kernel, and a source of kernels."""
+"""What every part of the catalogue speaks of: the types of a MoE, and a kernel."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple
 
-from tuner.aiter.definitions import load_definitions
-from tuner.aiter.tree import AiterTree
-from tuner.ops.moe.shape import MOE_OP, MoeShape
+from tuner.ops.moe.shape import MoeShape
 
 FP8_OF = {"gfx950": "torch.float8_e4m3fn", "gfx942": "torch.float8_e4m3fnuz"}
 _FORMATS = {"torch.bfloat16": "bf16", "torch.float4_e2m1fn_x2": "fp4", "torch.int4": "int4", "torch.int8": "int8"}
@@ -16,7 +12,7 @@ REFUSALS = (NotImplementedError, ValueError, AssertionError)  # how aiter says t
 WHOLE = 0  # the stage of a kernel that does both
 
 
-class Types(NamedTuple):
+class MoeTypes(NamedTuple):
     """The part of a key that decides which kernels there are, in the words of aiter's kernel names."""
 
     gfx: str
@@ -27,7 +23,7 @@ class Types(NamedTuple):
     weighs_first: bool  # doweight_stage1
 
     @classmethod
-    def of(cls, gfx: str, shape: MoeShape) -> "Types | None":
+    def of(cls, gfx: str, shape: MoeShape) -> "MoeTypes | None":
         """None for another GPU, another output than bf16, experts without a gate, and formats unknown there."""
         if gfx not in FP8_OF or shape.dtype != "torch.bfloat16" or not shape.use_g1u1:
             return None
@@ -44,7 +40,7 @@ class Types(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Kernel:
+class MoeKernel:
     name: str
     stage: int  # 1, 2 or WHOLE
     kind: str  # ck, cktile, asm, flydsl, flydsl_layout, mxmoe, opus or opus_layout
@@ -73,35 +69,3 @@ class Kernel:
     @property
     def is_flydsl(self) -> bool:
         return self.name.startswith("flydsl_")
-
-
-class Source(ABC):
-    """One of aiter's lists of kernels. Whatever its methods raise means that the list could not be read."""
-
-    label: ClassVar[str]
-    prefixes: ClassVar[tuple[str, ...]]  # of its kernels' names
-    files: ClassVar[tuple[str, ...]]  # patterns of what it reads
-
-    def __init__(self, tree: AiterTree, types: Types) -> None:
-        self.tree, self.types = tree, types
-
-    @abstractmethod
-    def listed(self) -> Iterator[Kernel]:
-        """The kernels for these types that are worth a trial."""
-
-    def parsed(self, name: str) -> Kernel | None:
-        """A kernel that is not listed, but whose name aiter's own parser takes."""
-        return None
-
-    def dispatches(self, pattern: str) -> bool:
-        """Whether aiter's `fused_moe` has code that matches."""
-        return self.tree.mentions(MOE_OP, pattern)
-
-    def defined(self, relative: str, *names: str) -> dict[str, Any]:
-        """Those of the names that one of aiter's files defines."""
-        return _defined(self.tree, relative, names, self.types.gfx)
-
-
-@cache
-def _defined(tree: AiterTree, relative: str, names: tuple[str, ...], gfx: str) -> dict[str, Any]:
-    return load_definitions(tree.path(relative), names, {"get_gfx": lambda: gfx}, tree.root)

@@ -8,7 +8,7 @@ from aiter.jit.core import AITER_CONFIGS
 
 from standins import device, natives
 from tuner.aiter.tree import AiterTree
-from tuner.ops.gemm.a4w4.catalogue import ck_kernels
+from tuner.ops.gemm.a4w4.native_families import listing_for
 
 
 @cache
@@ -23,7 +23,7 @@ def get_GEMM_config(m, n, k):
 
 
 def _ck_names():
-    return list(ck_kernels(AiterTree(Path(__file__).parents[2])))
+    return list(listing_for("a4w4_", AiterTree(Path(__file__).parents[2])).by_name)
 
 
 def gemm_a4w4_asm(a, b, a_scale, b_scale, out, kernelName, bias=None, bpreshuffle=True, log2_k_split=None):

@@ -1,0 +1,119 @@
+"""What the families of aiter's native GEMM kernels share: a candidate is a kernel of a catalogue, with a splitK."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+from tuner.aiter.tree import AiterTree
+from tuner.candidate import Candidate
+from tuner.csv_files import Cells
+from tuner.ops.catalogue import Catalogue, Listing, Source
+from tuner.ops.family import ShapeType, Space, TableFamily, Unsupported, matches
+from tuner.ops.gemm.shape import GemmShape
+from tuner.tables.format import TableFormat
+from tuner.tables.shipped import shipped_table
+from tuner.tables.table import Row
+
+_SAMPLE_SIZES = {"M": "32", "N": "1024", "K": "1024"}
+
+
+@dataclass(frozen=True)
+class GemmKernel:
+    id: int  # -1 for one that aiter launches by its name without listing it
+    name: str
+    traits: Any = None  # what its family needs to know of it
+
+
+class CatalogueFamily(TableFamily[ShapeType]):
+    """A subclass declares its catalogue, and says which splits suit a kernel. Each library has its own splitK."""
+
+    catalogue: Catalogue[GemmKernel]
+    parameters: tuple[str, ...] = ("kernelName", "splitK")
+
+    @cached_property
+    def listing(self) -> Listing[GemmKernel]:
+        return self.catalogue.of(Source(self.tree, self.machine.device.gfx))
+
+    @abstractmethod
+    def splits(self, kernel: GemmKernel, shape: ShapeType) -> Collection[int]:
+        """The values of splitK that are worth a trial; none where the kernel does not fit the shape."""
+
+    @abstractmethod
+    def chosen(self, cells: Cells) -> tuple[str, int]:
+        """The kernel and the splitK that aiter takes from a row of this family."""
+
+    def warnings(self) -> list[str]:
+        self._fitting(self.table.shape_type.from_cells(_SAMPLE_SIZES), self.listing.kernels)
+        fault = self.listing.fault
+        return [f"no {self.name} kernel is tried, since their catalogue cannot be read ({fault})"] if fault else []
+
+    def candidates(self, shape: ShapeType, space: Space) -> list[Candidate]:
+        fitting = self._fitting(shape, self.listing.by_name.values())
+        return [self.candidate(kernel.name, split) for kernel, split in fitting if _is_listed(kernel, split, space)]
+
+    def offers(self, shape: ShapeType, space: Space, candidate: Candidate) -> bool:
+        name, split = choice_of(candidate)
+        kernel = self.listing.by_name.get(name)
+        return bool(kernel and _is_listed(kernel, split, space) and (kernel, split) in self._fitting(shape, [kernel]))
+
+    def to_cells(self, candidate: Candidate) -> dict[str, str]:
+        name, split = choice_of(candidate)
+        cells = {self.table.id_column: str(self.kernel_named(name).id), "splitK": str(split), "kernelName": name}
+        return {"libtype": self.libtype, **cells} if "libtype" in self.table.columns else cells
+
+    def from_cells(self, cells: Cells) -> Candidate | None:
+        is_ours = "libtype" not in self.table.columns or cells.get("libtype") == self.libtype
+        return self.candidate(*self.chosen(cells)) if is_ours and not self.listing.fault else None
+
+    def candidate(self, name: str, split: int) -> Candidate:
+        return Candidate.of(self.name, {"kernelName": name, "splitK": split})
+
+    def kernel_named(self, name: str) -> GemmKernel:
+        if kernel := self.listing.find(name):
+            return kernel
+        if self.listing.fault:
+            raise Unsupported(f"the catalogue of {self.name} cannot be read ({self.listing.fault})")
+        raise Unsupported(f"this aiter has no kernel {name}")
+
+    def kernel_numbered(self, number: int) -> GemmKernel | None:
+        return self._by_id.get(number)
+
+    @cached_property
+    def _by_id(self) -> dict[int, GemmKernel]:
+        return {kernel.id: kernel for kernel in self.listing.kernels}
+
+    @cached_property
+    def shipped(self) -> list[Row]:
+        """aiter's own rows of this family for the device. A build leaves out those of another CU count."""
+        device = (self.machine.device.gfx, self.machine.device.cu_num)
+        rows = (row for row in _shipped(self.table, self.tree) if row.key[:2] == device)
+        return [row for row in rows if row.cells.get("libtype", self.libtype) == self.libtype]
+
+    def _fitting(self, shape: Any, kernels: Iterable[GemmKernel]) -> list[tuple[GemmKernel, int]]:
+        try:
+            return [(kernel, split) for kernel in kernels for split in self.splits(kernel, shape)]
+        except Exception as error:  # the rules are aiter's code too
+            self.listing.blame(error)
+            return []
+
+
+def choice_of(candidate: Candidate) -> tuple[str, int]:
+    values = candidate.values()
+    return str(values.get("kernelName", "")), int(values.get("splitK", 0))
+
+
+def output_tiles(shape: GemmShape, tile_m: int, tile_n: int) -> int:
+    return -(-shape.m // tile_m) * -(-shape.n // tile_n)
+
+
+def _is_listed(kernel: GemmKernel, split: int, space: Space) -> bool:
+    """A family whose kernels no file lists has no space of its own, so anything is listed."""
+    names = space.get("kernelName", ["*"])
+    return split in space.get("splitK", [split]) and (matches(kernel.name, names) or kernel.id in names)
+
+
+@cache
+def _shipped(fmt: TableFormat, tree: AiterTree) -> tuple[Row, ...]:
+    return shipped_table(fmt, tree).rows
