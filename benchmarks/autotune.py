@@ -13,16 +13,15 @@ from pathlib import Path
 import torch
 import triton
 
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.settings import Settings
 from tuner.kernels.gemm import _gemm
-from tuner.kernels.hints import Hints
-from tuner.kernels.launch import launch_options
+from tuner.kernels.launch import Hints, launch_options
 from tuner.kernels.quantise import quantise_activations
 from tuner.measure.device_worker import DeviceWorker
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.registry import family_types
-from tuner.settings import Settings
-from tuner.store.directory import Tuned
+from tuner.tables.directory import Tuned
 
 SHAPE, TRIALS = A4w4Shape(256, 3072, 1536), 32
 SPACE = {

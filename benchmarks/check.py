@@ -12,9 +12,9 @@ from itertools import count, islice
 from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
-from tuner.csv_files import render_rows
+from tuner.core.merge import shipped_table
 from tuner.ops.registry import op_named
-from tuner.tables.shipped import shipped_table
+from tuner.support.csv_files import render_rows
 
 
 def rows_of(fmt, tree):

@@ -8,14 +8,14 @@ import timeit
 import torch
 
 from tuner import runtime
-from tuner.measure.device import detect_device
+from tuner.core.settings import Settings
+from tuner.kernels.device import detect_device
 from tuner.ops.gemm.a4w4.case import A4w4Case
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.case import MoeCase
 from tuner.ops.moe.shape import MoeShape
 from tuner.quant.draw import Draw
 from tuner.runtime.choices import choices
-from tuner.settings import Settings
 
 CALLS = 20_000
 

@@ -15,15 +15,15 @@ os.environ.update(TRITON_INTERPRET="0", AITER_TRITON_ONLY="1")  # Triton and ait
 import triton
 
 from tuner.aiter.tree import AiterTree
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Device, Machine
+from tuner.core.shape import Shape
 from tuner.kernels.assembly import Figures, figures
-from tuner.machine import Device, Machine
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.registry import families_on
 from tuner.report.text import columns
 from tuner.runners.compiler import blank_args, compile_only
-from tuner.shape import Shape
 
 DEVICES = (Device("gfx950", 256, warp_size=64), Device("gfx942", 304, warp_size=64))
 # BLOCK_M, BLOCK_N, BLOCK_K, warps, stages, waves: for each BLOCK_M, a configuration that aiter ships most often.

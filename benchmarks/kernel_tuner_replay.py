@@ -10,7 +10,7 @@ from pathlib import Path
 import kernel_tuner
 import numpy as np
 
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
 
 # Their own populations, of 20 or so, would use up a small budget before the strategy begins.
 STRATEGIES: dict[str, dict[str, int]] = {

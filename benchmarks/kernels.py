@@ -13,19 +13,19 @@ from statistics import geometric_mean, median
 import torch
 from torch import Tensor
 
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.outcomes import Measured
+from tuner.core.settings import Settings
+from tuner.core.shape import Shape
 from tuner.measure.device_worker import DeviceWorker
 from tuner.measure.timing import Call, clocks_for, interleave
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.registry import family_types
-from tuner.outcomes import Measured
 from tuner.report.roofline import floor, peaks_of
 from tuner.report.text import columns, micros
-from tuner.settings import Settings
-from tuner.shape import Shape
-from tuner.store.directory import Tuned
-from tuner.store.trials import read_trials_in
+from tuner.tables.directory import Tuned
+from tuner.tables.trials import read_trials_in
 
 ROUNDS = 41
 RIVALS = ("ours", "aiter", "bf16", "reading")  # the last is a sum over as many bytes as the routed experts have

@@ -15,17 +15,17 @@ from pathlib import Path
 from statistics import fmean
 
 from tuner.aiter.tree import AiterTree
-from tuner.candidate import Candidate
-from tuner.machine import Device, Machine
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Device, Machine
+from tuner.core.merge import shipped_table
+from tuner.core.shape import Shape
+from tuner.core.table import Key
 from tuner.ops.family import available
 from tuner.ops.registry import families_on, op_named
 from tuner.report.text import columns
-from tuner.search.fields import stage_kernels
-from tuner.search.prior import Prior
 from tuner.search.spaces import load_spaces
-from tuner.shape import Shape
-from tuner.tables.shipped import shipped_table
-from tuner.tables.table import Key
+from tuner.search.surrogate.features import stage_kernels
+from tuner.search.surrogate.prior import Prior
 from tuner.tuning.history import winners_in
 
 FIRST = 16

@@ -16,17 +16,16 @@ from matplotlib.figure import Figure
 from optuna.samplers import GPSampler, TPESampler
 from threadpoolctl import threadpool_limits
 
-from tuner.candidate import Candidate
-from tuner.outcomes import Measured
+from tuner.core.candidate import Candidate
+from tuner.core.outcomes import Measured
+from tuner.core.shape import Shape
+from tuner.core.table import Key, Trial
 from tuner.report.text import columns
 from tuner.runners.replay import ReplayRunner
 from tuner.search.loop import search
 from tuner.search.samplers import OptunaSampler, RandomSampler
 from tuner.search.study import ShapeStudy, StudySampler
 from tuner.search.surrogate import SurrogateSampler
-from tuner.shape import Shape
-from tuner.tables.table import Key
-from tuner.tables.trial import Trial
 from tuner.tuning.history import History
 from tuner.tuning.plan import patience_among
 

@@ -9,12 +9,11 @@ import argparse
 from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
-from tuner.machine import Device, Machine
+from tuner.core.machine import Device, Machine
+from tuner.core.table import GFX_BY_CU_NUM, Row
 from tuner.ops.registry import op_named, operations
 from tuner.report.text import columns
-from tuner.search.shipped_winners import Share, share_held, shipped_winners
-from tuner.tables.format import GFX_BY_CU_NUM
-from tuner.tables.table import Row
+from tuner.search.spaces import Share, share_held, shipped_winners
 
 
 def kind_of(row: Row) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from standins.paper import PaperGpus
 from standins.toy import Toy, toy
-from tuner.outcomes import Outcome
+from tuner.core.outcomes import Outcome
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.replay import ReplayRunner
 from tuner.search.journal import Journal

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from statistics import geometric_mean
 
-from tuner.errors import InputError
-from tuner.store.directory import Tuned
-from tuner.tables.table import Key
+from tuner.core.table import Key
+from tuner.support.errors import InputError
+from tuner.tables.directory import Tuned
 
 
 def show(directory: Path) -> None:

@@ -8,9 +8,9 @@ from statistics import geometric_mean
 
 from kernels import winners
 
+from tuner.core.settings import Settings
 from tuner.measure.device_worker import DeviceWorker
 from tuner.ops.registry import family_types
-from tuner.settings import Settings
 
 
 def main(first: str, *others: str) -> None:

@@ -9,19 +9,19 @@ import pytest
 import torch
 
 from support import write
-from tuner.candidate import Candidate
-from tuner.checks.tables import check_table
-from tuner.csv_files import render_csv
-from tuner.machine import Machine, cpu_device
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Machine, cpu_device
+from tuner.core.settings import Settings
+from tuner.core.shape import fewest_rows, served_extremes
+from tuner.core.table import Key, Row, Table
 from tuner.ops.family import available, chosen_by, default_for
 from tuner.ops.identity import open_table
 from tuner.ops.registry import families_on, op_of, operations, stored_key
-from tuner.padding import fewest_rows, served_extremes
 from tuner.quant.draw import Draw
-from tuner.settings import Settings
-from tuner.sources.files import read_sources
-from tuner.tables.table import Key, Row, Table
+from tuner.support.csv_files import render_csv
+from tuner.tables.check.tables import check_table
 from tuner.tables.writing import write_table
+from tuner.workload.sources import read_sources
 
 BATCHES = (1, 3, 16, 17, 255, 300, 5000, 40000)
 

@@ -78,9 +78,9 @@ def use(monkeypatch):
 
     def use(*args, **options):
         runner = ScriptedRunner(*args, **options)
-        for module in ("cli.tune", "cli.jobs", "tuning.staleness", "tuning.service"):
+        for module in ("cli.tune", "cli.jobs", "service.regen", "service.serve"):
             monkeypatch.setattr(f"tuner.{module}.open_runner", lambda *args, **options: nullcontext(runner))
-        monkeypatch.setattr("tuner.tuning.staleness.may_have_gpu", lambda: True)
+        monkeypatch.setattr("tuner.service.regen.may_have_gpu", lambda: True)
         return runner
 
     return use

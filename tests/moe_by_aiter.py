@@ -8,10 +8,10 @@ from aiter import fused_moe
 from aiter.ops import quant, shuffle
 from aiter.utility import fp4_utils
 
+from tuner.core.settings import Settings
 from tuner.ops.moe.case import MoeCase
 from tuner.ops.moe.formats import BF16, FP4, INT4, INTERLEAVE, PER_32
 from tuner.quant.draw import Draw
-from tuner.settings import Settings
 
 
 def is_known(shape):

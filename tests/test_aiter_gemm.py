@@ -10,11 +10,11 @@ import standins
 from standins import AITER_TREE
 from support import ASM, GEMM_HEADER, GEMM_TABLE, cli, contents, gemm_row, python, rows, run, write
 from tuner.aiter.tree import AiterTree
-from tuner.machine import Device, Machine
+from tuner.core.machine import Device, Machine
+from tuner.core.merge import shipped_table
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
 from tuner.ops.registry import families_on
 from tuner.search.spaces import load_spaces
-from tuner.tables.shipped import shipped_table
 
 NATIVE = ("--family", "aiter_asm", "--family", "aiter_ck", "--iters", 1)
 STANDIN = standins.environment("gfx950", standins.AITER_TREE)
@@ -113,7 +113,7 @@ def test_each_triton_family_gets_its_operands_in_its_own_layout():
         """
         from tuner.ops.family import file_families
         from tuner.ops.registry import family_types
-        from tuner.settings import Settings
+        from tuner.core.settings import Settings
         from tuner.measure.device_worker import DeviceWorker
         from tuner.ops.gemm.a4w4.table import A4w4Shape
         worker, shape = DeviceWorker(family_types(), Settings(), 0), A4w4Shape(32, 64, 512)

@@ -27,17 +27,17 @@ from support import (
     write,
 )
 from tuner.aiter.capabilities import MOE_OP
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.table import Key, Row, Table
 from tuner.ops.moe import table as moe_table
 from tuner.ops.moe.shape import MoeShape
-from tuner.tables.table import Key, Row, Table
 
 TINY = MoeShape(4, 512, 256, 4, 2)
 BLOCKS = {"q_dtype_a": "fp8", "q_dtype_w": "fp8", "q_type": "per_1x128"}
 # What aiter chooses for the DeepSeek layer, for each token count and type.
 ASK = """
     import importlib, os, runpy, aiter, torch
-    from tuner.ops.moe.stages import Stages
+    from tuner.ops.moe.choice import Stages
     def ask(*calls):
         moe, answers = importlib.import_module("aiter.fused_moe"), []
         for token, dtype, kind in calls:
@@ -52,7 +52,7 @@ TRIALS = """
     import pickle
     from tuner.measure.device_worker import DeviceWorker
     from tuner.ops.moe.aiter_family import AiterMoe
-    from tuner.settings import Settings
+    from tuner.core.settings import Settings
     worker = DeviceWorker([AiterMoe], Settings(iters=1), 0)
     outcomes = [worker.run(shape, candidate, None) for shape, candidate in pickle.load(open("trials.pickle", "rb"))]
     print(json.dumps([f"{o.fault.value}: {o.detail}" if hasattr(o, "fault") else "ok" for o in outcomes]))
@@ -330,8 +330,8 @@ def test_flydsl_candidates_compile_without_a_gpu(real):
         pytest.skip("needs flydsl, and an aiter with its ahead-of-time compiler")
     source = f"""
         from tuner.aiter.tree import AiterTree
-        from tuner.candidate import Candidate
-        from tuner.machine import Device, Machine
+        from tuner.core.candidate import Candidate
+        from tuner.core.machine import Device, Machine
         from tuner.ops.moe.aiter_family import AiterMoe
         from tuner.ops.moe.shape import MoeShape
         from tuner.runners.compiler import Compiler

@@ -17,14 +17,14 @@ import pytest
 from conftest import SOURCES
 from standins.builder import OLDEST_BATON, Builder, RealBuilder
 from support import wait_for, write
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.outcomes import Fault, Measured
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.shape import MoeShape
-from tuner.outcomes import Fault, Measured
+from tuner.runners.worker import Worker
 from tuner.search.samplers import RandomSampler
 from tuner.search.study import ShapeStudy
-from tuner.tuning.building import build_ahead
-from tuner.worker import Worker
+from tuner.tuning.searching import build_ahead
 
 LOCK = Path("lock_module_a")
 
@@ -83,7 +83,7 @@ def test_a_builder_that_is_killed_leaves_no_lock(new_worker, end, monkeypatch):
             compiler.parent().kill()
             compiler.kill()
         else:
-            monkeypatch.setattr("tuner.worker._BUILD_LIMIT_S", 0.0)
+            monkeypatch.setattr("tuner.runners.worker._BUILD_LIMIT_S", 0.0)
     if end == "cancelled":
         assert isinstance(call.exception(), CancelledError)
     else:

@@ -22,13 +22,13 @@ from support import (
 )
 from test_csv_files import CLEAN, SAVED
 from tuner.aiter.tree import AiterTree
-from tuner.checks.scan import identify_sheet, scan
-from tuner.checks.tables import check_table
-from tuner.csv_files import Sheet
+from tuner.core.merge import shipped_paths, shipped_table
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE
 from tuner.ops.identity import known_columns, open_table
 from tuner.ops.registry import operations
-from tuner.tables.shipped import shipped_paths, shipped_table
+from tuner.support.csv_files import Sheet
+from tuner.tables.check.scan import identify_sheet, scan
+from tuner.tables.check.tables import check_table
 
 TALL_FIRST = CK_PAIR.replace("gemm1_256x32", "gemm1_256x128")
 SWIGLU = FP4.replace("Silu", "Swiglu")

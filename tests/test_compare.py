@@ -13,8 +13,8 @@ import standins
 from standins.scripted import ScriptedRunner
 from support import ASM, GEMM_HEADER, GEMM_TABLE, cli, cli_json, gemm_row, recording, run, write
 from tuner.cli import app
-from tuner.compare.command import run_pairs
-from tuner.measure.paired import verdict
+from tuner.core.statistics import verdict
+from tuner.measure.benchmark import run_pairs
 
 STOCK = "64x4096x1024"  # for which the stand-in aiter ships its 64x128 kernel
 TIMES = {"": 100.0, ASM("64x128"): 4.0, ASM("32x128"): 2.0}

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import GEMM_HEADER, gemm_row, write
-from tuner import csv_files
-from tuner.errors import InputError
 from tuner.ops.identity import open_table
+from tuner.support import csv_files
+from tuner.support.errors import InputError
 
 CLEAN = f"{GEMM_HEADER}\n{gemm_row(16)}\n{gemm_row(32, us=6.25)}\n"
 HEADER, BODY = CLEAN.split("\n", 1)

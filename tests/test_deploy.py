@@ -25,16 +25,16 @@ from support import (
     write,
 )
 from tuner.aiter.tree import AiterTree
-from tuner.checks.directory import directory_findings
+from tuner.core.merge import shipped_table
 from tuner.deploy.files import write_deployment
 from tuner.deploy.server import Server
+from tuner.measure.proof import Proof
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE
 from tuner.ops.registry import operations
-from tuner.store.directory import Tuned
-from tuner.store.writing import write_tuned
-from tuner.tables.shipped import shipped_table
-from tuner.verify.proof import Proof
-from tuner.verify.verifier import Verifier
+from tuner.runners.verifier import Verifier
+from tuner.tables.check.directory import directory_findings
+from tuner.tables.directory import Tuned
+from tuner.tables.writing import write_tuned
 
 VARIABLE = A4W4_TABLE.variable
 CASE_16 = ROOT / "tests/cases/16-kernel-newer-than-aiter.csv"

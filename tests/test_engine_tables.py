@@ -12,20 +12,20 @@ import standins
 from standins.scripted import times
 from support import ASM, GEMM_HEADER, GEMM_TABLE, cli, cli_json, gemm_row, rows, source, tree_with, write
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Device, Machine
+from tuner.core.merge import shipped_table
+from tuner.core.table import Key, Row, Table
 from tuner.deploy import guard, sglang, vllm
 from tuner.deploy.overlay import make_overlay
 from tuner.deploy.server import Server
 from tuner.deploy.triton_files import layer_files
-from tuner.machine import Device, Machine
+from tuner.ops.gemm.a8w8.families import TritonBlockscale
 from tuner.ops.gemm.a8w8.tables import BlockscaleShape
-from tuner.ops.gemm.a8w8.triton_families import TritonBlockscale
 from tuner.ops.registry import OPERATIONS, op_of
-from tuner.sources.typed import typed_shape
-from tuner.store.directory import Tuned
-from tuner.store.manifest import Entry, Gain, Manifest
-from tuner.tables.shipped import shipped_table
-from tuner.tables.table import Key, Row, Table
+from tuner.tables.directory import Tuned
+from tuner.tables.manifest import Entry, Gain, Manifest
+from tuner.workload.sources import typed_shape
 
 VARIABLE = "AITER_CONFIG_GEMM_A4W4"
 

@@ -9,14 +9,14 @@ import pytest
 
 from standins.soak import stored
 from support import GEMM_TABLE, ROOT, cli, contents, write
-from tuner.machine import Device, Machine
+from tuner.core.machine import Device, Machine
 from tuner.ops.registry import families_on, stored_shape
-from tuner.store.directory import Tuned
-from tuner.store.manifest import RunSettings
+from tuner.service.status import read_status
+from tuner.tables.directory import Tuned
+from tuner.tables.manifest import RunSettings
 from tuner.tuning import study_names
 from tuner.tuning.job import Job
 from tuner.tuning.scope import Scope
-from tuner.tuning.status import read_status
 
 SAMPLE = ROOT / "tests/samples/format1"
 

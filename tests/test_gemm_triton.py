@@ -7,29 +7,29 @@ import pytest
 
 from support import mentions, python, write
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Device, Machine
+from tuner.core.table import Key, Table
 from tuner.deploy.overlay import make_overlay
 from tuner.deploy.server import Server
 from tuner.deploy.triton_files import layer_files
-from tuner.machine import Device, Machine
+from tuner.ops.gemm.a8w8.families import TritonA8w8, TritonBlockscale, TritonBlockscalePreshuffle
 from tuner.ops.gemm.a8w8.tables import A8w8Shape, BlockscaleBpreshuffleShape, BlockscaleShape
-from tuner.ops.gemm.a8w8.triton_families import TritonA8w8, TritonBlockscale, TritonBlockscalePreshuffle
+from tuner.ops.gemm.bf16.families import TritonA16w16
 from tuner.ops.gemm.bf16.table import Bf16Shape
-from tuner.ops.gemm.bf16.triton_family import TritonA16w16
 from tuner.ops.gemm.shape import FP8, FP8_FNUZ
 from tuner.ops.registry import op_of
 from tuner.search.spaces import load_spaces
-from tuner.store.directory import Tuned
-from tuner.store.manifest import Entry, Manifest
-from tuner.tables.table import Key, Table
+from tuner.tables.directory import Tuned
+from tuner.tables.manifest import Entry, Manifest
 
 H100, MI355X, MI300X = Device("sm90", 132), Device("gfx950", 256, warp_size=64), Device("gfx942", 304, warp_size=64)
 TILE = {"BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 2}
 FAMILIES = """
-    from tuner.ops.gemm.aiter_triton.unpacked import UnpackedTriton
+    from tuner.ops.gemm.unpacked_triton import UnpackedTriton
     from tuner.ops.registry import families_on, family_types
     from tuner.aiter.tree import AiterTree
-    from tuner.candidate import Candidate
+    from tuner.core.candidate import Candidate
     types, tree = [kind for kind in family_types() if issubclass(kind, UnpackedTriton)], AiterTree.installed()
 """
 
@@ -126,8 +126,8 @@ def test_aiters_kernels_are_right_on_our_operands_and_read_our_files(real, devic
     from tuner.deploy.triton_files import install, uninstall
     from tuner.measure.device_worker import DeviceWorker
     from tuner.quant.sizes import fp8_of
-    from tuner.settings import Settings
-    from tuner.sources.typed import typed_shape
+    from tuner.core.settings import Settings
+    from tuner.workload.sources import typed_shape
     from triton.runtime.interpreter import InterpreterBuilder
     InterpreterBuilder.create_assume = lambda *_: None  # aiter assumes a stride that it passes as 0 to be positive
     worker, faults, reached = DeviceWorker(types, Settings(), 0), {}, []
@@ -167,7 +167,7 @@ def test_the_stock_configurations_compile_for_nvidia(real):
     targets = python(
         FAMILIES
         + """
-    from tuner.machine import Device, Machine
+    from tuner.core.machine import Device, Machine
     from tuner.runners.compiler import blank_args, compile_only
     machine = Machine(Device("sm90", 132), aiter=tree)
     compiled = compile_only(machine.device)

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from support import cli, cli_json, python, rows, run, write
-from tuner.machine import Device, Machine, cpu_device
+from tuner.core.machine import Device, Machine, cpu_device
+from tuner.core.settings import Settings
+from tuner.core.table import Key, Row, Table
 from tuner.measure.bench import Bench, Wrong
 from tuner.ops.family import Launcher, default_for
 from tuner.ops.gemm.a8w8.tables import A8w8Shape, BlockscaleBpreshuffleShape, BlockscaleShape, BpreshuffleShape
@@ -17,11 +19,9 @@ from tuner.ops.gemm.shape import FP8, FP16, FP32, INT8
 from tuner.ops.registry import families_on, op_of
 from tuner.quant import fp8
 from tuner.quant.draw import Draw
-from tuner.settings import Settings
-from tuner.sources.typed import typed_shape
-from tuner.tables.table import Key, Row, Table
 from tuner.tables.writing import write_table
 from tuner.tuning.costs import too_large
+from tuner.workload.sources import typed_shape
 
 # As many blocks of N as of K, and as many rows as either, so that a transposed tensor of scales still fits.
 BLOCKS, SHUFFLED_BLOCKS = BlockscaleShape(4, 512, 512), BlockscaleBpreshuffleShape(4, 512, 512)
@@ -183,7 +183,7 @@ def test_every_operation_is_tuned_verified_reported_and_served_live_without_aite
         import torch
         from tuner import runtime
         from tuner.runtime.choices import router
-        from tuner.sources.typed import typed_shape
+        from tuner.workload.sources import typed_shape
         runtime.activate("out")
         found = [router(torch.device("cpu")).tuned(typed_shape(text).with_batch(9)) for text in {shapes}]
         print(json.dumps([candidate.family for candidate, is_covered in found if is_covered]))

@@ -7,8 +7,8 @@ import pytest
 
 from conftest import SOURCES
 from support import ROOT, python, write
-from tuner.kernels.hints import Hints
-from tuner.machine import Device, Machine
+from tuner.core.machine import Device, Machine
+from tuner.kernels.launch import Hints
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.registry import families_on

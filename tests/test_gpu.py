@@ -13,7 +13,9 @@ import torch
 from conftest import SOURCES
 from support import python, run
 from tuner import runtime
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.outcomes import status
+from tuner.core.settings import Settings
 from tuner.measure.device_worker import DeviceWorker
 from tuner.measure.interface import Disturbed
 from tuner.ops.gemm.a4w4.case import A4w4Case
@@ -21,11 +23,9 @@ from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.gemm.a4w4.triton_family import TritonGemm
 from tuner.ops.moe.case import MoeCase
 from tuner.ops.moe.shape import MoeShape
-from tuner.outcomes import status
 from tuner.quant.draw import Draw
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runtime import choices, misses
-from tuner.settings import Settings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SHAPE = A4w4Shape(32, 512, 1024)
@@ -83,8 +83,8 @@ def test_after_a_failed_capture_the_call_goes_on_with_another_stream_and_the_wor
         import torch
         from tuner.measure import timing
         from tuner.measure.device_worker import DeviceWorker
-        from tuner.settings import Settings
-        from tuner.worker.child import Tainted
+        from tuner.core.settings import Settings
+        from tuner.measure.interface import RestartNeeded
         worker, x = DeviceWorker([], Settings(), 0), torch.ones(2**20, device="cuda")
         def task():
             clocks = [timing.clocks_for([[call]], worker.machine.device)[0] for call in (lambda: x.sum().item(), x.sum)]
@@ -92,8 +92,8 @@ def test_after_a_failed_capture_the_call_goes_on_with_another_stream_and_the_wor
             return [[clock.name for clock in clocks], all(us > 0 for (us,) in timing.interleave(clocks, 1)), is_new]
         try:
             worker.contained(task)
-        except Tainted as tainted:
-            print(json.dumps(tainted.result, default=str))
+        except RestartNeeded as restart:
+            print(json.dumps(restart.result, default=str))
     """
     assert python(source) == [["profiler", "graph"], True, True]
 

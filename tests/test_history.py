@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 from support import GEMM_TABLE, cli, recording, rows
-from tuner.candidate import Candidate
-from tuner.machine import Device
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Device
+from tuner.core.table import Key
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.registry import op_named
 from tuner.runners.replay import ReplayRunner
-from tuner.search.prior import Prior
 from tuner.search.study import ShapeStudy
 from tuner.search.surrogate import SurrogateSampler
-from tuner.store.recordings import read_recording
-from tuner.tables.table import Key
+from tuner.search.surrogate.prior import Prior
+from tuner.tables.trials import read_recording
 from tuner.tuning.history import History
 
 A4W4 = op_named("a4w4").table.shape_type
@@ -52,8 +52,8 @@ def test_trials_of_a_warm_start_and_of_the_directory_both_teach_a_new_shape(tmp_
 def test_a_resumed_shapes_trials_are_not_counted_twice():
     path = recording("r.csv")
     trials, families = read_recording(path, 0.05), ReplayRunner(path, 0.05).families.values()
-    contests, _ = History(families, own=trials).lessons(Device("sm90", 64), resumed={trials[0].key})
-    assert {contest.shape for contest in contests} == {trial.key.shape for trial in trials} - {trials[0].key.shape}
+    groups, _ = History(families, own=trials).lessons(Device("sm90", 64), resumed={trials[0].key})
+    assert {group.shape for group in groups} == {trial.key.shape for trial in trials} - {trials[0].key.shape}
     assert History(own=trials).lessons(Device("sm90", 64)) == ([], {})
 
 

@@ -19,12 +19,12 @@ from support import (
     write,
 )
 from tuner.aiter.tree import AiterTree
-from tuner.csv_files import read_csv
-from tuner.errors import InputError
+from tuner.core.table import Key, Row, Table
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
 from tuner.ops.identity import identify, known_columns
 from tuner.ops.registry import operations
-from tuner.tables.table import Key, Row, Table
+from tuner.support.csv_files import read_csv
+from tuner.support.errors import InputError
 from tuner.tables.writing import write_table
 
 DUPLICATES = [gemm_row(name="x", us=1), gemm_row(name="x", us=2)]  # which --fix would mend

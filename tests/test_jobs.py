@@ -25,8 +25,8 @@ from support import (
     wait_for,
     write,
 )
-from tuner.tuning.follow import new_misses
-from tuner.tuning.jobfile import read_job_file
+from tuner.service.follow import new_misses
+from tuner.service.jobs import read_job_file
 from tuner.tuning.start import read_job_sources
 
 TOY = standins.environment("toy")

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpreterBuilder
 
 from support import python
+from tuner.core.settings import Settings
 from tuner.kernels.gemm import GemmConfig, gemm
-from tuner.kernels.hints import Hints
+from tuner.kernels.launch import Hints
 from tuner.kernels.moe import MoeConfig, MoeVariant, fused_moe
 from tuner.kernels.quantise import quantise_activations
 from tuner.measure.guards import NAN_BYTE, run_guarded
@@ -21,7 +22,6 @@ from tuner.ops.moe.reference import mixture
 from tuner.ops.moe.shape import MoeShape
 from tuner.quant import mxfp4
 from tuner.quant.draw import Draw
-from tuner.settings import Settings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDE = Draw(0, True, DEVICE)
@@ -117,7 +117,7 @@ def test_the_default_kernels_compile_to_matrix_instructions(gfx, warp, instructi
     found = python(
         f"""
         from tuner.ops.registry import families_on
-        from tuner.machine import Device, Machine
+        from tuner.core.machine import Device, Machine
         from tuner.runners.compiler import blank_args, compile_only
         from tuner.ops.gemm.a4w4.table import A4w4Shape
         from tuner.ops.moe.shape import MoeShape

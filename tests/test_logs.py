@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, cli, cli_json, miss, rows, write
 from tuner.ops.gemm.bf16.table import Bf16Shape
 from tuner.ops.registry import op_of, operations
-from tuner.sources.files import read_sources
+from tuner.workload.sources import read_sources
 
 CASES = ROOT / "tests/cases"
 SIZES, PADDED = "M:17, N:64, K:256", "found padded_M: 32, N:64, K:256"

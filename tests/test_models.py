@@ -8,21 +8,20 @@ import pytest
 import standins
 from support import GEMM_HEADER, GEMM_TABLE, ROOT, cli, cli_json, fresh, gemm_row, miss, python, write
 from tuner.aiter.tree import AiterTree
+from tuner.core.layers import Quant
+from tuner.core.machine import Device, Machine, named_device
+from tuner.core.merge import shipped_table
 from tuner.deploy.server import Server
-from tuner.machine import Device, Machine
-from tuner.models.config import Serving
-from tuner.models.devices import named_device
-from tuner.models.engines import RULES, Engine
-from tuner.models.layers import Quant
-from tuner.models.model import model_name, read_model
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.table import MOE_TABLE
 from tuner.ops.registry import op_named
-from tuner.sources.files import read_sources
-from tuner.sources.models import engine_steps, model_step, on_device
-from tuner.tables.shipped import shipped_table
 from tuner.tuning.job import Job
 from tuner.tuning.start import read_job_sources, wanted_rows
+from tuner.workload.model_calls import engine_steps, model_step, on_device
+from tuner.workload.models.config import Serving
+from tuner.workload.models.engines import RULES, Engine
+from tuner.workload.models.model import model_name, read_model
+from tuner.workload.sources import read_sources
 
 CASES = ROOT / "tests/cases"
 VLLM, SGLANG, ATOM = Engine

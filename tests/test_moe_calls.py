@@ -7,15 +7,15 @@ import pytest
 
 from support import ROOT, cli, cli_json, mentions, run, write
 from tuner.aiter.tree import AiterTree
-from tuner.machine import Machine, cpu_device
-from tuner.models.config import Serving
+from tuner.core.machine import Machine, cpu_device
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.registry import families_on
-from tuner.sources.files import read_sources
-from tuner.store.manifest import read_manifest
+from tuner.service.jobs import read_job_file
+from tuner.tables.manifest import read_manifest
 from tuner.tuning.job import Job
-from tuner.tuning.jobfile import read_job_file
 from tuner.tuning.scope import Scope
+from tuner.workload.models.config import Serving
+from tuner.workload.sources import read_sources
 
 CASES = ROOT / "tests/cases"
 BLOCK_FP8 = "q_dtype_a=float8_e4m3fn:q_dtype_w=float8_e4m3fn:q_type=per_1x128"

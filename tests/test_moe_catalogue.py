@@ -10,10 +10,11 @@ import standins
 from support import FP4, FP8, MOE_HEADER, MOE_KEY, MOE_TABLE, cli, cli_json, mentions, moe_row, rows, write
 from tuner.aiter.capabilities import MOE_OP
 from tuner.aiter.tree import AiterTree
-from tuner.candidate import Candidate
-from tuner.checks.tables import check_table
-from tuner.machine import Device, Machine
-from tuner.models.config import Serving
+from tuner.core.candidate import Candidate
+from tuner.core.layers import CallOptions
+from tuner.core.machine import Device, Machine
+from tuner.core.merge import merge_over_shipped, shipped_paths
+from tuner.core.table import read_table
 from tuner.ops.moe import table as moe_table
 from tuner.ops.moe.aiter_family import AiterMoe
 from tuner.ops.moe.catalogue import moe_kernels
@@ -23,10 +24,8 @@ from tuner.ops.moe.serving import settled
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.registry import aiter_files
 from tuner.ops.tiles import tiles
-from tuner.search.shipped_winners import share_held, shipped_winners, space_warnings
-from tuner.search.spaces import load_spaces
-from tuner.tables.shipped import merge_over_shipped, shipped_paths
-from tuner.tables.table import read_table
+from tuner.search.spaces import load_spaces, share_held, shipped_winners, space_warnings
+from tuner.tables.check.tables import check_table
 
 CASES = Path(__file__).with_name("cases")
 DEEPSEEK = MoeShape(16, 7168, 256, 257, 9)
@@ -325,6 +324,6 @@ def test_ck_names_come_from_the_built_module_where_there_is_one():
 
 def test_a_switch_in_the_environment_decides_a_models_key(monkeypatch):
     shape = typed(act_type="Swiglu")
-    assert [key.q_dtype_a for key in settled(shape, Serving(), True, None)] == ["torch.bfloat16"]
+    assert [key.q_dtype_a for key in settled(shape, CallOptions(), True, None)] == ["torch.bfloat16"]
     monkeypatch.setenv("GPTOSS_SWIGLU_MXFP4_BF16_BOUND", "0")
-    assert [key.q_dtype_a for key in settled(shape, Serving(), True, None)] == [shape.q_dtype_a]
+    assert [key.q_dtype_a for key in settled(shape, CallOptions(), True, None)] == [shape.q_dtype_a]

@@ -7,20 +7,20 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
 from support import python
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Machine
+from tuner.core.settings import Settings
+from tuner.kernels.device import detect_device
 from tuner.kernels.gemm import GemmConfig, gemm
 from tuner.kernels.quantise import quantise_activations
-from tuner.machine import Machine
-from tuner.measure.device import detect_device
 from tuner.measure.guards import NAN_BYTE, run_guarded
 from tuner.ops.gemm.a4w4.case import A4w4Case
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.case import MoeCase
-from tuner.ops.moe.triton_family import TritonMoe
+from tuner.ops.moe.families import TritonMoe
 from tuner.quant import mxfp4
 from tuner.quant.draw import Draw
-from tuner.settings import Settings
-from tuner.sources.typed import typed_shape
+from tuner.workload.sources import typed_shape
 
 MACHINE = Machine(detect_device())
 DEVICE = MACHINE.device.kind
@@ -71,10 +71,10 @@ def test_a_nan_survives_the_quantiser_and_the_gemm(scaled, fused):
 def test_the_options_compile_to_matrix_instructions_for_gfx950():
     found = python(
         f"""
-        from tuner.machine import Device, Machine
-        from tuner.ops.moe.triton_family import TritonMoe
+        from tuner.core.machine import Device, Machine
+        from tuner.ops.moe.families import TritonMoe
         from tuner.runners.compiler import blank_args, compile_only
-        from tuner.sources.typed import typed_shape
+        from tuner.workload.sources import typed_shape
         family = TritonMoe(Machine(Device("gfx950", 256, warp_size=64)))
         compiled = compile_only(family.machine.device)
         shape = typed_shape("16x512x256x3x3:act_type=Swiglu:q_dtype_a=bf16").with_call({EVERYTHING!r})

@@ -6,23 +6,22 @@ import pytest
 import torch
 
 from support import python
-from tuner.machine import Machine
+from tuner.core.machine import Machine
+from tuner.core.settings import Settings
+from tuner.kernels.device import detect_device
 from tuner.measure.bench import Bench, Wrong
-from tuner.measure.device import detect_device
 from tuner.ops.family import Launcher
 from tuner.ops.moe import arithmetics
 from tuner.ops.moe.case import MoeCase
+from tuner.ops.moe.families import TorchMoe
 from tuner.ops.moe.formats import FORMATS
-from tuner.ops.moe.operands import Namer
+from tuner.ops.moe.operands import ArgumentNamer
 from tuner.ops.moe.operation import EXAMPLES
-from tuner.ops.moe.reference import mixture
+from tuner.ops.moe.reference import activate, local_ids, mixture, quantised
 from tuner.ops.moe.shape import MoeShape
-from tuner.ops.moe.steps import activate, local_ids, quantised
-from tuner.ops.moe.torch_family import TorchMoe
 from tuner.ops.moe.weights import Matrices, split_gate_up
 from tuner.quant.draw import Draw
-from tuner.settings import Settings
-from tuner.sources.typed import typed_shape
+from tuner.workload.sources import typed_shape
 
 MACHINE = Machine(detect_device())
 DEVICE = MACHINE.device.kind
@@ -149,7 +148,7 @@ FAULTS = {
 
 
 def rejects(shape, spoil):
-    named, rule = Namer(shape), shape.format.rules[0]
+    named, rule = ArgumentNamer(shape), shape.format.rules[0]
 
     def kernel(*args):
         return mixture(*spoil(shape, named(*args)), (rule, rule)).value.bfloat16()

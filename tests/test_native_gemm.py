@@ -9,16 +9,15 @@ import standins
 from support import ASM as A4W4_ASM
 from support import GEMM_HEADER, GEMM_TABLE, cli, cli_json, gemm_row, python, rows, run, write
 from tuner.aiter.tree import AiterTree
-from tuner.checks.tables import check_table
-from tuner.machine import Device, Machine
+from tuner.core.machine import Device, Machine
 from tuner.ops.family import available
 from tuner.ops.gemm.a8w8.tables import BlockscaleShape
 from tuner.ops.gemm.bf16.table import Bf16Shape
 from tuner.ops.gemm.native.ck import BlockscaleCk
 from tuner.ops.gemm.native.family import LibraryFamily
 from tuner.ops.registry import OPERATIONS, aiter_files, families_on
-from tuner.search.shipped_winners import space_warnings
-from tuner.search.spaces import load_spaces
+from tuner.search.spaces import load_spaces, space_warnings
+from tuner.tables.check.tables import check_table
 
 GEMMS = [op for name, op in OPERATIONS.items() if name not in ("a4w4", "fmoe")]
 RESULTS = "kernelId,splitK,us,kernelName"
@@ -80,7 +79,7 @@ VERDICTS = """
     from standins.launches import Launches
     from tuner.ops.gemm.a4w4.table import A4w4Shape
     from tuner.ops.gemm.a8w8.tables import BpreshuffleShape
-    from tuner.patching import variables_set
+    from tuner.support.patching import variables_set
     launches, found = Launches(), {}
     shapes = {"aiter_a8w8_bpreshuffle_ck": BpreshuffleShape(16, 64, 256), "aiter_ck": A4w4Shape(16, 64, 256)}
     for name, shape in shapes.items():
@@ -308,11 +307,11 @@ def test_a_row_that_we_cannot_parse_is_launched_through_the_public_op(any_aiter)
     found = python(
         f"""
         from standins import natives
-        from tuner.candidate import Candidate
+        from tuner.core.candidate import Candidate
         from tuner.measure.device_worker import DeviceWorker
         from tuner.ops.gemm.a4w4.table import A4w4Shape
-        from tuner.outcomes import status
-        from tuner.settings import Settings
+        from tuner.core.outcomes import status
+        from tuner.core.settings import Settings
         cells = {{"kernelId": 0, "splitK": 0, "kernelName": "{A4W4_ASM("64x128")}"}}
         worker = DeviceWorker([], Settings(iters=1), 0)
         outcome = worker.run(A4w4Shape(16, 256, 256), Candidate.of("aiter_row", cells), None)

@@ -29,10 +29,10 @@ from support import (
     write,
 )
 from test_native_gemm import overlaid
-from tuner import files
-from tuner.errors import SetupError
+from tuner.core.outcomes import Failed, Fault
 from tuner.ops.registry import families_on, family_types
-from tuner.outcomes import Failed, Fault
+from tuner.support import files
+from tuner.support.errors import SetupError
 
 SHAPE, VARIABLE = "16x512x1024", "AITER_CONFIG_GEMM_A4W4"
 BEST = times(t32x128=5.0)

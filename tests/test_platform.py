@@ -14,18 +14,18 @@ import tomli
 
 import standins
 from support import ROOT, cli, command, fresh, recording, write
-from tuner import run_log as logs
 from tuner.aiter.tree import AiterTree
-from tuner.errors import InputError
-from tuner.machine import Device, Machine
-from tuner.measure import device
+from tuner.core.machine import Device, Machine
+from tuner.kernels import device
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.registry import families_on, operations
 from tuner.report.roofline import floor, peaks_of
 from tuner.runners.local import LocalRunner
-from tuner.sources.typed import typed_shape
+from tuner.support import run_log as logs
+from tuner.support.errors import InputError
 from tuner.tuning.job import Job
 from tuner.tuning.start import open_runner
+from tuner.workload.sources import typed_shape
 
 GFX950 = Device("gfx950", 256, "stand-in", "cpu")
 log = logging.getLogger("tuner.test")
@@ -167,6 +167,6 @@ def test_no_way_of_installing_names_a_triton_or_a_version_of_torch():
     [("torch", "", "needs torch"), ("triton", "2.9.0", "needs Triton"), ("", "2.1.0+rocm5.6", "this is 2.1.0")],
 )
 def test_torch_and_triton_are_checked_when_they_are_used(monkeypatch, missing, version, words):
-    monkeypatch.setattr("tuner.versions.find_spec", lambda name: name != missing)
-    monkeypatch.setattr("tuner.versions.installed_versions", lambda tree: {"torch": version})
+    monkeypatch.setattr("tuner.core.versions.find_spec", lambda name: name != missing)
+    monkeypatch.setattr("tuner.core.versions.installed_versions", lambda tree: {"torch": version})
     assert words in cli("tune", "16x64x256", code=1).stderr

@@ -10,8 +10,8 @@ import standins
 from standins.scripted import tile_of
 from standins.soak import stored
 from support import ASM, GEMM_HEADER, GEMM_TABLE, cli, cli_json, gemm_row, recording, rows, run, tree_with, write
-from tuner.errors import SetupError
-from tuner.outcomes import Failed, Fault
+from tuner.core.outcomes import Failed, Fault
+from tuner.support.errors import SetupError
 
 SHAPE = "24x512x1024"
 

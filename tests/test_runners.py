@@ -14,19 +14,19 @@ import standins
 from standins.paper import PaperGpus
 from standins.toy import Toy, toy
 from support import GEMM_HEADER, GEMM_TABLE, gemm_row, rows, run, wait_for, write
+from tuner.core.outcomes import Measured, status
+from tuner.core.settings import Settings
+from tuner.core.table import Key
 from tuner.deploy.overlay import make_overlay
 from tuner.deploy.server import Server
-from tuner.errors import SetupError
 from tuner.measure import interface
+from tuner.measure.proof import claims_of
 from tuner.ops.gemm.a4w4.table import A4w4Shape
-from tuner.outcomes import Measured, status
 from tuner.runners.gpus import objection_to
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.replay import ReplayRunner
-from tuner.settings import Settings
-from tuner.store.directory import Tuned
-from tuner.tables.table import Key
-from tuner.verify.proof import claims_of
+from tuner.support.errors import SetupError
+from tuner.tables.directory import Tuned
 
 SHAPE = A4w4Shape(32, 64, 256)
 CONFIG = RunnerConfig(Settings(timeout_s=3), family_types=(Toy,))
@@ -135,7 +135,7 @@ def test_a_worker_that_outlives_sigkill_costs_its_gpu_and_does_not_hang_the_run(
     with closing(LocalRunner(config)) as runner:
         spared = []
         with monkeypatch.context() as patch:
-            patch.setattr("tuner.worker._DYING_LIMIT_S", 0.1)
+            patch.setattr("tuner.runners.worker._DYING_LIMIT_S", 0.1)
             patch.setattr("os.killpg", lambda pid, signal: spared.append(psutil.Process(pid)))
             outcome = runner.run(SHAPE, toy("hang"))
         (survivor,) = spared

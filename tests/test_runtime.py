@@ -16,16 +16,16 @@ import torch
 import standins
 from support import GEMM_HEADER, GEMM_TABLE, MOE_HEADER, MOE_TABLE, cli, gemm_row, moe_row, python, rows, write
 from tuner import runtime
+from tuner.core.settings import Settings
+from tuner.kernels.device import detect_device
 from tuner.kernels.tensor_cache import TensorCache
-from tuner.measure.device import detect_device
 from tuner.ops.gemm.a4w4.case import A4w4Case
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.case import MoeCase
 from tuner.ops.moe.shape import MoeShape
 from tuner.quant.draw import Draw
 from tuner.runtime import choices, misses
-from tuner.settings import Settings
-from tuner.sources.typed import typed_shape
+from tuner.workload.sources import typed_shape
 
 DEVICE = detect_device()
 HERE = f"{DEVICE.gfx},{DEVICE.cu_num}"
@@ -274,7 +274,7 @@ def test_where_aiter_runs_it_gets_a_call_with_options_as_it_was_made():
         from tuner.ops.moe.case import MoeCase
         from tuner.ops.moe.shape import MoeShape
         from tuner.quant.draw import Draw
-        from tuner.settings import Settings
+        from tuner.core.settings import Settings
         shape = MoeShape(3, 256, 64, 2, 1).with_call({"bias": "1"})
         moe = MoeCase(shape, Draw(0, False, "cpu"), Settings())
         hidden, w1, w2, w1_scale, w2_scale, weights, ids, bias1, bias2 = moe.args

@@ -8,10 +8,10 @@ import pytest
 
 from support import recording
 from tuner.runners.replay import ReplayRunner
-from tuner.sources.reading import Request
-from tuner.tuning import costs, plan, schedule
+from tuner.tuning import costs, plan, run, schedule
+from tuner.tuning.context import Run
 from tuner.tuning.job import Job
-from tuner.tuning.run import Run
+from tuner.workload.requests import Request
 
 SIZES = [(m, n) for m in (16, 256) for n in (512, 1024, 2048, 4096, 8192)]
 
@@ -37,7 +37,7 @@ def tune(monkeypatch):
         runner = Clocked(recording("r.csv", SIZES))
         monkeypatch.setattr(schedule, "time", SimpleNamespace(monotonic=lambda: runner.now))
         job = Job(Path(out), replay=Path("r.csv"), time_budget_s=budget)
-        summary = Run(job, runner, started=runner.now).tune([Request(shape, "r.csv") for shape in runner.shapes])
+        summary = run.tune(Run(job, runner, started=runner.now), [Request(shape, "r.csv") for shape in runner.shapes])
         return summary, runner.now - 1
 
     return tune

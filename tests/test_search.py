@@ -2,9 +2,11 @@
 
 import json
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
+import numpy as np
 import optuna
 import pytest
 from optuna.storages import JournalStorage
@@ -26,16 +28,17 @@ from support import (
     rows,
     write,
 )
-from tuner.candidate import Candidate
-from tuner.measure.speedup import speedup
+from tuner.core.candidate import Candidate
+from tuner.core.outcomes import Measured
+from tuner.core.statistics import speedup
 from tuner.ops.tiles import tiles
-from tuner.outcomes import Measured
 from tuner.runners.replay import ReplayRunner
-from tuner.search.fields import fields
 from tuner.search.loop import search
 from tuner.search.samplers import RandomSampler
 from tuner.search.study import ShapeStudy
 from tuner.search.surrogate import SurrogateSampler
+from tuner.search.surrogate.features import fields
+from tuner.search.surrogate.gaussian import GaussianProcess, Points
 
 SIZES = [(m, n) for m in (16, 64, 256) for n in (512, 2048, 8192)]
 
@@ -191,3 +194,12 @@ def test_kernel_names_are_parsed_into_fields_and_tiles():
     a, b = pair("fly_moe1_t32x128x256_w3_kb4_go"), pair("fly_moe1_t32x128x256_w2_kb4")
     assert tiles(a) == ((32, 128, 256, 4), (32, 64, 128, 1))
     assert len({name for name, _ in fields(a).items() ^ fields(b).items()}) == 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_surrogates_gradient_is_that_of_its_loss(seed):
+    rng = np.random.default_rng(seed)
+    points, y = Points(rng.normal(size=(30, 5)), rng.integers(3, size=30)), rng.normal(size=30)
+    loss, logs = partial(GaussianProcess(5).loss, points=points, y=y), rng.normal(-1, 0.5, size=8)
+    by_differences = [(loss(logs + step)[0] - loss(logs - step)[0]) / 2e-5 for step in 1e-5 * np.eye(8)]
+    assert loss(logs)[1] == pytest.approx(by_differences, rel=1e-4, abs=1e-5)

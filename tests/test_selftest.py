@@ -14,17 +14,16 @@ import standins
 from standins import planted
 from support import cli, cli_json, run
 from tuner.aiter.tree import AiterTree
-from tuner.errors import SetupError
-from tuner.machine import Device, Machine, cpu_device
+from tuner.core.machine import Device, Machine, cpu_device
+from tuner.core.outcomes import Failed, Fault
 from tuner.measure import timing
+from tuner.measure.proof import SLOWER
 from tuner.ops.registry import families_on, family_types, operations
-from tuner.outcomes import Failed, Fault
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.search.spaces import load_spaces
 from tuner.selftest import checks, report
-from tuner.selftest.checks import Check, Verdict, check_machine, check_timers
-from tuner.selftest.choice import sample
-from tuner.verify.proof import SLOWER
+from tuner.selftest.checks import Check, Verdict, check_machine, check_timers, sample
+from tuner.support.errors import SetupError
 
 PLANTED = {
     "planted_unlucky": ("pass", "1 of 2 candidates were rejected"),

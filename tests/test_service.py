@@ -10,14 +10,14 @@ import pytest
 
 from standins.scripted import ScriptedRunner
 from support import FP4, GEMM_TABLE, MOE_KEY, cli, miss, rows, write
-from tuner.deploy.releases import roll_back
+from tuner.service.releases import roll_back
 from tuner.tuning.start import open_runner
 
 
 @pytest.fixture(autouse=True)
 def runner(monkeypatch):
     scripted = ScriptedRunner(lambda shape, candidate: 5.0 if candidate.params else 9.0)
-    monkeypatch.setattr("tuner.tuning.service.open_runner", lambda *args, **options: nullcontext(scripted))
+    monkeypatch.setattr("tuner.service.serve.open_runner", lambda *args, **options: nullcontext(scripted))
     write("job.toml", 'follow = "s.log"', 'out = "served"')
     return scripted
 
@@ -79,7 +79,7 @@ def test_a_shape_of_equal_sizes_and_another_type_holds_back_no_other():
     write("shapes.csv", MOE_KEY, f"4,256,64,4,2,{FP4.replace('Silu', 'Nothing')}", f"4,256,64,4,2,{FP4}")
     write("job.toml", 'sources = "shapes.csv"', 'replay = "r.csv"', 'out = "served"')
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tuner.tuning.service.open_runner", open_runner)
+        patch.setattr("tuner.service.serve.open_runner", open_runner)
         cli("serve", "job.toml", "--once", code=1)
     assert [row["act_type"] for row in rows("served/current/tuned_fmoe.csv")] == ["ActivationType.Silu"]
 

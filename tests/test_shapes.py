@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import FP4, MOE_KEY, cli, cli_json, miss, rows, write
+from tuner.core.shape import fewest_rows, served_extremes
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.registry import op_of
-from tuner.padding import fewest_rows, served_extremes
-from tuner.sources import logs
-from tuner.sources.files import read_sources, shipped_lists
+from tuner.workload import logs
+from tuner.workload.sources import read_sources, shipped_lists
 
 TYPES = "'torch.bfloat16', 'torch.float4_e2m1fn_x2', 'torch.float4_e2m1fn_x2', 'QuantType.per_1x32', True, False)"
 OLD_KEY = f"(256, 8, 4096, 256, 65, 5, 'ActivationType.Silu', {TYPES}"

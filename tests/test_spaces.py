@@ -1,12 +1,12 @@
 import pytest
 
 from support import write
-from tuner.errors import InputError
+from tuner.core.machine import Device, Machine
 from tuner.kernels.grid import split_k
-from tuner.machine import Device, Machine
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.registry import families_on
 from tuner.search.spaces import load_spaces
+from tuner.support.errors import InputError
 
 FAMILIES = families_on(Machine(Device("sm90", 132)))
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from standins.natives import added_atomically, dequantised
+from tuner.core.settings import Settings
 from tuner.ops.gemm.a4w4.case import A4w4Case
 from tuner.ops.gemm.a4w4.table import A4w4Shape
-from tuner.ops.gemm.split_k import with_atomic_adds
+from tuner.ops.gemm.product import with_atomic_adds
 from tuner.quant import mxfp4
 from tuner.quant.draw import Draw
-from tuner.settings import Settings
 
 SHAPE, PLAIN = A4w4Shape(16, 128, 4096), ("triton",)
 

@@ -1,4 +1,4 @@
-"""The Optuna study as the search's one record, and the contests within a shape."""
+"""The Optuna study as the search's one record, and the groups within a shape."""
 
 import math
 import shutil
@@ -11,14 +11,13 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState, create_trial
 
 from support import GEMM_TABLE, cli, recording, rows, write
-from tuner.candidate import Candidate
-from tuner.machine import Device, Machine
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Device, Machine
+from tuner.core.outcomes import Measured
 from tuner.ops.registry import families_on
-from tuner.outcomes import Measured
 from tuner.runners.replay import ReplayRunner
-from tuner.search.contest import contest_name
-from tuner.search.lending import Lending
-from tuner.search.loop import search
+from tuner.search.groups import group_name
+from tuner.search.loop import NeighbourWinners, search
 from tuner.search.study import ShapeStudy
 from tuner.search.surrogate import SurrogateSampler
 
@@ -127,7 +126,7 @@ def with_second_family(sizes, result):
 
 def test_a_family_that_decides_a_file_reaches_its_own_best_however_far_it_trails():
     runner = with_second_family(ONE_SHAPE, lambda us: f"ok,1,0,{10 * us},")
-    (study,) = studies = studies_of(runner, 200, patience=20, contest_of=str)
+    (study,) = studies = studies_of(runner, 200, patience=20, group_of=str)
     search(studies, runner)
     times = {c: o.us for c in study.candidates if isinstance(o := runner.run(study.shape, c), Measured)}
     for family in runner.families:
@@ -138,15 +137,15 @@ def test_a_family_that_decides_a_file_reaches_its_own_best_however_far_it_trails
     assert len(finished) > 1  # they are not cut short for trailing the other family
 
 
-def test_families_share_a_contest_where_they_compete_for_one_place():
+def test_families_share_a_group_where_they_compete_for_one_place():
     names = ("aiter_asm", "aiter_ck", "aiter_triton_afp4wfp4", "aiter_triton_afp4wfp4_preshuffle", "triton_gemm")
-    asm, ck, *others = (contest_name(families_on(Machine(Device("gfx950", 256)))[name]) for name in names)
+    asm, ck, *others = (group_name(families_on(Machine(Device("gfx950", 256)))[name]) for name in names)
     assert asm == ck and len({ck, *others}) == 4
 
 
 def test_a_family_that_is_always_wrong_is_given_up_and_stays_so():
     runner = with_second_family([(16, 512), (64, 512)], lambda us: "wrong,1,0.5,,")
-    search(studies := studies_of(runner, 40, contest_of=str), runner)
+    search(studies := studies_of(runner, 40, group_of=str), runner)
     assert Counter(c.family for study in studies for c in study.outcomes) == {"second": 16, "made_up": 64}
     for _ in range(2):
         cli("tune", "--replay", "r.csv", "--family", "second", "--trials", 40, code=1)
@@ -185,7 +184,7 @@ def test_a_lent_kernel_is_split_to_fill_the_device_as_it_did(m, splits):
     params = {"BLOCK_M": 16, "BLOCK_N": 64, "SPLIT_K": 1, "num_warps": 4}  # 64 blocks at home
     lender.offer(Candidate.of("made_up", params))
     lender.tell(lender.ask()[0], Measured((1.0,), 0.0))
-    Lending([study], [study, lender], 64).offer_winners()
+    NeighbourWinners([study], [study, lender], 64).offer_winners()
     assert study.ask()[0].values() == params | {"SPLIT_K": splits}
 
 

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from support import ASM, cli, recording, write
-from tuner.candidate import Candidate
 from tuner.cli import app
-from tuner.ops.short_names import short_name
+from tuner.core.candidate import Candidate
+from tuner.ops.tiles import short_name
 
 
 @pytest.mark.parametrize("name", [command.callback.__name__.replace("_", "-") for command in app.registered_commands])

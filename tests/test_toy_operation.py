@@ -11,15 +11,14 @@ import pytest
 from conformance import Conformance
 from standins import clock
 from support import GEMM_HEADER, GEMM_TABLE, cli, cli_json, gemm_row, miss, rows, write
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.shape import Product, Shape, Work, round_up
+from tuner.core.table import TableFormat
 from tuner.ops.case import Accuracy, Case, relative_error
 from tuner.ops.family import Family, Launcher
 from tuner.ops.finding import Finding
 from tuner.ops.operation import LogFormat, Lookup, Operand, Operation, RowRules
 from tuner.ops.registry import OPERATIONS
-from tuner.padding import round_up
-from tuner.shape import Product, Shape, Work
-from tuner.tables.format import TableFormat
 
 
 @dataclass(frozen=True, order=True)

@@ -29,16 +29,15 @@ from support import (
     rows,
     write,
 )
-from tuner import files
-from tuner.checks.fixing import fix_table
-from tuner.errors import InputError
+from tuner.core.table import Key, Row
 from tuner.ops.identity import open_table
 from tuner.ops.registry import operations
-from tuner.store.directory import Tuned
-from tuner.store.dispatch import Route
-from tuner.store.writing import write_tuned
-from tuner.tables.table import Key, Row
-from tuner.tables.writing import update_table
+from tuner.support import files
+from tuner.support.errors import InputError
+from tuner.tables.check.fixing import fix_table
+from tuner.tables.directory import Tuned
+from tuner.tables.dispatch import Route
+from tuner.tables.writing import update_table, write_tuned
 from tuner.tuning.output import Output
 
 NOTES = ["", "-5% vs default", "=A1", "a, b; c|d", 'the "fast" one', "two\nlines", "naïve", "1,5"]
@@ -248,14 +247,14 @@ def test_a_link_is_followed_and_mode_and_owner_are_kept(command):
 @pytest.mark.parametrize(("out", "path"), [("t.csv", "t.csv"), ("out", f"out/{GEMM_TABLE}")])
 def test_rows_that_someone_appends_during_the_run_survive(out, path, monkeypatch):
     table, theirs = write(path, GEMM_HEADER, gemm_row(16)), [gemm_row(8), gemm_row(64, us=1.0)]
-    write_results = Output.write
+    write_results = Output.write_tables
 
     def append_and_write(*args):
         write(table, *table.read_text().splitlines(), *theirs)
         write_results(*args)
         write_results(*args)  # as after verifying
 
-    monkeypatch.setattr(Output, "write", append_and_write)
+    monkeypatch.setattr(Output, "write_tables", append_and_write)
     said = cli("tune", "--replay", profile(32, 64), "-o", out, "--aiter", AITER_TREE).stderr
     assert table.read_text().splitlines()[3:] == theirs
     assert [row["M"] for row in rows(table)] == ["16", "32", "8", "64"]

@@ -10,8 +10,8 @@ import standins
 from standins.scripted import ScriptedRunner
 from support import ASM, GEMM_TABLE, cli, contents, python, recording, rows
 from tuner.aiter.tree import AiterTree
+from tuner.core.merge import shipped_table
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE
-from tuner.tables.shipped import shipped_table
 
 
 def tune(monkeypatch, tree, *shapes, fastest, **options):

@@ -6,18 +6,17 @@ import pytest
 import torch
 
 from standins.toy import Toy, toy
-from tuner.machine import Machine, cpu_device
+from tuner.core.machine import Machine, cpu_device
+from tuner.core.settings import Routing, Settings
 from tuner.measure import timing
 from tuner.measure.bench import Bench, Wrong
-from tuner.measure.guards import Trespass
+from tuner.measure.guards import MemoryViolation
 from tuner.ops.gemm.a4w4.table import A4w4Shape
-from tuner.ops.moe.case import MoeCase
-from tuner.ops.moe.inputs import routing
+from tuner.ops.moe.case import MoeCase, routing
 from tuner.ops.moe.reference import mixture
 from tuner.ops.moe.shape import MoeShape
 from tuner.quant import mxfp4
 from tuner.quant.draw import Draw
-from tuner.settings import Routing, Settings
 
 MACHINE, SHAPE = Machine(cpu_device()), A4w4Shape(32, 64, 2048)
 ARITHMETICS = [*product(mxfp4.RULES, repeat=2), (None, None)]
@@ -38,8 +37,8 @@ def launcher(monkeypatch):
         ("ignores_nan", Wrong, "dirty buffers"),
         ("narrow_scales", Wrong, "wide block scales"),
         ("other_rounding", Wrong, "relative error"),
-        ("out_of_bounds", Trespass, "outside its buffers"),
-        ("spoils_input", Trespass, "its inputs"),
+        ("out_of_bounds", MemoryViolation, "outside its buffers"),
+        ("spoils_input", MemoryViolation, "its inputs"),
     ],
 )
 def test_a_faulty_gemm_fails_its_trial(launcher, kind, error, words):

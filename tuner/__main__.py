@@ -1,6 +1,6 @@
 """The program. It takes over Ctrl-C before it imports anything that is slow."""
 
-from tuner import interrupts
+from tuner.support import interrupts
 
 
 def main() -> None:

@@ -44,7 +44,7 @@ def install(kind):
     if kind == "toy":
         after_import("tuner.ops.registry", _only_the_toy)
     elif kind:
-        after_import("tuner.measure.device", _pretend_the_device)
+        after_import("tuner.kernels.device", _pretend_the_device)
         after_import("tuner.ops.gemm.identification", _pretend_a_profiler)
     if kind == "gfx950":
         after_import("tuner.kernels.quantise", _quantise_in_torch)
@@ -84,7 +84,7 @@ def _pretend_a_profiler(identification):
 
 def _pretend_the_device(module):
     from standins import clock
-    from tuner.machine import Device
+    from tuner.core.machine import Device
 
     module.detect_device = lambda: Device(*device(), "stand-in", "cpu", 2**34, warp_size=64)
     clock.install()

@@ -9,7 +9,7 @@ from importlib import import_module
 from inspect import signature
 from pathlib import Path
 
-from tuner.measure.blame import failure_of
+from tuner.measure.device_worker import failure_of
 
 OLDEST_BATON = """
 import os, time

@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
+from tuner.core.settings import Settings
+from tuner.core.table import Key, Row, Table, read_table
+from tuner.kernels.device import describe_machine
 from tuner.measure.bench import Bench
-from tuner.measure.device import describe_machine
 from tuner.ops.family import Unsupported, available, chosen_by, default_for
 from tuner.ops.registry import families_on, forget_tables, op_of
 from tuner.search.spaces import load_spaces
-from tuner.settings import Settings
-from tuner.tables.table import Key, Row, Table, read_table
 from tuner.tables.writing import write_table
 
 

@@ -13,7 +13,7 @@ from standins import device
 from standins.natives import CALLS, added_atomically, compiled_in, is_built, spend
 from tuner.aiter.definitions import load_definitions
 from tuner.aiter.tree import AiterTree
-from tuner.machine import Device, Machine
+from tuner.core.machine import Device, Machine
 from tuner.ops.gemm.a8w8.tables import RowScaledShape
 from tuner.ops.gemm.matrices import unshuffled
 from tuner.ops.gemm.native.ck import CkFamily

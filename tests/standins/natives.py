@@ -10,10 +10,10 @@ import torch
 
 from standins import clock, device
 from tuner.aiter.tree import AiterTree
+from tuner.core.merge import shipped_table
+from tuner.core.table import read_table
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
 from tuner.quant import mxfp4
-from tuner.tables.shipped import shipped_table
-from tuner.tables.table import read_table
 
 CALLS = []
 HEURISTIC_US = 500

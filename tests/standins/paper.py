@@ -5,9 +5,9 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tuner.machine import Device, Machine
+from tuner.core.machine import Device, Machine
+from tuner.core.outcomes import Failed, Fault, Measured
 from tuner.measure.interface import Description, Disturbed
-from tuner.outcomes import Failed, Fault, Measured
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import os
 from functools import partial
 
 from standins import toy
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
 from tuner.ops.family import Family, Launcher
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE
-from tuner.worker.locks import BuildFailed
+from tuner.support.errors import BuildFailed
 
 
 class _Planted(Family):

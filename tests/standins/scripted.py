@@ -5,14 +5,14 @@ from pathlib import Path
 
 from standins import AITER_TREE
 from tuner.aiter.tree import AiterTree
-from tuner.machine import Device, Machine
+from tuner.core.machine import Device, Machine
+from tuner.core.outcomes import Failed, Measured
+from tuner.measure.proof import Proof, StepTimes
 from tuner.ops import as_written
 from tuner.ops.family import chosen_by, default_for
 from tuner.ops.registry import families_on, family_types, op_of
-from tuner.outcomes import Failed, Measured
-from tuner.store.comparison import LayerGain
+from tuner.tables.comparison import LayerGain
 from tuner.tables.writing import parse_text
-from tuner.verify.proof import Proof, StepTimes
 
 
 def tile_of(candidate):

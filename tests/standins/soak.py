@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import standins
 from standins.toy import soak_kind
 from support import GEMM_TABLE, command, rows, write
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
 from tuner.ops.identity import open_table
 
 _FINAL = ("wrong", "crashed")  # a time-out is tried again by every run

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import product
 
 from standins import clock
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
 from tuner.ops.family import Family, Launcher
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE
 

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from tuner.aiter.capabilities import Capabilities, read_capabilities
-from tuner.errors import InputError
+from tuner.support.errors import InputError
 
 TRITON_CONFIGS = "aiter/ops/triton/configs"
 LANDMARK = "aiter/fused_moe.py"  # PyPI's "aiter" is an unrelated package, and has none

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from tuner import __version__, interrupts
-from tuner.cli import check, compare, coverage, deploy, doctor, export, help, jobs, selftest, sources, tables, tune
-from tuner.errors import InputError, SetupError
-from tuner.run_log import Backlog
+from tuner import __version__
+from tuner.cli import check, compare, coverage, deploy, doctor, help, jobs, shapes, tables, tune
+from tuner.support import interrupts
+from tuner.support.errors import InputError, SetupError
+from tuner.support.run_log import Backlog
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -76,8 +77,8 @@ def _run(command: Callable[..., None], options: dict[str, Any]) -> None:
 
 
 for _command in (
-    *(tune.tune, compare.compare, deploy.verify, doctor.doctor, selftest.selftest, sources.shapes, coverage.coverage),
-    *(check.check, tables.diff, tables.merge, export.export),
+    *(tune.tune, compare.compare, deploy.verify, doctor.doctor, doctor.selftest, shapes.shapes, coverage.coverage),
+    *(check.check, tables.diff, tables.merge, tables.export),
     *(deploy.deploy, deploy.install_triton, deploy.report),
     *(jobs.regen, jobs.serve, jobs.rollback),
 ):

@@ -11,21 +11,19 @@ import typer
 from typer import Argument, Option
 
 from tuner.aiter.tree import AiterTree
-from tuner.checks.collisions import variable_findings
-from tuner.checks.directory import record_findings
-from tuner.checks.fixing import fix_table
-from tuner.checks.tables import check_table
 from tuner.cli import common
-from tuner.deploy.files import ENV_FILE
-from tuner.deploy.outdated import deployment_findings, left_out_findings
+from tuner.deploy.files import ENV_FILE, deployment_findings, left_out_findings
 from tuner.deploy.overlay import make_overlay
 from tuner.deploy.server import Server
-from tuner.errors import InputError
 from tuner.ops.finding import Finding
 from tuner.ops.operation import Operation
 from tuner.ops.registry import operations
-from tuner.store import dispatch, manifest
-from tuner.store.directory import Tuned
+from tuner.support.errors import InputError
+from tuner.tables import dispatch, manifest
+from tuner.tables.check.directory import record_findings
+from tuner.tables.check.fixing import fix_table
+from tuner.tables.check.tables import check_table, variable_findings
+from tuner.tables.directory import Tuned
 
 _MOST_ALIKE = 20  # lines shown for one kind of warning
 

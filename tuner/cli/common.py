@@ -2,29 +2,33 @@
 
 import json
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich import progress as bars
+from rich.console import Console
 
 from tuner.aiter.tree import AiterTree
-from tuner.models.engines import Engine
-from tuner.models.layers import Quant
+from tuner.core.layers import Quant
+from tuner.core.table import Table
 from tuner.ops.identity import open_table
 from tuner.ops.operation import Operation
 from tuner.ops.registry import OPERATIONS, op_named
 from tuner.report.summary import summary_json, summary_text
-from tuner.report.text import folded
-from tuner.store.directory import Tuned
-from tuner.tables.table import Table
+from tuner.report.text import duration, folded
+from tuner.tables.directory import Tuned
+from tuner.tuning.context import Progress, Watcher
+from tuner.workload.models.engines import Engine
 
 if TYPE_CHECKING:
     from tuner.tuning.run import Summary
 
 SOURCES_HELP = "CSV files, server logs, a config.json, a task.yml, shipped lists, or shapes such as 16x2112x7168."
 INTERRUPTED = 130
-
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Aiter = Annotated[Path | None, typer.Option(metavar="DIR", help="An aiter source tree, instead of the installed one.")]
 Op = Annotated[
@@ -48,7 +52,6 @@ QuantName = Annotated[
         help=f"In place of a config.json's quantisation: {', '.join(Quant)}. Plain fp8 has blocks of 128 x 128.",
     ),
 ]
-
 GateMode = Annotated[
     str | None, typer.Option(metavar="MODE", help="The layout of a MoE's gate and up rows: separated or interleave.")
 ]
@@ -56,6 +59,7 @@ Call = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=VALUE", help="Another option of the MoE call, such as beta=4 or spare_slot=1."),
 ]
+_QUIET_S = 30.0  # at most this long between two lines
 
 
 def use_aiter(directory: Path | None) -> None:
@@ -95,3 +99,44 @@ def finish(summary: "Summary", as_json: bool, closing: Iterable[str] = (), **mor
     tell(summary.refusals, "skipped")
     show(as_json, {**summary_json(summary), **more}, "\n".join([summary_text(summary), *closing]))
     raise typer.Exit(INTERRUPTED if summary.interrupted else int(not summary.is_clean))
+
+
+class _Pace:
+    """Words for a step, with the time that the phase has left at its pace so far."""
+
+    def __init__(self, first: Progress) -> None:
+        self.phase, self._began, self._done_before = first.phase, time.monotonic(), first.done
+
+    def words(self, step: Progress) -> str:
+        words = [f"{step.phase} {step.done}/{step.total}" if step.total else f"{step.phase} {step.done or ''}".rstrip()]
+        left = step.seconds_left
+        if left is None and step.total and self._done_before < step.done < step.total:
+            left = (time.monotonic() - self._began) * (step.total - step.done) / (step.done - self._done_before)
+        if step.subject:
+            words.append(step.subject)
+        if left is not None:
+            words.append(f"about {duration(max(left, 0))} left")
+        return ", ".join(words)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Watcher]:
+    """Without a terminal, a line comes for each phase, for each tenth of it, and after a long silence."""
+    console, pace = Console(stderr=True), _Pace(Progress("starting"))
+    printed: tuple[object, float] = (None, 0.0)
+    parts = (bars.BarColumn(20), bars.TextColumn("{task.description}", markup=False))
+    with bars.Progress(*parts, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("starting", total=None)
+
+        def update(step: Progress) -> None:
+            nonlocal pace, printed, task
+            if step.phase != pace.phase:
+                bar.remove_task(task)
+                pace, task = _Pace(step), bar.add_task(step.phase, total=step.total)
+            bar.update(task, completed=step.done, total=step.total, description=pace.words(step))
+            tenth = (step.phase, 10 * step.done // step.total if step.total else 0)
+            if not console.is_terminal and (tenth != printed[0] or time.monotonic() > printed[1] + _QUIET_S):
+                printed = (tenth, time.monotonic())
+                print(pace.words(step), file=sys.stderr)
+
+        yield update

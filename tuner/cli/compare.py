@@ -13,22 +13,21 @@ from typer import Argument, Option
 
 from tuner.aiter.tree import AiterTree
 from tuner.cli import common
-from tuner.cli.progress import progress_bar
-from tuner.compare.command import Pairs, environments, run_once, run_pairs
-from tuner.compare.model import compare_steps
+from tuner.cli.common import progress_bar
+from tuner.core.statistics import SLOWER, verdict
 from tuner.deploy.server import Server
-from tuner.errors import InputError
-from tuner.measure.paired import SLOWER, verdict
-from tuner.models.config import Serving, call_options
-from tuner.models.engines import RULES
+from tuner.measure.benchmark import Pairs, environments, run_once, run_pairs
 from tuner.report.comparison import comparison_json, comparison_text, pairs_json, pairs_text, step_verdict
 from tuner.report.text import caveat
-from tuner.sources.models import add_model
-from tuner.sources.reading import Reading
-from tuner.store.comparison import write_comparison
-from tuner.store.directory import Tuned
-from tuner.tuning.progress import Step
-from tuner.tuning.steps import TunedModel
+from tuner.support.errors import InputError
+from tuner.tables.comparison import write_comparison
+from tuner.tables.directory import Tuned
+from tuner.tuning.context import Progress
+from tuner.tuning.steps import TunedModel, compare_steps
+from tuner.workload.model_calls import add_model
+from tuner.workload.models.config import Serving, call_options
+from tuner.workload.models.engines import RULES
+from tuner.workload.requests import Workload
 
 
 class Better(str, Enum):
@@ -84,8 +83,8 @@ def compare(
     if not (run := tuned.manifest.run) or run.mode != "live":
         raise InputError(f"{directory}: it holds no results of a live run, so there is nothing to launch")
     server = Server.found(directory, AiterTree.installed(), run)
-    add_model(path, reading := Reading(serving=replace(serving, engine=serving.engines[0])))
-    model = TunedModel(reading.models[0], serving, server, tuned.manifest.entries, run.device)
+    add_model(path, workload := Workload(serving=replace(serving, engine=serving.engines[0])))
+    model = TunedModel(workload.models[0], serving, server, tuned.manifest.entries, run.device)
     batches = batch or model.batches()
     if not batches or not all(model.step(size)[0] for size in batches):
         raise InputError(
@@ -118,7 +117,9 @@ def _compare_command(
     with progress_bar() as watcher:
 
         def once(is_tuned: bool) -> float:
-            watcher(Step("running", next(runs), 2 * (warmup + pairs), "with env.sh" if is_tuned else "without env.sh"))
+            watcher(
+                Progress("running", next(runs), 2 * (warmup + pairs), "with env.sh" if is_tuned else "without env.sh")
+            )
             return run_once(command, sides[is_tuned], pattern)
 
         return run_pairs(once, pairs, warmup, better is Better.HIGHER)

@@ -12,25 +12,25 @@ from typer import Argument, Option
 
 from tuner.aiter.tree import AiterTree
 from tuner.cli import common
+from tuner.core.machine import Device
+from tuner.core.merge import CONFIGS
+from tuner.core.shape import next_power_of_two
+from tuner.core.table import Table
 from tuner.deploy.overlay import make_overlay
 from tuner.deploy.server import Server
-from tuner.errors import InputError
-from tuner.machine import Device
-from tuner.models.config import Serving, call_options
 from tuner.ops.identity import open_table
 from tuner.ops.operation import Operation
 from tuner.ops.registry import op_of, operations, sole
-from tuner.padding import next_power_of_two
-from tuner.report.summary import reading_notes
+from tuner.report.summary import workload_notes
 from tuner.report.text import columns
-from tuner.sources.files import read_sources
-from tuner.sources.models import model_notes, on_device
-from tuner.sources.reading import Request
-from tuner.store import manifest
-from tuner.store.directory import Tuned
+from tuner.support.errors import InputError
+from tuner.tables import manifest
 from tuner.tables.coverage import Cover, cover, missing_buckets
-from tuner.tables.shipped import CONFIGS
-from tuner.tables.table import Table
+from tuner.tables.directory import Tuned
+from tuner.workload.model_calls import model_notes, on_device
+from tuner.workload.models.config import Serving, call_options
+from tuner.workload.requests import Request
+from tuner.workload.sources import read_sources
 
 _TUNED_HEADER = re.compile(rb"""(^|[,;|\t])[ "]*(cu[_ ]?num|kernel[_ ]?name1?)[ "]*([,;|\t]|\r?$)""", re.I | re.M)
 _CU_NUM = {"gfx942": 304}  # where no row tells; else 256
@@ -66,18 +66,18 @@ def coverage(
         raise InputError("no tuned table is named, and no aiter is installed whose rows could count; use --aiter DIR")
     own = _own_tables(table, ops) if table else {}
     serving = Serving(tp, ep, max_tokens, call_options(call, gate_mode=gate_mode), engine, quant)
-    reading = read_sources(sources, serving, ops)
+    workload = read_sources(sources, serving, ops)
     device = _device(own, gfx)
     tuned = Tuned.read(table) if table and (table / manifest.FILE_NAME).is_file() else None
     server = Server.found(table or Path(), tree, tuned.manifest.run if tuned else None)
-    reading = on_device(reading, device, ops, server)
-    calls = list(dict.fromkeys(request.shape for request in reading.settled(tree) if _is_listed(request)))
+    workload = on_device(workload, device, ops, server)
+    calls = list(dict.fromkeys(request.shape for request in workload.settled(tree) if _is_listed(request)))
     tables = _as_served(table, own, dict.fromkeys(map(op_of, calls)), server, tuned)
     judged = [shape for shape in calls if op_of(shape) in tables]
-    common.tell([*reading_notes(reading), *model_notes(reading, tree)])
+    common.tell([*workload_notes(workload), *model_notes(workload, tree)])
     if not judged:
         cause = f"{table}: the sources have no shapes for a table here" if table else "the sources look up no table"
-        raise InputError("\n".join([cause, *map(str, reading.refusals)]))
+        raise InputError("\n".join([cause, *map(str, workload.refusals)]))
 
     covers = [
         c
@@ -99,7 +99,7 @@ def coverage(
     ]
     if len(calls) > len(judged):
         common.tell([f"{len(calls) - len(judged)} shapes belong in other tables"])
-    common.tell(reading.refusals, "skipped")
+    common.tell(workload.refusals, "skipped")
     common.show(
         as_json,
         {
@@ -109,7 +109,7 @@ def coverage(
         },
         "\n".join(lines),
     )
-    raise typer.Exit(int(bool(counts["miss"] or reading.refusals)))
+    raise typer.Exit(int(bool(counts["miss"] or workload.refusals)))
 
 
 def _holds_tables(path: Path) -> bool:

@@ -10,22 +10,21 @@ import typer
 from typer import Argument, Option
 
 from tuner.aiter.tree import AiterTree
-from tuner.checks.directory import directory_findings
 from tuner.cli import common
+from tuner.core.settings import Settings
 from tuner.deploy import triton_files
-from tuner.deploy.files import ENV_FILE, needs_aiter, write_deployment
-from tuner.deploy.outdated import left_out_findings
+from tuner.deploy.files import ENV_FILE, left_out_findings, needs_aiter, write_deployment
 from tuner.deploy.overlay import NO_AITER, make_overlay
 from tuner.deploy.own_files import refuse_overwriting
 from tuner.deploy.server import Server
-from tuner.errors import InputError, SetupError
-from tuner.files import write_text
 from tuner.ops.finding import Finding
 from tuner.report.summary import proofs_json, proofs_text
 from tuner.report.text import counted
-from tuner.run_log import run_log
-from tuner.settings import Settings
-from tuner.store.directory import Tuned
+from tuner.support.errors import InputError, SetupError
+from tuner.support.files import write_text
+from tuner.support.run_log import run_log
+from tuner.tables.check.directory import directory_findings
+from tuner.tables.directory import Tuned
 from tuner.tuning.verifying import verify_directory
 
 

@@ -8,18 +8,18 @@ import typer
 from typer import Argument, Option
 
 from tuner.aiter.tree import AiterTree
-from tuner.checks.directory import directory_findings
 from tuner.cli import common
-from tuner.cli.progress import progress_bar
-from tuner.deploy.releases import lift_hold, roll_back
-from tuner.machine import may_have_gpu
-from tuner.report.summary import reading_notes
-from tuner.run_log import run_log
-from tuner.tuning.jobfile import read_job_file
+from tuner.cli.common import progress_bar
+from tuner.core.machine import may_have_gpu
+from tuner.report.summary import workload_notes
+from tuner.service.jobs import read_job_file
+from tuner.service.regen import Survey, survey, survey_offline
+from tuner.service.releases import lift_hold, roll_back
+from tuner.service.status import write_status
+from tuner.support.run_log import run_log
+from tuner.tables.check.directory import directory_findings
 from tuner.tuning.output import Output, held, require_harmless_outputs
-from tuner.tuning.staleness import Survey, survey, survey_offline
 from tuner.tuning.start import open_runner, read_job_sources
-from tuner.tuning.status import write_status
 
 JobPath = Annotated[Path, Argument(metavar="JOB.toml")]
 
@@ -33,23 +33,24 @@ def regen(
     """Tune what a job's tables lack or what has gone stale, and leave the rest as it is."""
     common.use_aiter(aiter)
     file = read_job_file(job)
-    reading = read_job_sources(file.job)
-    common.tell(reading_notes(reading))
+    workload = read_job_sources(file.job)
+    common.tell(workload_notes(workload))
     if check or not (may_have_gpu() or file.job.ray):
-        found = survey_offline(file, reading)
+        found = survey_offline(file, workload)
         if check or not found.stale:
             _conclude(found, as_json)
     with open_runner(file.job) as runner:
-        found = survey(file, reading, runner)
+        found = survey(file, workload, runner)
         if not found.stale:
             _conclude(found, as_json)
         require_harmless_outputs(found.job)
         common.tell((f"{request.shape}: {reason}" for request, reason in found.stale.items()), "stale")
         directory = Output.directory_of(found.job.out)
         with held(directory), run_log(directory), progress_bar() as progress:
-            from tuner.tuning.run import Run
+            from tuner.tuning.context import Run
+            from tuner.tuning.run import tune
 
-            summary = Run(found.job, runner, progress, models=reading.models).tune(list(found.stale))
+            summary = tune(Run(found.job, runner, progress, models=workload.models), list(found.stale))
     summary.refusals[:0] = found.refusals
     common.finish(summary, as_json, fresh=found.fresh)
 
@@ -78,10 +79,10 @@ def serve(
     aiter: common.Aiter = None,
 ) -> None:
     """Follow server logs, and tune, verify and publish the shapes that they miss. SIGTERM stops it."""
-    from tuner.tuning import service
+    from tuner.service.serve import serve
 
     common.use_aiter(aiter)
-    raise typer.Exit(0 if service.serve(read_job_file(job), once) else 1)
+    raise typer.Exit(0 if serve(read_job_file(job), once) else 1)
 
 
 def rollback(

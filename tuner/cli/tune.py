@@ -13,21 +13,21 @@ import typer
 from typer import Argument, Option
 
 from tuner.cli import common
-from tuner.cli.progress import progress_bar
-from tuner.errors import InputError
-from tuner.models.config import Serving, call_options
-from tuner.models.devices import named_device
+from tuner.cli.common import progress_bar
+from tuner.core.machine import named_device
+from tuner.core.settings import Routing, Settings
 from tuner.ops.registry import op_of
-from tuner.report.summary import reading_notes
+from tuner.report.summary import workload_notes
 from tuner.report.text import columns, duration
-from tuner.run_log import run_log
 from tuner.runners.planning import PlanningRunner
-from tuner.settings import Routing, Settings
-from tuner.sources.models import engine_steps
+from tuner.support.errors import InputError
+from tuner.support.run_log import run_log
 from tuner.tuning import costs
 from tuner.tuning.job import Job, Sampler, parse_duration
 from tuner.tuning.output import Output, held, require_harmless_outputs
 from tuner.tuning.start import open_runner, read_job_sources, wanted_rows
+from tuner.workload.model_calls import engine_steps
+from tuner.workload.models.config import Serving, call_options
 
 if TYPE_CHECKING:
     from tuner.runners import Runner
@@ -144,8 +144,8 @@ def tune(
         profile_file=profile_file,
     )
     require_harmless_outputs(job)
-    reading = read_job_sources(job)
-    common.tell(reading_notes(reading))
+    workload = read_job_sources(job)
+    common.tell(workload_notes(workload))
     if not (ray or replay):
         Thread(target=_import_ahead).start()
     with (
@@ -154,25 +154,27 @@ def tune(
         progress_bar() as progress,
         nullcontext(PlanningRunner(job.serving.device, gpus)) if device else open_runner(job) as runner,
     ):
-        from tuner.tuning.run import Run
+        from tuner.tuning.context import Run
+        from tuner.tuning.plan import make_plans
+        from tuner.tuning.run import tune
 
-        run = Run(job, runner, progress, started, reading.models)
-        rows, refusals = wanted_rows(job, reading, runner.machine, runner)
+        run = Run(job, runner, progress, started, workload.models)
+        rows, refusals = wanted_rows(job, workload, runner.machine, runner)
         kept = [] if retune_all else [row for row in rows if run.output.is_settled(run.scope.key(row.shape))]
         if kept:
             common.tell([f"{len(kept)} of the shapes have a row in {out} already; --all tunes them too"])
         rows = [row for row in rows if row not in kept]
         if dry_run:
-            plans, unusable = run.plan(rows, probe=False)
+            plans, unusable = make_plans(run, rows, probe=False)
             common.tell([*refusals, *unusable], "skipped")
             _show_plans(plans, job, runner, as_json)
             raise typer.Exit(int(bool(refusals or unusable)))
-        summary = run.tune(rows)
+        summary = tune(run, rows)
     summary.refusals[:0] = refusals
     if summary.refusals and not (summary.results or kept or summary.interrupted):
         raise InputError("\n".join(["no shape can be tuned", *map(str, summary.refusals)]))
     ops = {op_of(result.key.shape) for result in summary.results if result.entry}
-    common.finish(summary, as_json, engine_steps(engine, ops) if reading.models or engine else [])
+    common.finish(summary, as_json, engine_steps(engine, ops) if workload.models or engine else [])
 
 
 def _import_ahead() -> None:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from tuner.errors import SetupError
+from tuner.support.errors import SetupError
 
 GUARD = "deploy/guard.py"
 PYTHON_VARIABLE = "AITER_TUNER_PYTHON"

@@ -17,19 +17,19 @@ from typing import NamedTuple
 
 from tuner.aiter.modules import Module, jit_directory
 from tuner.aiter.tree import AiterTree
+from tuner.core.machine import Device, Machine
+from tuner.core.merge import Overlap, merge_tables
+from tuner.core.table import Key, Row, Table
 from tuner.deploy import vllm
 from tuner.deploy.server import STOCK, Server
-from tuner.errors import InputError
-from tuner.machine import Device, Machine
 from tuner.ops.family import Family, chosen_by, table_families
 from tuner.ops.operation import Operation
 from tuner.ops.registry import families_on, op_of, stored_key
-from tuner.store import dispatch
-from tuner.store.directory import Tuned
-from tuner.store.dispatch import Route
-from tuner.store.manifest import Entry, Status
-from tuner.tables.merge import Overlap, merge_tables
-from tuner.tables.table import Key, Row, Table
+from tuner.support.errors import InputError
+from tuner.tables import dispatch
+from tuner.tables.directory import Tuned
+from tuner.tables.dispatch import Route
+from tuner.tables.manifest import Entry, Status
 
 NO_AITER = "no aiter is installed, and a table without aiter's own rows would hide them all"
 _HALF_WRITTEN = "its run was cut off while it wrote its files"

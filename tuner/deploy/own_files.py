@@ -4,13 +4,13 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from tuner import run_log
 from tuner.deploy import server, triton_files
 from tuner.deploy.files import ENV_FILE
-from tuner.errors import InputError
 from tuner.ops.registry import operations
-from tuner.store import comparison, manifest, trials
-from tuner.store.directory import TUNING_SUFFIX, portable_files
+from tuner.support import run_log
+from tuner.support.errors import InputError
+from tuner.tables import comparison, manifest, trials
+from tuner.tables.directory import TUNING_SUFFIX, portable_files
 
 _DIRECTORIES = ("state", server.DIRECTORY, triton_files.DIRECTORY)
 _OF_THE_SERVICE = ("status.json", "releases", "work")

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner.aiter.tree import AiterTree
+from tuner.core.merge import key_as_read, merge_over_shipped, merge_tables
+from tuner.core.table import Key, Row, Table
+from tuner.core.versions import installed_versions
 from tuner.deploy import guard, sglang
 from tuner.ops.identity import open_table
 from tuner.ops.operation import Operation
 from tuner.ops.registry import op_of, operations
-from tuner.store.manifest import RunRecord
-from tuner.tables.merge import key_as_read, merge_tables
-from tuner.tables.shipped import merge_over_shipped
-from tuner.tables.table import Key, Row, Table
-from tuner.versions import installed_versions
+from tuner.tables.manifest import RunRecord
 
 DIRECTORY = "deploy"
 ENGINES = ("sglang", "vllm")  # whose installation bears on the tables

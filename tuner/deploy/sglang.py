@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from tuner.candidate import parse_value
-from tuner.csv_files import Cells, read_csv
-from tuner.tables.format import TableFormat
-from tuner.tables.table import Row, Table, parse_table
+from tuner.core.candidate import parse_value
+from tuner.core.table import Row, Table, TableFormat, parse_table
+from tuner.support.csv_files import Cells, read_csv
 
 SWITCH = "SGLANG_AITER_INTREE_GEMM_TUNE"
 _FOR_ANY_MODEL = "sglang/srt/utils/aiter_tuned_configs/{op}/*.csv"

@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.shape import Shape
+from tuner.core.table import Key
 from tuner.deploy import vllm
 from tuner.deploy.overlay import Overlay, families_for
 from tuner.deploy.server import Server
-from tuner.errors import InputError
-from tuner.files import holds, read_text, write_text
 from tuner.ops.family import FileFamily, file_families
 from tuner.ops.registry import op_of, operations
-from tuner.shape import Shape
-from tuner.store.directory import Tuned
-from tuner.store.manifest import Entry
-from tuner.tables.table import Key
+from tuner.support.errors import InputError
+from tuner.support.files import holds, read_text, write_text
+from tuner.tables.directory import Tuned
+from tuner.tables.manifest import Entry
 
 DIRECTORY = "triton"
 _LEDGER = "aiter-tuner-installed.json"

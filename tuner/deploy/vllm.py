@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
+from tuner.core.table import Key, Table
 from tuner.ops.family import FileFamily
 from tuner.ops.registry import op_of
-from tuner.tables.table import Key, Table
 
 PROBED_BATCHES = (1, 2, 4, *range(8, 513, 8), 1024, 1536, *(2**power for power in range(11, 19)))
 

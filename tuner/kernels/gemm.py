@@ -10,8 +10,7 @@ from torch import Tensor
 
 from tuner.kernels import decoded, scaled
 from tuner.kernels.grid import program_ids, split_k
-from tuner.kernels.hints import Hints
-from tuner.kernels.launch import INTERPRETED, Launch
+from tuner.kernels.launch import INTERPRETED, Hints, Launch
 from tuner.kernels.tiles import to_bf16
 
 

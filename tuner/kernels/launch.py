@@ -1,16 +1,16 @@
-"""Starts a Triton kernel, on a GPU or in the CPU interpreter."""
+"""Starts a Triton kernel, on a GPU or in the CPU interpreter, with the hints that AMD's GPUs take."""
 
 from collections.abc import Callable
 from functools import cache
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.runtime.interpreter import InterpretedFunction
 
-from tuner.patching import replaced
+from tuner.support.patching import replaced
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _interpreter = Lock()  # it keeps its state in globals
@@ -50,3 +50,25 @@ class Launch:
         with _interpreter, library:
             # With a recent NumPy, Triton 3.6's interpreter cannot loop up to a run-time integer.
             self._kernel[self._grid](*tensors, *map(tl.constexpr, self._sizes), **self._options)
+
+
+class Hints(NamedTuple):
+    """With the defaults, Triton and the hardware choose. The first three are named as in aiter's configurations."""
+
+    matrix_instr_nonkdim: int = 0  # rows and columns of one matrix instruction
+    waves_per_eu: int = 0  # that a SIMD holds at once, which caps the registers of each
+    cache_modifier: str = "none"  # of the weights' loads; ".cg" marks them as read once
+    NUM_XCDS: int = 1  # see `remap_xcds`
+
+    def options(self) -> dict[str, Any]:
+        """What to launch the product with."""
+        options = {"CACHE": "" if self.cache_modifier == "none" else self.cache_modifier, "NUM_XCDS": self.NUM_XCDS}
+        if launch_options()["BACKEND"] == "hip":  # the other backends refuse these
+            options |= {"matrix_instr_nonkdim": self.matrix_instr_nonkdim, "waves_per_eu": self.waves_per_eu}
+        return options
+
+
+def group_hints(parameters: dict[str, Any]) -> dict[str, Any]:
+    """A candidate's parameters as the fields of a kernel's configuration, in which the hints are one."""
+    hints = {name: value for name, value in parameters.items() if name in Hints._fields}
+    return {name: value for name, value in parameters.items() if name not in hints} | {"hints": Hints(**hints)}

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from tuner.kernels import moe_stages
 from tuner.kernels.grid import split_k
-from tuner.kernels.hints import Hints
-from tuner.kernels.launch import INTERPRETED, Launch
+from tuner.kernels.launch import INTERPRETED, Hints, Launch
 from tuner.kernels.moe_sort import most_blocks, sort_into_blocks
 from tuner.kernels.quantise import activation_buffers, quantise_activations
 

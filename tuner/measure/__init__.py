@@ -1,1 +1,1 @@
-"""Validation and timing. All but `interface` and `speedup` import torch, and run in a worker process."""
+"""Validation, timing and proof. All but `interface`, `proof` and `benchmark` import torch, and run in a worker."""

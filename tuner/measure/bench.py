@@ -9,18 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.machine import Machine
+from tuner.core.machine import Machine
+from tuner.core.outcomes import Measured
+from tuner.core.settings import Settings
+from tuner.core.shape import Shape, served_extremes
+from tuner.core.statistics import CLEARLY_LOST, FIRST_SAMPLES
 from tuner.measure.guards import DIRTY_BYTE, NAN_BYTE, run_guarded
-from tuner.measure.speedup import CLEARLY_LOST, FIRST_SAMPLES
 from tuner.measure.timing import Call, Clock, NotCapturable, capture, clocks_for, interleave
 from tuner.ops.case import Accuracy, Case
 from tuner.ops.family import Launcher
 from tuner.ops.registry import op_of
-from tuner.outcomes import Measured
-from tuner.padding import served_extremes
 from tuner.quant.draw import Draw
-from tuner.settings import Settings
-from tuner.shape import Shape
 
 _MOST_COPIES = 32
 _COPIES_BYTES = 2**28

@@ -1,5 +1,7 @@
 """What runs in a device's worker process: the bench, with every failure turned into an outcome."""
 
+import re
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,25 +11,30 @@ from typing import TypeVar
 
 import torch
 
-from tuner.candidate import Candidate
-from tuner.machine import Machine
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Machine
+from tuner.core.outcomes import Failed, Fault, Measured, Outcome
+from tuner.core.settings import Settings
+from tuner.core.shape import Shape
+from tuner.core.table import Key
+from tuner.kernels.device import describe_machine
 from tuner.measure import timing
 from tuner.measure.bench import Bench, Wrong
-from tuner.measure.blame import failure_of, headline
-from tuner.measure.device import describe_machine
-from tuner.measure.guards import Trespass
-from tuner.measure.interface import Description, DeviceCalls, TimerCheck
+from tuner.measure.guards import MemoryViolation
+from tuner.measure.interface import Description, DeviceCalls, RestartNeeded, TimerCheck
 from tuner.measure.sharing import Watch
 from tuner.ops import as_written
 from tuner.ops.family import Family, Launcher, Unsupported
 from tuner.ops.registry import families_on, op_of
-from tuner.outcomes import Failed, Fault, Measured, Outcome
-from tuner.settings import Settings
-from tuner.shape import Shape
-from tuner.tables.table import Key
-from tuner.worker.child import Tainted
+from tuner.support.errors import BuildFailed
 
 Result = TypeVar("Result")
+_EXHAUSTED = ("OutOfMemoryError", "OutOfResources", "MemoryError")
+# What a process meets that has waited for another's build, when that fails.
+_UNBUILT = re.compile(r"No module named '(aiter\.jit\.)?module_|module_\w+\.so: cannot open shared object file")
+# These do as they are told, so what they raise counts against their caller.
+_LIBRARIES = {"torch", "triton", "numpy", "pandas", *sys.stdlib_module_names}
+_PASSING_ON = "tuner.support.patching"
 
 
 def _load_triton(machine: Machine) -> None:
@@ -87,15 +94,15 @@ class DeviceWorker(DeviceCalls):
         return self.contained(partial(self._watch.alone, task) if self._watch else task)
 
     def contained(self, task: Callable[[], Result]) -> Result | Failed:
-        """The result of `task`, or its failure. Raises Tainted where the process is of no further use."""
+        """The result of `task`, or its failure. Raises RestartNeeded where the process is of no further use."""
         self._loading.join()
         result: Result | Failed
         try:
             result = task()
         except Wrong as error:
             result = Failed(Fault.WRONG, str(error), error.rel_err)
-        except Trespass as error:
-            raise Tainted(Failed(Fault.WRONG, str(error))) from None
+        except MemoryViolation as error:
+            raise RestartNeeded(Failed(Fault.WRONG, str(error))) from None
         except Exception as error:
             result = failure_of(error)
             if not isinstance(error, Unsupported):
@@ -106,7 +113,32 @@ class DeviceWorker(DeviceCalls):
                 torch.cuda.empty_cache()  # each graph's memory pool lingers until this
             except RuntimeError as error:  # a sticky error: every later call would fail too
                 traceback.print_exc()
-                raise Tainted(Failed(Fault.CRASHED, headline(error))) from None
+                raise RestartNeeded(Failed(Fault.CRASHED, headline(error))) from None
         if timing.spoilt_streams:
-            raise Tainted(result)
+            raise RestartNeeded(result)
         return result
+
+
+def failure_of(error: Exception) -> Failed:
+    """`unsupported` is for a refusal, ours by `Unsupported` or any that comes from aiter's code."""
+    if isinstance(error, Unsupported):
+        return Failed(Fault.UNSUPPORTED, headline(error))
+    if isinstance(error, BuildFailed) or _UNBUILT.search(str(error)):
+        return Failed(Fault.BUILD_FAILED, headline(error))
+    if type(error).__name__ in _EXHAUSTED or "out of memory" in str(error):
+        return Failed(Fault.OUT_OF_RESOURCES, headline(error))
+    if _is_ours(error):
+        return Failed(Fault.INTERNAL_ERROR, f"{type(error).__name__}: {headline(error)}")
+    return Failed(Fault.UNSUPPORTED, headline(error))
+
+
+def _is_ours(error: Exception) -> bool:
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    packages = [module.partition(".")[0] for module in reversed(modules) if module != _PASSING_ON]
+    return next((package for package in packages if package not in _LIBRARIES), "") == "tuner"
+
+
+def headline(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    # Triton's compile errors quote the source first and give the cause last.
+    return (lines[-1] if lines[0].startswith("at ") else lines[0])[:300]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.patching import replaced
+from tuner.support.patching import replaced
 
 NAN_BYTE = 0xFF  # NaN in every float type, E8M0 too
 DIRTY_BYTE = 0x47  # about 50,000 in bf16 and float32, for kernels that a NaN would not trouble
@@ -15,7 +15,7 @@ _GUARD_BYTE = 0xA5
 _GUARD = 2**16
 
 
-class Trespass(Exception):
+class MemoryViolation(Exception):
     """The kernel wrote where it must not, so nothing in this process can be trusted any more."""
 
 
@@ -42,9 +42,9 @@ def run_guarded(op: Callable[..., Any], args: Sequence[Tensor], fill: int) -> An
     ):
         out = op(*args)
     if any(bool((torch.cat([arena[:_GUARD], arena[-_GUARD:]]) != _GUARD_BYTE).any()) for arena in arenas):
-        raise Trespass("wrote outside its buffers")
+        raise MemoryViolation("wrote outside its buffers")
     if _checksums(args) != before:
-        raise Trespass("wrote to its inputs")
+        raise MemoryViolation("wrote to its inputs")
     return out
 
 

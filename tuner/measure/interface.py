@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
-from tuner.candidate import Candidate
-from tuner.errors import SetupError
-from tuner.machine import Machine
-from tuner.outcomes import Failed, Measured, Outcome
-from tuner.shape import Shape
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Machine
+from tuner.core.outcomes import Failed, Measured, Outcome
+from tuner.core.shape import Shape
+from tuner.support.errors import SetupError
 
 WAIT_S = 60.0
 
@@ -60,3 +60,11 @@ def undisturbed(measure: Callable[[], Result], gpu: int, wait_s: float) -> Resul
         time.sleep(min(wait_s / 10, 1))
         result = measure()
     return result
+
+
+class RestartNeeded(Exception):
+    """Ends a call with this result, after which the process must not be used again."""
+
+    def __init__(self, result: object) -> None:
+        super().__init__(result)
+        self.result = result

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from tuner.machine import Device
+from tuner.core.machine import Device
+from tuner.core.outcomes import Fault
 from tuner.measure.interface import Disturbed
 from tuner.measure.timing import GraphClock, flush, interleave
-from tuner.outcomes import Fault
 
 _READS = 48  # of the flush buffer. Together they outlast the time slice that a GPU gives to one process.
 _DISTURBED = 1.3  # times what they take alone

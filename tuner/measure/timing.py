@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._C._autograd import DeviceType
 
-from tuner.machine import Device
+from tuner.core.machine import Device
 from tuner.measure.interface import TimerCheck
 
 Call = Callable[[], Any]

@@ -2,8 +2,8 @@
 
 import re
 
-from tuner.candidate import Candidate, parse_value
-from tuner.tables.table import Key, Row
+from tuner.core.candidate import Candidate, parse_value
+from tuner.core.table import Key, Row
 
 FAMILY = "aiter_row"
 _MEASUREMENT = re.compile(r"us\d?|tflops|bw|err.*|_tag")

@@ -11,14 +11,13 @@ from typing_extensions import TypeVar
 
 from tuner.aiter.modules import Module
 from tuner.aiter.tree import AiterTree
-from tuner.candidate import Candidate, Value
-from tuner.csv_files import Cells
-from tuner.machine import Machine
-from tuner.outcomes import Outcome
-from tuner.shape import Shape
-from tuner.tables.format import TableFormat
-from tuner.tables.table import Row
-from tuner.versions import too_old_triton
+from tuner.core.candidate import Candidate, Value
+from tuner.core.machine import Machine
+from tuner.core.outcomes import Outcome
+from tuner.core.shape import Shape
+from tuner.core.table import Row, TableFormat
+from tuner.core.versions import too_old_triton
+from tuner.support.csv_files import Cells
 
 ShapeType = TypeVar("ShapeType", bound=Shape, default=Any)
 SomeFamily = TypeVar("SomeFamily", bound="Family")

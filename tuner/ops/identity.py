@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.csv_files import CsvFile, read_csv
-from tuner.errors import InputError
+from tuner.core.table import Table, parse_table
 from tuner.ops.kinds import NEWER, STRAY_COLUMNS, UNHANDLED, TableKind, is_newer_name
 from tuner.ops.operation import Operation
 from tuner.ops.registry import OPERATIONS, bare_operations, operations
-from tuner.tables.table import Table, parse_table
+from tuner.support.csv_files import CsvFile, read_csv
+from tuner.support.errors import InputError
 
 
 @dataclass(frozen=True)

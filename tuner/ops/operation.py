@@ -6,16 +6,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tuner.aiter.tree import AiterTree
-from tuner.csv_files import Cells, CsvFile
-from tuner.models.config import Serving
-from tuner.models.layers import Layer
+from tuner.core.layers import CallOptions, Layer
+from tuner.core.settings import Settings
+from tuner.core.shape import Shape
+from tuner.core.table import Row, Table, TableFormat, Trial
 from tuner.ops.family import Family, Launcher, Unsupported
 from tuner.ops.finding import Finding
-from tuner.settings import Settings
-from tuner.shape import Shape
-from tuner.tables.format import TableFormat
-from tuner.tables.table import Row, Table
-from tuner.tables.trial import Trial
+from tuner.support.csv_files import Cells, CsvFile
 
 if TYPE_CHECKING:  # they import torch
     from tuner.ops.case import Case
@@ -74,9 +71,9 @@ class ShapeSources:
     # The case of a GPU MODE task, whose names are given in lower case and without underscores.
     from_task: Callable[[Mapping[str, int]], Shape | None] = lambda sizes: None
     # The keys that an aiter looks up, each with its call. The flag says that the shape is a model's call, and no key.
-    settle: Callable[[Any, Serving, bool, AiterTree | None], Sequence[Shape]] = lambda shape, *_: [shape]
+    settle: Callable[[Any, CallOptions, bool, AiterTree | None], Sequence[Shape]] = lambda shape, *_: [shape]
     # Where the settled call may not be the server's. Raises InputError for a bad option.
-    remarks: Callable[[Any, Serving, bool], list[str]] = lambda *_: []
+    remarks: Callable[[Any, CallOptions, bool], list[str]] = lambda *_: []
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tuner.csv_files import Cells, CsvFile, number, whole_number
-from tuner.errors import InputError
-from tuner.outcomes import Failed, Fault, Measured, Outcome
-from tuner.shape import Shape
-from tuner.tables.table import Key, parse_key
+from tuner.core.outcomes import Failed, Fault, Measured, Outcome
+from tuner.core.shape import Shape
+from tuner.core.table import Key, parse_key
+from tuner.support.csv_files import Cells, CsvFile, number, whole_number
+from tuner.support.errors import InputError
 
 COLUMNS = ("stage", "err", "kernelName")  # beyond those of the tables
 

@@ -3,18 +3,23 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from tuner.aiter.imported import forget_table_paths
-from tuner.csv_files import Cells
-from tuner.errors import InputError
-from tuner.machine import Machine
+from tuner.core.machine import Machine
+from tuner.core.merge import CONFIGS
+from tuner.core.shape import OP_COLUMN, Shape
+from tuner.core.table import Key, parse_key
 from tuner.ops.family import Family
 from tuner.ops.gemm.a4w4.operation import A4W4_GEMM
-from tuner.ops.gemm.a8w8.operations import A8W8_GEMM, BLOCKSCALE_BPRESHUFFLE_GEMM, BLOCKSCALE_GEMM, BPRESHUFFLE_GEMM
-from tuner.ops.gemm.bf16.operation import BF16_GEMM
+from tuner.ops.gemm.operations import (
+    A8W8_GEMM,
+    BF16_GEMM,
+    BLOCKSCALE_BPRESHUFFLE_GEMM,
+    BLOCKSCALE_GEMM,
+    BPRESHUFFLE_GEMM,
+)
 from tuner.ops.moe.operation import FUSED_MOE
 from tuner.ops.operation import Operation
-from tuner.shape import OP_COLUMN, Shape
-from tuner.tables.shipped import CONFIGS
-from tuner.tables.table import Key, parse_key
+from tuner.support.csv_files import Cells
+from tuner.support.errors import InputError
 
 OPERATIONS: dict[str, Operation] = {
     op.name: op

@@ -1,9 +1,9 @@
-"""The tiles that a candidate's parameters and kernel names describe."""
+"""The tiles that a candidate's parameters and kernel names describe, and its short name in the terminal."""
 
 import re
 from functools import cache
 
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
 
 DIMENSIONS = re.compile(r"(?<![\dx])(?![01]x)\d+(?:x\d+)+")  # not a block of scales, such as 1x32
 _TILE_PARAMETER = re.compile(r"block_(?:size_)?([mnk])([12]?)", re.IGNORECASE)
@@ -12,8 +12,9 @@ _SPLIT_IN_NAME = re.compile(r"_kb(\d+)")
 # In these families splitK is the number of slices. In CK's and in a4w4's it is that number's log2.
 _COUNTS_SLICES = re.compile(r"aiter_\w+_(asm|opus|flydsl)")
 _UNKNOWN_TILE = 128
-
 Tile = tuple[int, int, int, int]  # M, N, K and the split count
+_K_TILE = re.compile(r"block_(size_)?k\d?", re.IGNORECASE)
+_LONGEST = 20
 
 
 def tiles(candidate: Candidate) -> tuple[Tile, Tile]:
@@ -39,3 +40,17 @@ def _tile_in_name(name: str) -> dict[str, int]:
     dimensions, splits = DIMENSIONS.search(name), _SPLIT_IN_NAME.search(name)
     sizes = [max(int(size), 1) for size in dimensions[0].split("x")][-3:] if dimensions else []
     return dict(zip("mnk", sizes, strict=False)) | ({"splits": max(int(splits[1]), 1)} if splits else {})
+
+
+def short_name(candidate: Candidate) -> str:
+    """The family, the tile of each stage, and the split count: "aiter_asm 256x256 split 2"."""
+    if not candidate.params:
+        return f"{candidate.family} default"
+    stages = tiles(candidate)
+    count = sum(bool(_K_TILE.fullmatch(name)) for name, _ in candidate.params)
+    texts = [value for _, value in candidate.params if isinstance(value, str)]
+    words = [f"{m}x{n}x{k}" for m, n, k, _ in stages[:count]]
+    words = words or [match[0] for match in map(DIMENSIONS.search, texts) if match]
+    shown = " + ".join(words) or " ".join(dict.fromkeys(str(value) for _, value in candidate.params))[:_LONGEST]
+    splits = stages[0][3]
+    return f"{candidate.family} {shown} split {splits}" if splits > 1 else f"{candidate.family} {shown}"

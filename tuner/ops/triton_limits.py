@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from itertools import product
 
-from tuner.candidate import Value
-from tuner.machine import Device
+from tuner.core.candidate import Value
+from tuner.core.machine import Device
 from tuner.ops.family import Space
 
 TILES_M = (16, 32, 64, 128, 256)
@@ -14,7 +14,7 @@ TILES_K = (256, 512, 1024)
 WARPS = (1, 2, 4, 8, 16)
 STAGES = range(1, 9)
 SPLITS = range(1, 65)
-# The fields of `tuner.kernels.hints.Hints`.
+# The fields of `tuner.kernels.launch.Hints`.
 HINTS: Space = {
     "matrix_instr_nonkdim": (0, 16, 32),
     "waves_per_eu": range(9),

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from tuner.core.table import Row
 from tuner.ops.registry import op_of
 from tuner.tables.diff import Change
-from tuner.tables.table import Row
 
 _KINDS = {"added": "+", "removed": "-", "changed": "~"}
 _MOST_MARKDOWN = 60_000  # characters; GitHub refuses a longer description

@@ -4,10 +4,10 @@ from dataclasses import asdict
 from statistics import median
 from typing import Any
 
-from tuner.compare.command import Pairs
-from tuner.measure.paired import CANNOT_TELL, FASTER, SAME, SLOWER, verdict
+from tuner.core.statistics import CANNOT_TELL, FASTER, SAME, SLOWER, verdict
+from tuner.measure.benchmark import Pairs
 from tuner.report.text import columns, micros
-from tuner.store.comparison import Comparison, LayerGain, StepGain
+from tuner.tables.comparison import Comparison, LayerGain, StepGain
 
 NOT_INCLUDED = "Only the tuned layers count: attention, communication and the other layers are not included."
 STEP_COLUMNS = ("batch", "before ms", "after ms", "saved ms", "95% interval", "speed-up", "result")

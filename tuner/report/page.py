@@ -8,21 +8,20 @@ from statistics import geometric_mean
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from tuner.candidate import Candidate
-from tuner.errors import InputError
+from tuner.core.candidate import Candidate
+from tuner.core.outcomes import Failed, Measured
+from tuner.core.table import Key, Trial
 from tuner.ops.registry import op_of
-from tuner.ops.short_names import short_name
-from tuner.outcomes import Failed, Measured
+from tuner.ops.tiles import short_name
 from tuner.report import comparison as comparison_words
-from tuner.report.gains import gain_lines
 from tuner.report.roofline import Floor, floor, peaks_of
+from tuner.report.summary import gain_lines
 from tuner.report.text import caveat, micros
-from tuner.store.comparison import read_comparison
-from tuner.store.directory import Tuned
-from tuner.store.manifest import Entry, Status
-from tuner.store.trials import read_trials_in
-from tuner.tables.table import Key
-from tuner.tables.trial import Trial
+from tuner.support.errors import InputError
+from tuner.tables.comparison import read_comparison
+from tuner.tables.directory import Tuned
+from tuner.tables.manifest import Entry, Status
+from tuner.tables.trials import read_trials_in
 
 _MOST_REJECTED = 10  # listed for each shape
 _MOST_DOTS = 64

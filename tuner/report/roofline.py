@@ -7,7 +7,7 @@ share both, the fastest stands for all, so that the floor stays a floor.
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tuner.shape import Shape
+from tuner.core.shape import Shape
 
 
 class Peaks(NamedTuple):

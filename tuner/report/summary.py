@@ -1,19 +1,20 @@
-"""The closing table of a run, and the proofs of `verify`."""
+"""The closing table of a run, what its results come to, and the proofs of `verify`."""
 
 import shlex
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
+from statistics import geometric_mean
 from typing import TYPE_CHECKING, Any
 
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
 from tuner.deploy.files import ENV_FILE
-from tuner.ops.short_names import short_name
+from tuner.measure.proof import Proof
+from tuner.ops.tiles import short_name
 from tuner.report.comparison import comparison_json, steps_text
-from tuner.report.gains import gain_lines
-from tuner.report.text import caveat, columns, folded, micros
-from tuner.sources.reading import Reading
-from tuner.store.manifest import Status
-from tuner.verify.proof import Proof
+from tuner.report.text import caveat, columns, counted, folded, micros
+from tuner.tables.manifest import Entry, Status
+from tuner.workload.requests import Workload
 
 if TYPE_CHECKING:
     from tuner.tuning.results import Result
@@ -135,6 +136,52 @@ def proofs_json(proofs: Sequence[Proof]) -> list[dict[str, Any]]:
     ]
 
 
-def reading_notes(reading: Reading) -> list[str]:
-    others = ", ".join(f"{family} ({count})" for family, count in reading.others.items())
-    return [*reading.notes, *([f"left out, as shapes of other kernel families: {others}"] if others else [])]
+def workload_notes(workload: Workload) -> list[str]:
+    others = ", ".join(f"{family} ({count})" for family, count in workload.others.items())
+    return [*workload.notes, *([f"left out, as shapes of other kernel families: {others}"] if others else [])]
+
+
+def gain_lines(entries: Collection[Entry], is_amd: bool) -> list[str]:
+    """The gain of env.sh first, and then those that need more than that."""
+    lines = []
+    for status, words in ((Status.UNPROVEN, "Not verified"), (Status.WITHDRAWN, "Withdrawn")):
+        if count := sum(entry.status is status for entry in entries):
+            lines.append(f"{words}, so not deployed and not counted below: {counted(count, 'shape')}.")
+    if switched := sum(bool(entry.needs) for entry in entries if entry.status.ships):
+        lines.append(f"Not counted below: {counted(switched, 'shape')} that aiter looks up only with other variables.")
+    entries = [entry for entry in entries if entry.status.ships and not entry.needs]
+    gains = [entry.gain for entry in entries if entry.gain and not entry.via_triton]
+    if gains:
+        way = "env.sh" if is_amd else "env.sh and tuner.runtime (aiter launches no row on this device)"
+        faster, mean = (
+            sum(gain.is_clear for gain in gains),
+            geometric_mean(gain.before_us / gain.after_us for gain in gains),
+        )
+        lines.append(
+            f"With {way}: {mean:.2f}x in geometric mean, clearly faster on {faster} of {counted(len(gains), 'shape')}."
+        )
+        sources = Counter(gain.source for gain in gains)
+        lines.append(f"The baseline is {', '.join(f'{source} ({count})' for source, count in sources.items())}.")
+    if bypassed := sum(entry.via_triton for entry in entries):
+        lines.append(
+            f"env.sh changes nothing for {counted(bypassed, 'shape')} that the engine sends to aiter's Triton GEMM."
+        )
+    if unknown := len(entries) - len(gains) - bypassed:
+        lines.append(
+            f"For {counted(unknown, 'shape')} the gain cannot be told: what ran before is wrong, or could not be timed."
+        )
+    by_family: dict[str, list[float]] = {}
+    for entry in entries:
+        for family, gain in entry.triton_gains.items():
+            by_family.setdefault(family, []).append(gain.before_us / gain.after_us)
+    way = "Only with install-triton" if is_amd else "Apart from that"
+    for family, ratios in by_family.items():
+        mean = geometric_mean(ratios)
+        lines.append(f"{way}: {family} is {mean:.2f}x its stock files on {counted(len(ratios), 'shape')}.")
+    if further := [
+        entry.gain.after_us / entry.us for entry in entries if entry.gain and entry.winner != entry.gain.after
+    ]:
+        lines.append(
+            f"Only with tuner.runtime: a further {geometric_mean(further):.2f}x on {counted(len(further), 'shape')}."
+        )
+    return lines

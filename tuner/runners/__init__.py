@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from tuner.candidate import Candidate
-from tuner.machine import Machine
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Machine
+from tuner.core.outcomes import Failed, Fault, Measured, Outcome
+from tuner.core.shape import Shape
+from tuner.measure.proof import Claim, Proof, StepQuery, StepTimes
 from tuner.ops.family import Family
-from tuner.outcomes import Failed, Fault, Measured, Outcome
-from tuner.shape import Shape
-from tuner.verify.proof import Claim, Proof, StepQuery, StepTimes
 
 
 class Runner(Protocol):

@@ -12,14 +12,14 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Device, Machine
+from tuner.core.outcomes import Failed, Fault
+from tuner.core.shape import Shape
 from tuner.kernels.assembly import figures
-from tuner.machine import Device, Machine
 from tuner.ops.family import Family
 from tuner.ops.registry import families_on, op_of
 from tuner.ops.triton_limits import LDS_BYTES
-from tuner.outcomes import Failed, Fault
-from tuner.shape import Shape
 
 
 def compile_only(device: Device) -> list[Any]:

@@ -8,8 +8,8 @@ from importlib import import_module
 from threading import Event
 from typing import Protocol
 
-from tuner.outcomes import Failed
-from tuner.worker import Worker
+from tuner.core.outcomes import Failed
+from tuner.runners.worker import Worker
 
 # ROCr applies its list first, and HIP's or CUDA's then picks from what is left.
 _ROCR = "ROCR_VISIBLE_DEVICES"

@@ -10,23 +10,22 @@ from pathlib import Path
 from threading import Event
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from tuner import run_log
-from tuner.candidate import Candidate
-from tuner.errors import SetupError
-from tuner.machine import Machine, may_have_gpu
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Machine, may_have_gpu
+from tuner.core.outcomes import Failed, Fault, Measured, Outcome
+from tuner.core.settings import Settings
+from tuner.core.shape import Shape, served_extremes
 from tuner.measure import interface
 from tuner.measure.interface import Description, DeviceCalls, TimerCheck
+from tuner.measure.proof import Claim, Place, Proof, StepQuery, StepTimes
 from tuner.ops import registry
 from tuner.ops.family import Family
-from tuner.outcomes import Failed, Fault, Measured, Outcome
-from tuner.padding import served_extremes
 from tuner.runners.gpus import count_gpus
 from tuner.runners.pool import Pool
-from tuner.settings import Settings
-from tuner.shape import Shape
-from tuner.verify.proof import Claim, Place, Proof, StepQuery, StepTimes
-from tuner.verify.verifier import Verifier
-from tuner.worker import LazyFactory, Worker
+from tuner.runners.verifier import Verifier
+from tuner.runners.worker import LazyFactory, Worker
+from tuner.support import run_log
+from tuner.support.errors import SetupError
 
 _MOST_COMPILERS = 64  # each holds torch and Triton in memory
 _MOST_REPORTS = 5

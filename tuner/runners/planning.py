@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tuner.aiter.tree import AiterTree
-from tuner.candidate import Candidate
-from tuner.errors import InputError, SetupError
-from tuner.machine import Device, Machine
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Device, Machine
+from tuner.core.shape import Shape
 from tuner.ops.registry import families_on
 from tuner.runners import Runner
-from tuner.shape import Shape
+from tuner.support.errors import InputError, SetupError
 
 ASSUMED_CORES = 16  # that compile beside each GPU
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from threading import Condition, Event
 from typing import Generic, TypeVar
 
-from tuner.errors import SetupError
+from tuner.support.errors import SetupError
 
 Member = TypeVar("Member")
 

@@ -19,18 +19,18 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import ray
 
 from tuner.aiter.tree import AiterTree
-from tuner.candidate import Candidate
-from tuner.errors import SetupError
-from tuner.machine import Machine, may_have_gpu
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Machine, may_have_gpu
+from tuner.core.outcomes import Failed, Measured, Outcome
+from tuner.core.shape import Shape
+from tuner.measure.proof import Claim, Proof, StepQuery, StepTimes
 from tuner.ops.registry import families_on
-from tuner.outcomes import Failed, Measured, Outcome
 from tuner.runners.gpus import count_gpus, gpu_variables
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.pool import Pool
-from tuner.runners.ray_actor import Actor, Logged, Seat, unpack
+from tuner.runners.ray_actor import Actor, Allowance, Logged, unpack
 from tuner.runners.ray_cluster import LOCAL, connected, last_line
-from tuner.shape import Shape
-from tuner.verify.proof import Claim, Proof, StepQuery, StepTimes
+from tuner.support.errors import SetupError
 
 _POLL_S = 0.1
 _POLLS_FOR_A_LOG = 50  # during a long call, so that a build is announced before it is over
@@ -50,7 +50,7 @@ class RayRunner:
     def __init__(self, address: str, config: RunnerConfig) -> None:
         self._cancelled, self._held = Event(), ExitStack()
         self._actors: Pool[Any] = Pool([], self._cancelled)
-        self._started: dict[Any, Seat] = {}
+        self._started: dict[Any, Allowance] = {}
         try:
             is_private = address == LOCAL and not ray.is_initialized()
             if not ray.is_initialized():
@@ -66,7 +66,9 @@ class RayRunner:
     def _enlist(self, config: RunnerConfig) -> tuple[Machine, Pool[Any]]:
         """The commonest kind of machine, and its actors. Figures from two kinds do not compare."""
         described = {}
-        for actor, answer in [(actor, actor.open.remote(config, seat)) for actor, seat in self._started.items()]:
+        for actor, answer in [
+            (actor, actor.open.remote(config, allowance)) for actor, allowance in self._started.items()
+        ]:
             try:
                 described[actor] = ray.get(answer, timeout=_START_LIMIT_S)
             except ray.exceptions.RayError as error:
@@ -179,15 +181,15 @@ def _start_actor(**options: object) -> Any:
     return ray.remote(Actor).options(num_cpus=0, max_concurrency=_MOST_CALLS, **options).remote()
 
 
-def _start_private_actors(config: RunnerConfig) -> dict[Any, Seat]:
+def _start_private_actors(config: RunnerConfig) -> dict[Any, Allowance]:
     """One for each GPU that a run without Ray would use."""
     visible = count_gpus() if may_have_gpu() else 1
     count = min(visible, config.gpus or visible)
     cores = max(len(os.sched_getaffinity(0)) // count, 1)
-    return {_start_actor(): Seat(cores, socket.gethostname(), gpu_variables(), gpu) for gpu in range(count)}
+    return {_start_actor(): Allowance(cores, socket.gethostname(), gpu_variables(), gpu) for gpu in range(count)}
 
 
-def _start_actors(config: RunnerConfig) -> dict[Any, Seat]:
+def _start_actors(config: RunnerConfig) -> dict[Any, Allowance]:
     """One for each GPU that Ray knows of. On a cluster without GPUs, one for each node."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     gpus = Counter({node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in nodes})
@@ -198,6 +200,6 @@ def _start_actors(config: RunnerConfig) -> dict[Any, Seat]:
         places += [(placement, max(int(node["Resources"].get("CPU", 1)) // count, 1)) for _ in range(count)]
     host, variables = socket.gethostname(), gpu_variables()
     return {
-        _start_actor(num_gpus=min(gpus.total(), 1), scheduling_strategy=placement): Seat(cores, host, variables)
+        _start_actor(num_gpus=min(gpus.total(), 1), scheduling_strategy=placement): Allowance(cores, host, variables)
         for placement, cores in places[: config.gpus]
     }

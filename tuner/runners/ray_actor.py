@@ -9,19 +9,19 @@ from typing import TypeVar
 
 import ray
 
-from tuner.errors import SetupError
-from tuner.machine import Machine, may_have_gpu
+from tuner.core.machine import Machine, may_have_gpu
 from tuner.ops.registry import aiter_files
-from tuner.run_log import Backlog
 from tuner.runners.gpus import gpu_variables, objection_to, only_gpu_variables
 from tuner.runners.local import LocalRunner, RunnerConfig
+from tuner.support.errors import SetupError
+from tuner.support.run_log import Backlog
 
 Result = TypeVar("Result")
 Logged = list[tuple[int, str]]  # levels and messages
 
 
 @dataclass(frozen=True)
-class Seat:
+class Allowance:
     """What an actor may use."""
 
     cores: int
@@ -36,11 +36,11 @@ class Actor:
         log.setLevel(logging.DEBUG)
         log.handlers, log.propagate = [self._backlog], False
 
-    def open(self, config: RunnerConfig, seat: Seat) -> tuple[Machine, int]:
-        if seat.gpu is None:
-            _require_allowed_gpu(seat)
-        with only_gpu_variables(gpu_variables() if seat.gpu is None else seat.variables):
-            self._runner = LocalRunner(replace(config, gpus=1, first_gpu=seat.gpu or 0), seat.cores)
+    def open(self, config: RunnerConfig, allowance: Allowance) -> tuple[Machine, int]:
+        if allowance.gpu is None:
+            _require_allowed_gpu(allowance)
+        with only_gpu_variables(gpu_variables() if allowance.gpu is None else allowance.variables):
+            self._runner = LocalRunner(replace(config, gpus=1, first_gpu=allowance.gpu or 0), allowance.cores)
         return self._runner.machine, self._runner.slots
 
     def logged(self) -> Logged:
@@ -56,8 +56,8 @@ class Actor:
         return function(self._runner, *args, **options), self.logged()
 
 
-def _require_allowed_gpu(seat: Seat) -> None:
-    user = seat.variables if seat.host == socket.gethostname() else {}
+def _require_allowed_gpu(allowance: Allowance) -> None:
+    user = allowance.variables if allowance.host == socket.gethostname() else {}
     if assigned := ray.get_gpu_ids():
         if objection := objection_to(str(assigned[0]), gpu_variables(), user):
             raise SetupError(objection)

@@ -10,9 +10,9 @@ import ray
 from ray._private import ray_constants, utils
 from ray._private.node import Node
 
-from tuner.errors import SetupError
-from tuner.patching import replaced, variables_set
 from tuner.runners.gpus import only_gpu_variables
+from tuner.support.errors import SetupError
+from tuner.support.patching import replaced, variables_set
 
 LOCAL = "local"
 # The second, despite its name, binds Ray to loopback on Linux too.

@@ -1,19 +1,76 @@
 """Answers from a recording, with no GPU and no torch."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
-from tuner.candidate import Candidate
-from tuner.errors import InputError
-from tuner.machine import Device, Machine
+from tuner.core.candidate import Candidate, parse_value
+from tuner.core.machine import Device, Machine
+from tuner.core.outcomes import Failed, Fault, Measured, Outcome
+from tuner.core.shape import Shape
+from tuner.core.table import Trial
+from tuner.ops.family import Family, Launcher, Space, TableFamily, Unsupported
 from tuner.ops.operation import Operation
-from tuner.outcomes import Failed, Fault, Measured, Outcome
+from tuner.ops.registry import family_types, op_of
 from tuner.runners import Runner
-from tuner.runners.recorded import recorded_families
-from tuner.shape import Shape
-from tuner.store.recordings import read_recording
+from tuner.support.csv_files import Cells
+from tuner.support.errors import InputError
+from tuner.tables.trials import read_recording
+
+
+class _Recorded(Family):
+    """Its candidates are those that were tried. It writes rows as the live family of its name would."""
+
+    def __init__(self, machine: Machine, trials: Sequence[Trial]) -> None:
+        super().__init__(machine)
+        self.name, self.table = trials[0].candidate.family, op_of(trials[0].key.shape).table
+        live = next((kind for kind in family_types() if kind.name == self.name and issubclass(kind, TableFamily)), None)
+        self.in_aiter, self.parameters = bool(live), live.parameters if live else ()
+        self._fixed_cells = {"libtype": live.libtype} if live and "libtype" in self.table.columns else {}
+        self._by_shape: dict[Shape, dict[Candidate, None]] = {}
+        self._kernel_ids: dict[Candidate, str] = {}
+        for trial in trials:
+            self._by_shape.setdefault(trial.key.shape, {})[trial.candidate] = None
+            if trial.kernel_id:
+                self._kernel_ids[trial.candidate] = trial.kernel_id
+
+    def candidates(self, shape: Shape, space: Space) -> list[Candidate]:
+        return [candidate for candidate in self._by_shape.get(shape, ()) if candidate.params]
+
+    def default(self, shape: Shape) -> Candidate | None:
+        heuristic = Candidate(self.name)
+        return heuristic if heuristic in self._by_shape.get(shape, ()) else None
+
+    def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
+        raise Unsupported("a recording launches nothing")
+
+    def to_cells(self, candidate: Candidate) -> dict[str, str]:
+        if not self.in_aiter:
+            return super().to_cells(candidate)
+        cells = {key: str(value) for key, value in candidate.params}
+        if self._fixed_cells and not cells.keys() <= set(self.table.columns):  # parameters that no column holds
+            cells = self.table.named_cells(candidate)
+        if self.table.id_column:
+            cells.setdefault(self.table.id_column, self._kernel_ids.get(candidate, "-1"))
+        return {**cells, **self._fixed_cells}
+
+    def from_cells(self, cells: Cells) -> Candidate | None:
+        if not self.in_aiter:
+            return super().from_cells(cells)
+        if any(cells.get(column) != cell for column, cell in self._fixed_cells.items()):
+            return None
+        candidate = super().from_cells(cells) or Candidate.of(
+            self.name, {key: parse_value(cells.get(key, "0")) for key in self.parameters}
+        )
+        return candidate if any(candidate in recorded for recorded in self._by_shape.values()) else None
+
+
+def recorded_families(machine: Machine, trials: Iterable[Trial]) -> dict[str, Family]:
+    groups: dict[str, list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault(trial.candidate.family, []).append(trial)
+    return {name: _Recorded(machine, group) for name, group in groups.items()}
 
 
 class ReplayRunner(Runner):

@@ -7,12 +7,12 @@ from pathlib import Path
 from tuner.aiter.tree import AiterTree
 from tuner.deploy.overlay import make_overlay, require_usable_path
 from tuner.deploy.server import Server, deployed_name
-from tuner.files import holds, write_text
 from tuner.ops.registry import forget_tables
 from tuner.runtime import misses as miss_handling
 from tuner.runtime.choices import forget_choices
-from tuner.store import dispatch
-from tuner.store.directory import Tuned
+from tuner.support.files import holds, write_text
+from tuner.tables import dispatch
+from tuner.tables.directory import Tuned
 
 _replaced: dict[str, tuple[str | None, str]] = {}  # what each variable held before we set it, and after
 

@@ -1,6 +1,7 @@
 """Remembers the choice for each kind of call, so that only the first pays for making it."""
 
 import os
+import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from threading import RLock
@@ -9,24 +10,61 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Machine
+from tuner.core.shape import Shape
+from tuner.kernels.device import describe_machine
 from tuner.kernels.tensor_cache import is_capturing
-from tuner.machine import Machine
-from tuner.measure.device import describe_machine
 from tuner.ops.registry import families_on, forget_tables, operations
 from tuner.runtime import misses
 from tuner.runtime.router import Router
-from tuner.runtime.served import Served
-from tuner.shape import Shape
-from tuner.store import dispatch
+from tuner.tables import dispatch
 
 _MOST_CHOICES = 2**16
 # os.environ.get takes a microsecond, which is half of what a call may spend on choosing.
 variable: Callable[[bytes], bytes | None] = os.environ._data.get  # type: ignore[attr-defined]
-
 choices: dict[object, Callable[..., Tensor]] = {}
 left_to_aiter: set[object] = set()  # the keys of calls that it gets as they were made
 _routers: dict[object, Router] = {}
 _lock = RLock()
+
+
+class Served:
+    """A shape's kernel, ready to call. If it raises, the default takes its place from then on."""
+
+    def __init__(self, router: Router, shape: Shape) -> None:
+        self._router, self._shape = router, shape
+        self.candidate, self.is_tuned = router.tuned(shape)
+        try:
+            self.launcher = router.bind(shape, self.candidate)
+        except Exception as error:
+            self._fall_back(self.candidate, error)
+
+    def __call__(self, *args: Any) -> Tensor:
+        candidate = self.candidate
+        try:
+            out: Tensor = self.launcher(*args)
+        except torch.OutOfMemoryError:
+            raise  # no fault of the kernel's
+        except Exception as error:
+            self._fall_back(candidate, error)
+            return self(*args)
+        return out
+
+    def _fall_back(self, failed: Candidate | None, error: Exception) -> None:
+        router, shape = self._router, self._shape
+        if failed == router.own_default(shape):
+            raise error
+        if failed != self.candidate:
+            return  # another thread has seen to it
+        # aiter's public op follows the row that failed, so its failure leaves only our own default.
+        default = router.default(shape) if failed else router.own_default(shape)
+        self.launcher, self.candidate, self.is_tuned = router.bind(shape, default), default, False
+        case = (failed, shape.with_batch(0))  # once for a layer, whatever the batch
+        if case not in router.warned:
+            router.warned.add(case)
+            message = f"aiter-tuner: {failed or 'aiter'} failed on {shape}, so the default runs instead: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def forget_choices() -> None:

@@ -11,11 +11,10 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
+from tuner.core.machine import Machine
+from tuner.core.shape import Shape, fewest_rows
 from tuner.kernels.tensor_cache import is_capturing
-from tuner.machine import Machine
 from tuner.ops.registry import op_of
-from tuner.padding import fewest_rows
-from tuner.shape import Shape
 
 
 @dataclass

@@ -1,18 +1,18 @@
 """The two ops, with their arguments checked once for each kind of call."""
 
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from tuner.aiter.tree import AiterTree
-from tuner.ops.gemm.a4w4.arguments import gemm_shape
-from tuner.ops.moe.arguments import MoeOptions, moe_shape
+from tuner.ops.gemm.a4w4.case import gemm_shape
+from tuner.ops.moe.case import MoeOptions, moe_shape
 from tuner.ops.moe.operands import MoeTensors
 from tuner.runtime.choices import choices, choose, left_to_aiter, router, variable
-from tuner.runtime.weights import known_weights, prepare_weights
 
 _plain_kinds: set[tuple[object, object]] = set()  # spellings of SiLU and per_1x32 that calls have used
 _IS_AITER_INSTALLED = AiterTree.installed() is not None
@@ -168,7 +168,7 @@ def _choose_moe(tensors: MoeTensors, options: MoeOptions) -> tuple[Callable[...,
     kinds = [None if tensor is None else (tensor.shape, tensor.dtype, tensor.get_device()) for tensor in tensors]
     key, device = (*kinds, options, variable(b"AITER_CONFIG_FMOE")), tensors.hidden.device
     served = choices.get(key)
-    if key in left_to_aiter or (not served and router(device).has_aiter and not _has_detour(tensors, options)):
+    if key in left_to_aiter or (not served and router(device).has_aiter and not _has_runtime_kernel(tensors, options)):
         left_to_aiter.add(key)
         return None, given
     weights = known_weights.get(id(tensors.w1))
@@ -180,7 +180,7 @@ def _choose_moe(tensors: MoeTensors, options: MoeOptions) -> tuple[Callable[...,
     return served, [given[0].contiguous(), *weights.views, *(tensor.contiguous() for tensor in given[5:])]
 
 
-def _has_detour(tensors: MoeTensors, options: MoeOptions) -> bool:
+def _has_runtime_kernel(tensors: MoeTensors, options: MoeOptions) -> bool:
     routes = router(tensors.hidden.device)
     try:
         shape = moe_shape(tensors, options, routes.machine.aiter)
@@ -225,3 +225,24 @@ _gemm_op = torch.library.custom_op("aiter_tuner::gemm", gemm, mutates_args=())
 _gemm_op.register_fake(lambda a, b, b_scale: a.new_empty((a.shape[0], b.shape[0])))
 _moe_op = torch.library.custom_op("aiter_tuner::fused_moe", _compiled_moe, mutates_args=())
 _moe_op.register_fake(lambda hidden, *rest: hidden.new_empty(hidden.shape))
+
+
+class Weights(NamedTuple):
+    pointers: tuple[int, ...]  # they cannot be reused while `views` holds the memory
+    views: tuple[Tensor, ...]  # as uint8
+    layout: str  # devices and sizes, as text because text keeps its hash
+
+
+known_weights: dict[int, Weights] = {}  # by the id of the first tensor, for as long as it lives
+
+
+def prepare_weights(*tensors: Tensor) -> Weights:
+    if any(tensor.element_size() != 1 for tensor in tensors):
+        raise ValueError(f"weights and scales must be packed MXFP4 bytes, not {[t.dtype for t in tensors]}")
+    # Detached, since a view of the tensor itself would keep it alive for ever.
+    views = tuple(tensor.detach().view(torch.uint8).contiguous() for tensor in tensors)
+    weights = Weights(tuple(map(Tensor.data_ptr, views)), views, str([(v.device, v.shape) for v in views]))
+    if (identity := id(tensors[0])) not in known_weights:
+        weakref.finalize(tensors[0], known_weights.pop, identity, None)
+    known_weights[identity] = weights
+    return weights

@@ -3,29 +3,31 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from tuner.candidate import Candidate
-from tuner.machine import Machine
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Machine
+from tuner.core.merge import merge_over_shipped, merge_tables
+from tuner.core.shape import Shape
+from tuner.core.table import Key, Table, TableFormat, read_table
 from tuner.ops.family import Family, Launcher, available, chosen_by, default_for
 from tuner.ops.registry import op_of
-from tuner.shape import Shape
-from tuner.store import dispatch
-from tuner.tables.format import TableFormat
-from tuner.tables.merge import merge_tables
-from tuner.tables.shipped import merge_over_shipped
-from tuner.tables.table import Key, Table, read_table
+from tuner.tables import dispatch
 
 
 class Router:
     """Chooses kernels by the files that the variables name, and reads each of them once."""
 
     def __init__(
-        self, machine: Machine, families: Mapping[str, Family], variables: Mapping[str, str], detours: bool = True
+        self,
+        machine: Machine,
+        families: Mapping[str, Family],
+        variables: Mapping[str, str],
+        follows_dispatch: bool = True,
     ) -> None:
         self.machine, self.families, self._variables = machine, families, variables
         self._usable = available(families.values())
         self.has_aiter = any(family.in_aiter for family in self._usable)
         path = variables.get(dispatch.VARIABLE)
-        self._routes = dispatch.read_dispatch(Path(path)) if path and detours else {}
+        self._routes = dispatch.read_dispatch(Path(path)) if path and follows_dispatch else {}
         self._tables: dict[TableFormat, Table] = {}
         self.warned: set[tuple[Candidate | None, Shape]] = set()
 
@@ -35,8 +37,8 @@ class Router:
         is_covered = False
         for key in (Key(device.gfx, device.cu_num, padded) for padded in shape.lookup_order(self.machine.aiter)):
             route, row = self._routes.get(key), table.by_key.get(key)
-            if route and route.detour and not is_covered:
-                return route.detour, True
+            if route and route.runtime_kernel and not is_covered:
+                return route.runtime_kernel, True
             if row and self.has_aiter:
                 return None, True
             if row:

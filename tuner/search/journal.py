@@ -11,8 +11,8 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial
 
-from tuner.errors import InputError
-from tuner.files import named_in_errors, read_text, write_text
+from tuner.support.errors import InputError
+from tuner.support.files import named_in_errors, read_text, write_text
 
 FORMAT_VERSION = 1
 
@@ -29,7 +29,7 @@ class _NoLock:
         pass
 
 
-class _File(JournalFileBackend):
+class _JournalFile(JournalFileBackend):
     def __init__(self, path: Path) -> None:
         super().__init__(str(path), _NoLock())  # type: ignore[arg-type]
         self._path = path
@@ -51,7 +51,7 @@ class Journal:
         if log.exists():
             _cut_damaged_end(log)
         try:
-            self._storage = JournalStorage(_File(log))
+            self._storage = JournalStorage(_JournalFile(log))
         except (ValueError, KeyError, TypeError, AssertionError) as error:
             raise InputError(f"{log}: damaged ({error}); move it away to tune afresh, the tables are kept") from None
         self._studies = {study.study_name: study for study in self._storage.get_all_studies()}

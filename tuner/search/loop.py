@@ -1,18 +1,22 @@
 """Keeps a runner busy with the trials of all the studies."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
-from tuner.candidate import Candidate
-from tuner.outcomes import Failed, Fault, Outcome
-from tuner.runners import Runner
-from tuner.search.lending import Lending
-from tuner.search.study import ShapeStudy
+import numpy as np
 
-_FIRST_LOOK = 4  # trials that every shape gets before time goes where it pays most
-_HOPELESS = 16  # wrong results of a family, without a sound one
+from tuner.core.candidate import Candidate
+from tuner.core.outcomes import Failed, Fault, Outcome
+from tuner.core.shape import Shape
+from tuner.ops.tiles import SPLIT_PARAMETERS, tiles
+from tuner.runners import Runner
+from tuner.search.settings import SEARCH
+from tuner.search.study import ShapeStudy
+from tuner.search.surrogate.features import division
+
 _TICK_S = 0.2
+_SPLITS = range(17)
 
 
 def search(
@@ -32,19 +36,19 @@ def search(
     candidate yet go on. Studies that stop early end with the winners of their neighbours, here and among `finished`.
     """
     borrowers = (study for study in studies if study.patience and not study.is_settled)
-    lending = Lending(borrowers, [*studies, *finished], runner.machine.device.cu_num)
+    lending = NeighbourWinners(borrowers, [*studies, *finished], runner.machine.device.cu_num)
 
     def next_study(is_late: bool) -> ShapeStudy | None:
         if is_late:
             lacking = (s for s in studies if s.remaining > 0 and not s.best_us and not s.pending)
-            return next((study for study in lacking if study.asked < 2 * _FIRST_LOOK), None)
+            return next((study for study in lacking if study.asked < 2 * SEARCH.first_look), None)
         if all(study.is_settled for study in studies):
             lending.offer_winners()
         waiting = [study for study in studies if not study.is_settled]
         if past_settled and not waiting:
             waiting = [study for study in studies if study.remaining > 0]
         earliest = min(waiting, key=lambda study: study.asked, default=None)
-        if has_time is None or earliest is None or earliest.asked < _FIRST_LOOK:
+        if has_time is None or earliest is None or earliest.asked < SEARCH.first_look:
             return earliest
         # What a search still stands to gain shrinks about as 1/n, so one more trial gains about 1/n squared.
         return max(waiting, key=lambda study: (worth(study) / study.asked**2, -study.asked))
@@ -89,6 +93,43 @@ def _give_up_if_hopeless(studies: Sequence[ShapeStudy], family: str) -> None:
                 return
             if outcome.fault is Fault.WRONG:
                 wrong.append(study)
-    if len(wrong) >= _HOPELESS:
+    if len(wrong) >= SEARCH.hopeless:
         for study in dict.fromkeys(wrong):
             study.give_up(family)
+
+
+class NeighbourWinners:
+    def __init__(self, borrowers: Iterable[ShapeStudy], everyone: Sequence[ShapeStudy], cu_num: int) -> None:
+        sizes = np.log([study.shape.work().products[0] for study in everyone])
+        ops = np.array([study.shape.OP for study in everyone])
+        self._cu_num = cu_num
+        self._pairs: list[tuple[ShapeStudy, ShapeStudy]] = []
+        self._lent: set[tuple[ShapeStudy, ShapeStudy, Candidate]] = set()
+        for study in borrowers:
+            peers = np.flatnonzero(ops == study.shape.OP)
+            apart = np.abs(sizes[peers] - np.log(study.shape.work().products[0])).sum(1)
+            nearest = (everyone[index] for index in peers[np.argsort(apart, kind="stable")[: SEARCH.neighbours + 1]])
+            self._pairs += [(study, lender) for lender in nearest if lender is not study]
+
+    def offer_winners(self) -> None:
+        """To each borrower, those of the shapes whose sizes are closest."""
+        for study, lender in self._pairs:
+            for winner in (group.best.candidate for group in lender.groups.values() if group.best):
+                if (study, lender, winner) not in self._lent:
+                    self._lent.add((study, lender, winner))
+                    study.offer(self._resplit(winner, lender.shape, study))
+
+    def _resplit(self, winner: Candidate, home: Shape, study: ShapeStudy) -> Candidate:
+        """The same kernel, split so that it fills the device as it does at home."""
+        values, wanted = winner.values(), self._fill(winner, home)
+        variants = (
+            Candidate.of(winner.family, values | {name: splits})
+            for name in values.keys() & SPLIT_PARAMETERS
+            for splits in _SPLITS
+        )
+        legal = filter(study.has, variants)
+        return min(legal, key=lambda variant: abs(self._fill(variant, study.shape) - wanted), default=winner)
+
+    def _fill(self, candidate: Candidate, shape: Shape) -> float:
+        ((per_unit, _, _),) = division(shape.work().products[0], np.array(tiles(candidate)[:1], float), self._cu_num)
+        return float(np.log(min(per_unit, SEARCH.resident_blocks)))

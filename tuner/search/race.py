@@ -3,16 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from tuner import outcomes
-from tuner.candidate import Candidate
-from tuner.measure.speedup import speedup
+from tuner.core import outcomes
+from tuner.core.candidate import Candidate
+from tuner.core.outcomes import Failed, Fault, Measured, Outcome
+from tuner.core.statistics import speedup
 from tuner.ops import as_written
-from tuner.outcomes import Failed, Fault, Measured, Outcome
 from tuner.runners import Runner
+from tuner.search.settings import SEARCH
 from tuner.search.study import ShapeStudy, is_final
-
-FINALISTS = 3
-_WITHIN_REACH = 1.15
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Incumbents:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RaceResult:
     winner: Candidate | None
     served: Candidate | None  # through aiter's table: the kernel of a row, or the default where no row is best
     configured: list[Candidate]  # the best of each family that has files of its own
@@ -63,8 +61,8 @@ def final_race(
     runner: Runner,
     incumbents: Incumbents,
     fits_table: Callable[[Candidate], bool],
-    places: int = FINALISTS,
-) -> Verdict:
+    places: int = SEARCH.finalists,
+) -> RaceResult:
     """The verdict on a shape. A race that these trials and incumbents have been through already is not run again."""
     incumbents = incumbents.as_launched(study.outcomes)
     stored = (study.stored and study.stored.get("race")) or {"trials": None, "results": []}
@@ -91,7 +89,7 @@ def final_race(
                 break
             if belongs(candidate) and is_sound(candidate):
                 chosen.append(candidate)
-                reach = min(reach, _WITHIN_REACH * measured.us)
+                reach = min(reach, SEARCH.within_reach * measured.us)
         return chosen
 
     def starters() -> list[Candidate]:
@@ -134,7 +132,7 @@ def _race(study: ShapeStudy, runner: Runner, entrants: list[Candidate]) -> dict[
 
 def _decide(
     results: dict[Candidate, Outcome], incumbents: Incumbents, fits_table: Callable[[Candidate], bool]
-) -> Verdict:
+) -> RaceResult:
     times = {candidate: outcome for candidate, outcome in results.items() if isinstance(outcome, Measured)}
 
     def challenge(incumbent: Candidate | None, challengers: Iterable[Candidate | None]) -> Candidate | None:
@@ -156,4 +154,4 @@ def _decide(
     configured = [
         challenge(incumbent, [c for c in times if c.family == incumbent.family]) for incumbent in incumbents.configured
     ]
-    return Verdict(challenge(served, [rival]), served, list(filter(None, configured)), results, incumbents)
+    return RaceResult(challenge(served, [rival]), served, list(filter(None, configured)), results, incumbents)

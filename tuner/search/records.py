@@ -1,22 +1,76 @@
-"""Our outcomes as Optuna trials, and back.
+"""Our candidates as Optuna's parameters, and our outcomes as its trials, and back.
 
 A failure is a complete trial that breaks the constraint "sound". A candidate whose timing was cut short is pruned.
 """
 
 import math
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from optuna import Study, Trial
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.pruners import BasePruner
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from tuner import outcomes
-from tuner.candidate import Candidate
-from tuner.measure.speedup import CLEARLY_LOST, FIRST_SAMPLES
-from tuner.outcomes import Failed, Outcome
-from tuner.search.contest import Observation
-from tuner.search.encoding import Encoding
+from tuner.core import outcomes
+from tuner.core.candidate import Candidate, Value
+from tuner.core.outcomes import Failed, Outcome
+from tuner.core.statistics import CLEARLY_LOST, FIRST_SAMPLES
+from tuner.search.groups import Observation
 
+# Optuna stores the choices with every trial, so a longer list (hundreds of kernel names) goes by index.
+_MOST_CHOICES = 32
 _TO_BEAT = "to_beat_us"
+
+
+class Encoding:
+    """Gives every candidate the same parameters, with None for those that its family lacks."""
+
+    def __init__(self, candidates: Iterable[Candidate]) -> None:
+        self._candidates = candidates = list(candidates)
+        seen: dict[str, set[Value | None]] = {"family": {candidate.family for candidate in candidates}}
+        for name, value in {pair for candidate in candidates for pair in candidate.params}:
+            seen.setdefault(name, set()).add(value)
+        for names in {tuple(name for name, _ in candidate.params) for candidate in candidates}:
+            for absent in seen.keys() - {"family", *names}:
+                seen[absent].add(None)
+        self._choices = {
+            name: sorted(values, key=lambda value: (type(value).__name__, value))
+            for name, values in sorted(seen.items())
+        }
+        self.distributions: dict[str, BaseDistribution] = {
+            name: CategoricalDistribution(choices)
+            if len(choices) <= _MOST_CHOICES
+            else IntDistribution(0, len(choices) - 1)
+            for name, choices in self._choices.items()
+        }
+
+    def encode(self, candidate: Candidate) -> dict[str, Any]:
+        values = {"family": candidate.family, **candidate.values()}
+        return {
+            name: values.get(name) if len(choices) <= _MOST_CHOICES else choices.index(values.get(name))
+            for name, choices in self._choices.items()
+        }
+
+    def decode(self, params: Mapping[str, Any]) -> Candidate:
+        values: dict[str, Any] = {
+            name: params[name] if len(choices) <= _MOST_CHOICES else choices[params[name]]
+            for name, choices in self._choices.items()
+        }
+        return Candidate.of(values.pop("family"), {name: value for name, value in values.items() if value is not None})
+
+    def find(self, params: Mapping[str, Any]) -> Candidate | None:
+        """The candidate that someone else's parameters name. They may give long lists by index or by value."""
+        values = {
+            name: choices[params[name]]
+            if len(choices) > _MOST_CHOICES and params[name] in range(len(choices))
+            else params[name]
+            for name, choices in self._choices.items()
+            if params.get(name) is not None
+        }
+        family = values.pop("family", self._choices["family"][0] if len(self._choices["family"]) == 1 else "")
+        candidate = Candidate.of(str(family), {name: value for name, value in values.items() if value is not None})
+        return candidate if candidate in self._candidates else None
 
 
 class ClearlyLostPruner(BasePruner):

@@ -12,7 +12,7 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
 from tuner.search.study import ShapeStudy, StudySampler
 
 
@@ -76,9 +76,9 @@ class OptunaSampler(CandidateSampler):
 
 
 def _untried(study: ShapeStudy) -> list[Candidate]:
-    contest = study.next_contest()
-    families = contest.families_to_try()
-    return [c for c in contest.candidates if c.family in families and contest.is_untried(c)]
+    group = study.next_group()
+    families = group.families_to_try()
+    return [c for c in group.candidates if c.family in families and group.is_untried(c)]
 
 
 def _draw(study: ShapeStudy, rng: np.random.Generator) -> Candidate:

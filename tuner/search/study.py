@@ -7,14 +7,14 @@ import optuna
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
-from tuner import outcomes
-from tuner.candidate import Candidate
-from tuner.outcomes import Failed, Measured, Outcome
+from tuner.core import outcomes
+from tuner.core.candidate import Candidate
+from tuner.core.outcomes import Failed, Measured, Outcome
+from tuner.core.shape import Shape
 from tuner.search import records
-from tuner.search.contest import Contest
-from tuner.search.encoding import Encoding
+from tuner.search.groups import CandidateGroup
 from tuner.search.journal import StoredStudy
-from tuner.shape import Shape
+from tuner.search.records import Encoding
 
 
 def is_final(failure: Failed, candidate: Candidate, incumbents: Collection[Candidate]) -> bool:
@@ -30,7 +30,7 @@ class StudySampler(BaseSampler):
 
 
 class ShapeStudy:
-    """A shape's Optuna study. `outcomes` and the contests are views of its trials, and are fed by nothing else.
+    """A shape's Optuna study. `outcomes` and the groups are views of its trials, and are fed by nothing else.
 
     It runs in memory, and the journal gets each trial as it ends, so a kill leaves nothing half done.
     """
@@ -45,19 +45,19 @@ class ShapeStudy:
         first: Collection[Candidate] = (),
         incumbents: Collection[Candidate] = (),
         patience: int | None = None,
-        contest_of: Callable[[str], str] = lambda family: "",
+        group_of: Callable[[str], str] = lambda family: "",
     ) -> None:
         """`first` are tried before all others, even past the budget, and need not be among the candidates.
 
-        So are the stored failures that are not final. With `patience`, a contest is settled once that many trials in a
-        row, for each of its families, have gained nothing. `contest_of` names a family's contest.
+        So are the stored failures that are not final. With `patience`, a group is settled once that many trials in a
+        row, for each of its families, have gained nothing. `group_of` names a family's group.
         """
         self.shape, self.candidates, self.budget, self.stored = shape, candidates, budget, stored
-        self.patience, self._listed_first, self._contest_of = patience, set(first), contest_of
+        self.patience, self._listed_first, self._group_of = patience, set(first), group_of
         groups: dict[str, list[Candidate]] = {}
         for candidate in candidates:
-            groups.setdefault(contest_of(candidate.family), []).append(candidate)
-        self.contests = {name: Contest(shape, members) for name, members in groups.items()}
+            groups.setdefault(group_of(candidate.family), []).append(candidate)
+        self.groups = {name: CandidateGroup(shape, members) for name, members in groups.items()}
         self.outcomes: dict[Candidate, Outcome] = {}
         self.pending: dict[Candidate, optuna.Trial] = {}
         self.best_us: float | None = None
@@ -66,7 +66,7 @@ class ShapeStudy:
         self.stored_trials = sum(map(records.is_ours, trials))
         ours = (Candidate.parse(trial.user_attrs["candidate"]) for trial in trials if records.is_ours(trial))
         self._stored_order = list(ours)
-        self.outsiders = [c for c in dict.fromkeys([*first, *self._stored_order]) if c not in self._contest(c)]
+        self.outsiders = [c for c in dict.fromkeys([*first, *self._stored_order]) if c not in self._group(c)]
         self.encoding = Encoding([*candidates, *self.outsiders])
         self._pruner = records.ClearlyLostPruner()
         self.study = optuna.create_study(sampler=sampler, pruner=self._pruner)
@@ -106,49 +106,49 @@ class ShapeStudy:
         self._take_stock()
 
     def _note(self, candidate: Candidate, trial: FrozenTrial) -> None:
-        contest, observation = self._contest(candidate), records.observation_of(trial, candidate)
+        group, observation = self._group(candidate), records.observation_of(trial, candidate)
         if records.is_ours(trial):
             self.outcomes[candidate] = outcome = records.outcome_of(trial)
             self.pending.pop(candidate, None)
             self._first.pop(candidate, None)
-            contest.observe(observation, was_sampled=candidate not in self._listed_first)
+            group.observe(observation, was_sampled=candidate not in self._listed_first)
             if isinstance(outcome, Measured):
                 self.best_us = min(outcome.us, self.best_us or outcome.us)
-        elif contest.is_untried(candidate):
-            contest.observe(observation)
+        elif group.is_untried(candidate):
+            group.observe(observation)
 
     def _take_stock(self) -> None:
-        contests = self.contests.values()
-        self._open = [contest for contest in contests if contest.is_open(self.patience)]
-        self._untried = sum(contest.untried for contest in contests)
-        for contest in contests:  # a claim that leads has to be measured, since only our own trials can win
-            if contest.best and self.is_new(contest.best.candidate):
-                self._first[contest.best.candidate] = None
+        groups = self.groups.values()
+        self._open = [group for group in groups if group.is_open(self.patience)]
+        self._untried = sum(group.untried for group in groups)
+        for group in groups:  # a claim that leads has to be measured, since only our own trials can win
+            if group.best and self.is_new(group.best.candidate):
+                self._first[group.best.candidate] = None
 
-    def _contest(self, candidate: Candidate) -> Contest:
-        name = self._contest_of(candidate.family)
-        if name not in self.contests:
-            self.contests[name] = Contest(self.shape)
-        return self.contests[name]
+    def _group(self, candidate: Candidate) -> CandidateGroup:
+        name = self._group_of(candidate.family)
+        if name not in self.groups:
+            self.groups[name] = CandidateGroup(self.shape)
+        return self.groups[name]
 
     def give_up(self, family: str) -> None:
         """No more of its candidates are sampled."""
-        self._contest(Candidate(family)).give_up(family)
+        self._group(Candidate(family)).give_up(family)
         self._take_stock()
 
     def has(self, candidate: Candidate) -> bool:
         """Whether it is in the space, and of a family that is still searched."""
-        contest = self.contests.get(self._contest_of(candidate.family))
-        return contest is not None and candidate in contest and candidate.family in contest.families_left()
+        group = self.groups.get(self._group_of(candidate.family))
+        return group is not None and candidate in group and candidate.family in group.families_left()
 
     def offer(self, candidate: Candidate) -> None:
         """It is tried even if the study is settled, provided that it is in the space, new, and within the budget."""
         if self.has(candidate) and self.is_new(candidate) and self.asked + len(self._first) < self.budget:
             self._first[candidate] = None
 
-    def next_contest(self) -> Contest:
+    def next_group(self) -> CandidateGroup:
         """They take turns. Once all are settled, any that has candidates left will do."""
-        return min(self._open or filter(Contest.families_left, self.contests.values()), key=lambda c: c.asked)
+        return min(self._open or filter(CandidateGroup.families_left, self.groups.values()), key=lambda c: c.asked)
 
     @property
     def asked(self) -> int:
@@ -178,13 +178,13 @@ class ShapeStudy:
             self.study.enqueue_trial(self.encoding.encode(next(iter(self._first))))
         trial = self.study.ask(self.encoding.distributions)
         candidate = self.encoding.decode(trial.params)
-        contest = self._contest(candidate)
-        leader = self.outcomes.get(contest.best.candidate) if contest.best and stop_early else None
+        group = self._group(candidate)
+        leader = self.outcomes.get(group.best.candidate) if group.best and stop_early else None
         to_beat_us = leader.us if isinstance(leader, Measured) else None
         self._pruner.start(trial, to_beat_us)
         self.pending[candidate] = trial
         self._first.pop(candidate, None)
-        contest.start(candidate)
+        group.start(candidate)
         self._take_stock()
         return candidate, to_beat_us
 

@@ -11,17 +11,17 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from tuner.errors import InputError, SetupError
-from tuner.machine import Machine
+from tuner.core.machine import Machine
+from tuner.core.settings import Settings
 from tuner.ops.family import Family
 from tuner.ops.operation import Operation
 from tuner.report.text import columns
-from tuner.run_log import run_log
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.selftest.archive import surroundings, write_archive
 from tuner.selftest.checks import Check, Verdict, check_families, check_machine, check_timers
-from tuner.settings import Settings
-from tuner.tuning.progress import Step, Watcher
+from tuner.support.errors import InputError, SetupError
+from tuner.support.run_log import run_log
+from tuner.tuning.context import Progress, Watcher
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ def _fill(
     with closing(LocalRunner(config)) as runner:
         report.machine = runner.machine
         report.checks += check_machine(runner.machine)
-        progress(Step("checking the timers"))
+        progress(Progress("checking the timers"))
         report.checks += check_timers(runner)
         families = []
         for family in (runner.families[name] for name in names):

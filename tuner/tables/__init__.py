@@ -1,1 +1,1 @@
-"""aiter's CSV tables, whatever their operation."""
+"""The files of a directory of results, and users' tables: reading, editing, writing and checking them."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from tuner.aiter.tree import AiterTree
-from tuner.shape import Shape
-from tuner.tables.table import Key, Row, Table
+from tuner.core.shape import Shape
+from tuner.core.table import Key, Row, Table
 
 
 @dataclass(frozen=True)

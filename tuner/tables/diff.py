@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from tuner.tables.format import TableFormat
-from tuner.tables.table import Key, Row, Table
+from tuner.core.table import Key, Row, Table, TableFormat
 
 
 @dataclass(frozen=True)

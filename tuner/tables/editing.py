@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
-from tuner.csv_files import DECIMAL_COMMA, Cells, Sheet
-from tuner.tables.table import Key
+from tuner.core.table import Key
+from tuner.support.csv_files import DECIMAL_COMMA, Cells, Sheet
 
 _DECIMAL_POINT = re.compile(r"-?\d+\.\d+(e[-+]?\d+)?%?", re.IGNORECASE)
 _AS_WORD = {"0": "False", "1": "True"}

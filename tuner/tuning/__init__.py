@@ -1,1 +1,1 @@
-"""A tuning run from end to end, and the jobs that repeat it."""
+"""A tuning run. `run.py` is the way through it."""

@@ -4,10 +4,10 @@ import math
 from collections.abc import Collection
 from functools import lru_cache
 
-from tuner.machine import Device, Machine
+from tuner.core.machine import Device, Machine
+from tuner.core.shape import Shape
 from tuner.ops.family import available
 from tuner.ops.registry import families_on, op_of
-from tuner.shape import Shape
 
 USUAL_FINALISTS = 2  # that are usually within reach
 START_S = 5.0  # of a process that imports torch and opens the device

@@ -4,18 +4,17 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.candidate import Candidate
-from tuner.machine import Device
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Device
+from tuner.core.outcomes import Measured
+from tuner.core.table import Key, Table, Trial
 from tuner.ops.family import Family, chosen_by
-from tuner.outcomes import Measured
-from tuner.search.contest import Contest, Observation, contest_name
-from tuner.search.prior import Prior
-from tuner.store import trials
-from tuner.store.recordings import read_recording
-from tuner.tables.table import Key, Table
-from tuner.tables.trial import Trial
+from tuner.search.groups import CandidateGroup, Observation, group_name
+from tuner.search.surrogate.prior import Prior
+from tuner.tables import trials
+from tuner.tables.trials import read_recording
 
-_WINNERS = 3  # of an earlier contest, that join the rows in the prior
+_WINNERS = 3  # of an earlier group, that join the rows in the prior
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,27 +24,27 @@ class History:
     earlier: Sequence[Trial] = ()  # from --warm-start
     own: Sequence[Trial] = ()  # of the output directory
 
-    def lessons(self, device: Device, resumed: Collection[Key] = ()) -> tuple[list[Contest], dict[str, Prior]]:
-        """The earlier contests, and a prior for each operation. The `resumed` have their trials in their studies."""
-        contests = self._contests([*self.earlier, *(trial for trial in self.own if trial.key not in resumed)])
+    def lessons(self, device: Device, resumed: Collection[Key] = ()) -> tuple[list[CandidateGroup], dict[str, Prior]]:
+        """The earlier groups, and a prior for each operation. The `resumed` have their trials in their studies."""
+        groups = self._groups([*self.earlier, *(trial for trial in self.own if trial.key not in resumed)])
         winners = [winner for table in self.tables for winner in winners_in(table, self.families)]
-        for key, contest in contests:
-            winners += [(key, seen.candidate) for seen in contest.ranking()[:_WINNERS] if seen.us]
+        for key, group in groups:
+            winners += [(key, seen.candidate) for seen in group.ranking()[:_WINNERS] if seen.us]
         by_op: dict[str, list[tuple[Key, Candidate]]] = {}
         for key, candidate in winners:
             by_op.setdefault(key.shape.OP, []).append((key, candidate))
         priors = {op: Prior(found, device.gfx, device.cu_num) for op, found in by_op.items()}
-        return [contest for _, contest in contests], priors
+        return [group for _, group in groups], priors
 
-    def _contests(self, found: Iterable[Trial]) -> list[tuple[Key, Contest]]:
+    def _groups(self, found: Iterable[Trial]) -> list[tuple[Key, CandidateGroup]]:
         """Times are compared only within one shape and device."""
-        names = {family.name: contest_name(family) for family in self.families}
+        names = {family.name: group_name(family) for family in self.families}
         groups: dict[tuple[Key, str], dict[Candidate, Observation]] = {}
         for trial in found:
             if name := names.get(trial.candidate.family):
                 us = trial.outcome.us if isinstance(trial.outcome, Measured) else None
                 groups.setdefault((trial.key, name), {})[trial.candidate] = Observation(trial.candidate, us)
-        return [(key, Contest(key.shape, observations=seen.values())) for (key, _), seen in groups.items()]
+        return [(key, CandidateGroup(key.shape, observations=seen.values())) for (key, _), seen in groups.items()]
 
 
 def winners_in(table: Table, families: Collection[Family]) -> list[tuple[Key, Candidate]]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
-from tuner.models.config import Serving
+from tuner.core.settings import Settings
 from tuner.ops.operation import Operation
-from tuner.settings import Settings
+from tuner.workload.models.config import Serving
 
 _DURATION = re.compile(r"(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.]+)s?)?")
 

@@ -12,25 +12,23 @@ from typing import TypeVar
 from filelock import FileLock, Timeout
 
 from tuner.aiter.tree import AiterTree
-from tuner.csv_files import number
+from tuner.core.shape import Shape
+from tuner.core.table import Key, Row, Table, Trial
 from tuner.deploy.files import needs_aiter, write_deployment
 from tuner.deploy.overlay import Overlay, require_usable_path
 from tuner.deploy.own_files import own_file, refuse_overwriting
 from tuner.deploy.server import Server
-from tuner.errors import InputError
-from tuner.files import DRAFTS, has_content, write_text
 from tuner.ops.identity import open_table, require_fit_to_hold
 from tuner.ops.operation import Operation
 from tuner.ops.registry import OPERATIONS, op_of, operations
-from tuner.shape import Shape
-from tuner.store import dispatch, trials
-from tuner.store.directory import Tuned, as_new_row, directory_of, note_half_written
-from tuner.store.manifest import Status
-from tuner.store.trials import read_trials_in, render_trials
-from tuner.store.writing import write_tuned
-from tuner.tables.table import Key, Row, Table
-from tuner.tables.trial import Trial
-from tuner.tables.writing import update_table, write_table
+from tuner.support.csv_files import number
+from tuner.support.errors import InputError
+from tuner.support.files import DRAFTS, has_content, write_text
+from tuner.tables import dispatch, trials
+from tuner.tables.directory import Tuned, as_new_row, directory_of, note_half_written
+from tuner.tables.manifest import Status
+from tuner.tables.trials import read_trials_in, render_trials
+from tuner.tables.writing import update_table, write_table, write_tuned
 from tuner.tuning.job import Job
 
 Value = TypeVar("Value")
@@ -127,8 +125,8 @@ class Output:
         if self.trials:
             write_text(self.directory / trials.FILE_NAME, render_trials(self.trials))
 
-    def write(self, tuned: Tuned, tree: AiterTree | None) -> Overlay | None:
-        """Writes the tables and deploys them. Returns the overlay, unless there is no aiter to make it with.
+    def write_tables(self, tuned: Tuned) -> Tuned:
+        """Writes the files that are fit to commit, and returns them with whatever others have changed meanwhile.
 
         The files cannot all change in one step, so the new rows are noted first, for a run that is cut off.
         """
@@ -151,7 +149,11 @@ class Output:
         written = write_tuned(self.directory, wanted, before)
         note_half_written(self.directory, tuned.half_written)
         self.tuned = tuned
-        server = Server.found(self.directory, tree, tuned.manifest.run)
+        return written
+
+    def write_overlay(self, written: Tuned, tree: AiterTree | None) -> Overlay | None:
+        """Deploys the tables, and returns the overlay unless there is no aiter to make it with."""
+        server = Server.found(self.directory, tree, written.manifest.run)
         overlay = write_deployment(self.directory, written, server)
         for draft in (*self.directory.glob(DRAFTS), *self.directory.glob(f"deploy/{DRAFTS}")):  # of a killed run
             draft.unlink()

@@ -1,5 +1,6 @@
 """What to try for each shape."""
 
+import logging
 import math
 import sys
 from collections import Counter
@@ -7,29 +8,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.merge import merge_tables
+from tuner.core.shape import Shape
+from tuner.core.table import Key, Row, Table
 from tuner.deploy.overlay import make_overlay
-from tuner.deploy.server import DEFAULT, Server
+from tuner.deploy.server import DEFAULT
 from tuner.ops import as_written
 from tuner.ops.family import chosen_by, default_for, file_families, table_families
 from tuner.ops.registry import op_of
 from tuner.runners import Runner
 from tuner.search.race import Incumbents
-from tuner.shape import Shape
-from tuner.sources.reading import Request
-from tuner.store.directory import Tuned
-from tuner.tables.merge import merge_tables
-from tuner.tables.table import Key, Row, Table
+from tuner.search.settings import SEARCH
+from tuner.search.spaces import space_warnings
+from tuner.tables.directory import Tuned
 from tuner.tuning import costs
+from tuner.tuning.context import Run
 from tuner.tuning.history import History, read_earlier
 from tuner.tuning.job import Job
-from tuner.tuning.output import Output
 from tuner.tuning.scope import Scope
+from tuner.workload.requests import Refusal, Request
 
-_BASE_TRIALS, _TRIALS_PER_FAMILY = 48, 16
-_LEAST_PATIENCE, _MOST_PATIENCE = 6, 40
-_PREFILL_WEIGHT = 0.1
-_ENUMERABLE = 200  # candidates of a family that needs no compiling
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,32 @@ class Plan:
     def weight(self) -> float:
         """How much a second saved in this shape counts: by its calls in a step, and decode before prefill."""
         return max(self.request.per_step, 1) * (
-            _PREFILL_WEIGHT if self.request.per_step and not self.request.is_decode else 1
+            SEARCH.prefill_weight if self.request.per_step and not self.request.is_decode else 1
         )
 
 
-def make_plans(
-    job: Job, requests: Sequence[Request], scope: Scope, output: Output, server: Server, runner: Runner
-) -> list[Plan]:
+def make_plans(run: Run, requests: Sequence[Request], probe: bool = True) -> tuple[list[Plan], list[Refusal]]:
+    """Plans the shapes that can be tuned here, and refuses the others. Only `probe` launches anything."""
+    usable, refusals = run.scope.screen(requests)
+    run.output.accept(run.runner.mode, [request.shape for request in usable])
+    in_use = [family for family in run.scope.searched if any(family.does(request.shape) for request in usable)]
+    for family in table_families(in_use) if probe else ():
+        if missing := family.probe(run.runner.run):
+            log.warning("this build of aiter lacks %d %s kernels: %s", len(missing), family.name, ", ".join(missing))
+    for warning in () if run.job.replay else space_warnings(run.runner.machine, in_use):
+        log.warning("%s", warning)
+    plans = []
+    for plan in _plans(run, usable):
+        has_space = any(family.parameters for family in in_use if family.does(plan.shape))
+        if plan.candidates or (plan.first and not has_space):
+            plans.append(plan)
+        else:
+            refusals.append(Refusal(plan.request.origin, f"{plan.shape}: no candidate of the search space fits it"))
+    return plans, refusals
+
+
+def _plans(run: Run, requests: Sequence[Request]) -> list[Plan]:
+    job, scope, output, server, runner = run.job, run.scope, run.output, run.server, run.runner
     ops, overlaid = (
         dict.fromkeys(op_of(request.shape) for request in requests),
         make_overlay(output.tuned, server).tables,
@@ -102,7 +121,7 @@ def make_plans(
 
 def patience_among(shapes: int) -> int:
     """It is shorter where many shapes teach each other."""
-    return max(round(_MOST_PATIENCE / math.sqrt(shapes)), _LEAST_PATIENCE)
+    return max(round(SEARCH.most_patience / math.sqrt(shapes)), SEARCH.least_patience)
 
 
 def _paced(plan: Plan, job: Job, runner: Runner, shapes: int) -> Plan:
@@ -138,12 +157,12 @@ def _incumbents(key: Key, scope: Scope, tuned: Tuned, serving: Table, had: Row |
         return parsed
 
     own, route = tuned.table(op_of(shape)).by_key.get(key), tuned.routes.get(key)
-    detour, default = route.detour if route else None, default_for(scope.usable, shape)
+    runtime_kernel, default = route.runtime_kernel if route else None, default_for(scope.usable, shape)
     row = serving.lookup(key.gfx, key.cu_num, shape, tree)
     return Incumbents(
         default,
         chosen(row or had),
-        detour if detour and scope.families.get(detour.family) in scope.usable else None,
+        runtime_kernel if runtime_kernel and scope.families.get(runtime_kernel.family) in scope.usable else None,
         tuple(
             filter(None, (family.configured(shape) for family in file_families(scope.searched) if family.does(shape)))
         ),
@@ -175,14 +194,16 @@ def _search(
         budget = job.trials
     else:
         small = [
-            members for family, members in by_family.items() if not family.compiles and len(members) <= _ENUMERABLE
+            members
+            for family, members in by_family.items()
+            if not family.compiles and len(members) <= SEARCH.enumerable
         ]
         listed = [candidate for members in small for candidate in members]
         listed += [
             c for f in table_families(by_family) if by_family[f] not in small for c in f.always_tried(by_family[f])
         ]
         first += listed
-        budget = _BASE_TRIALS + _TRIALS_PER_FAMILY * (len(by_family) - len(small)) + len(listed)
+        budget = SEARCH.base_trials + SEARCH.trials_per_family * (len(by_family) - len(small)) + len(listed)
     if job.exhaustive or (not job.time_budget_s and len({*first, *candidates}) <= budget):
         first += candidates
     return candidates, budget, incumbents, list(dict.fromkeys(first))

@@ -1,33 +1,59 @@
 """Decides which results ship: each row is proven in a fresh process, and then no step of the model may be slower."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
+from tuner.core.outcomes import Failed, Fault
+from tuner.core.statistics import LEAST_SAVING
+from tuner.core.table import Key
 from tuner.deploy.overlay import make_overlay
-from tuner.deploy.server import Server
-from tuner.measure.paired import LEAST_SAVING
-from tuner.outcomes import Failed, Fault
-from tuner.runners import Runner
-from tuner.store.comparison import StepGain
-from tuner.store.directory import Tuned
-from tuner.store.manifest import CUT_OFF, Status
-from tuner.tables.table import Key
-from tuner.tuning.progress import Step, Watcher
-from tuner.tuning.results import Result, held_back, stored_result
+from tuner.measure.proof import Calls, Proof, StepQuery, StepTimes, claims_of
+from tuner.tables.comparison import StepGain
+from tuner.tables.directory import Tuned
+from tuner.tables.manifest import CUT_OFF, Status
+from tuner.tuning.context import Progress, Run
+from tuner.tuning.results import Result, Results, applied, held_back, stored_result
 from tuner.tuning.steps import TunedModel, step_gain
-from tuner.verify.proof import Calls, Proof, StepQuery, StepTimes, claims_of
 
 _ROUNDS = 30
 # A longer step is the sum of its layers, since a kernel that runs for so long hardly feels the one before it.
 _LONGEST_WHOLE_US = 50_000
 
-Results = dict[Key, Result]
-Applied = Callable[[Iterable[Result]], Tuned]  # the directory as some results would leave it
+
+class ModelSteps(NamedTuple):
+    """A model's steps, as they are with the rows that stay."""
+
+    model: TunedModel
+    gains: list[StepGain]
 
 
-def prove(results: Results, applied: Applied, server: Server, runner: Runner) -> Results:
-    """The results, with those held back that the overlay would refuse, or that fail under it."""
-    proposed = applied(results.values())
+def prove(run: Run, results: Results) -> tuple[Results, ModelSteps | None]:
+    """Holds back each result that is not proven or that slows a step. A replay has nothing to prove."""
+    if run.job.replay or not any(result.ships for result in results.values()):
+        return results, None
+    run.watcher(Progress("verifying"))
+    try:
+        results = _prove_rows(run, results)
+        if not run.models:
+            return results, None
+        entries, serving = applied(run, results.values()).manifest.entries, run.job.serving
+        models = [
+            TunedModel(model, replace(serving, engine=engine), run.server, entries, run.record.device)
+            for model in run.models
+            for engine in serving.engines
+        ]
+        check = StepCheck(run, results)
+        measured = map(ModelSteps, models, check.run(models))
+        return check.results, next((steps for steps in measured if steps.gains), None)
+    finally:
+        run.runner.end_proofs()
+
+
+def _prove_rows(run: Run, results: Results) -> Results:
+    """Holds back the results that the overlay would refuse, or that fail under it."""
+    proposed, server, runner = applied(run, results.values()), run.server, run.runner
     overlay, results = make_overlay(proposed, server), dict(results)
     for key, (cause, status) in overlay.left_out.items():
         if key in results and results[key].ships:
@@ -50,11 +76,16 @@ def prove(results: Results, applied: Applied, server: Server, runner: Runner) ->
 class StepCheck:
     """Times each step of some models before and after, and withdraws rows until none is slower."""
 
-    def __init__(self, results: Results, applied: Applied, server: Server, runner: Runner, watcher: Watcher) -> None:
-        self.results, self._applied, self._runner, self._watcher = dict(results), applied, runner, watcher
-        self._proven, self._tuned, self._server = results, applied(results.values()), server
-        self._before = server.files(self._tuned.tables)
-        self._left_out = make_overlay(self._tuned, server).left_out
+    def __init__(self, run: Run, results: Results) -> None:
+        self.results, self._applied, self._runner, self._watcher = (
+            dict(results),
+            partial(applied, run),
+            run.runner,
+            run.watcher,
+        )
+        self._proven, self._tuned, self._server = results, applied(run, results.values()), run.server
+        self._before = run.server.files(self._tuned.tables)
+        self._left_out = make_overlay(self._tuned, run.server).left_out
         self._after: dict[frozenset[Key], dict[str, str]] = {}
         self._measured: dict[object, StepGain | Failed | None] = {}
 
@@ -65,7 +96,7 @@ class StepCheck:
         done = 0
         while done < len(steps):
             model, batch = steps[done]
-            self._watcher(Step("timing steps", done, len(steps), f"batch {batch}"))
+            self._watcher(Progress("timing steps", done, len(steps), f"batch {batch}"))
             step, keys = self._time(model, batch, withdrawn), self._changed(model, batch, withdrawn)
             if not keys or step is None or (isinstance(step, StepGain) and _is_no_slower(step)):
                 done += 1

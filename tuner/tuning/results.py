@@ -1,25 +1,25 @@
 """From a shape's verdict to its rows."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.outcomes import Failed, Fault, Measured, Outcome
+from tuner.core.statistics import speedup
+from tuner.core.table import Key, Row, Trial
 from tuner.deploy.server import DEFAULT
-from tuner.measure.speedup import speedup
+from tuner.measure.proof import Proof
 from tuner.ops import as_written
-from tuner.ops.family import Family, TableFamily, chosen_by
+from tuner.ops.family import TableFamily, chosen_by
 from tuner.ops.registry import op_of, operations
-from tuner.outcomes import Failed, Fault, Measured, Outcome
-from tuner.search.race import Verdict
-from tuner.store.directory import Tuned
-from tuner.store.dispatch import Route
-from tuner.store.manifest import Entry, Gain, Manifest, RunRecord, Status
-from tuner.tables.table import Key, Row
-from tuner.tables.trial import Trial
+from tuner.search.race import RaceResult
+from tuner.tables.directory import Tuned
+from tuner.tables.dispatch import Route
+from tuner.tables.manifest import Entry, Gain, Manifest, Status
+from tuner.tuning.context import Run
 from tuner.tuning.plan import Plan
 from tuner.tuning.scope import Scope
-from tuner.verify.proof import Proof
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,11 @@ class Result:
         return any(proof.objection for proof in self.proofs) and tuned.routes.get(self.key) == self.route
 
 
+Results = dict[Key, Result]
+
+
 def judge(
-    plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: Verdict, scope: Scope, tuned: Tuned, complete: bool
+    plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: RaceResult, scope: Scope, tuned: Tuned, complete: bool
 ) -> Result:
     is_live = not scope.is_replay
     key, incumbents = scope.key(plan.shape), verdict.incumbents
@@ -78,8 +81,8 @@ def judge(
     ]
 
     default = verdict.time_of(incumbents.default)
-    shields = bool(row and served and default and incumbents.needs_row and default.us < served.us)
-    if shields:
+    blocks_neighbour = bool(row and served and default and incumbents.needs_row and default.us < served.us)
+    if blocks_neighbour:
         notes.append("the default is no slower, but without this row a neighbour's would serve the shape")
     stock = {candidate.family: candidate for candidate in incumbents.configured}
     triton_gains = {c.family: _gain("aiter's own file", stock[c.family], c, verdict) for c in verdict.configured}
@@ -97,7 +100,7 @@ def judge(
         speedup=_interval(best, default) if default else None,
         triton={c.family: str(c) for c in verdict.configured if not _is_untimed(verdict, stock[c.family])},
         masks=[mask.stored_cells() for mask in masks],
-        shields=shields,
+        blocks_neighbour=blocks_neighbour,
         gain=_gain(plan.baseline_source, incumbents.baseline, verdict.served, verdict),
         triton_gains={family: gain for family, gain in triton_gains.items() if gain},
         call=plan.shape.call_cells(),
@@ -112,7 +115,7 @@ def judge(
     return held_back(result, Status.UNPROVEN, cause) if cause else result
 
 
-def _why_it_stays(plan: Plan, verdict: Verdict) -> str:
+def _why_it_stays(plan: Plan, verdict: RaceResult) -> str:
     """Says why nothing is known to beat what serves the shape now. Only a row that is shown to be bad goes untimed."""
     incumbents, is_a_row = verdict.incumbents, plan.baseline_source != DEFAULT
     if is_a_row and incumbents.baseline is None:
@@ -125,13 +128,13 @@ def _why_it_stays(plan: Plan, verdict: Verdict) -> str:
     return ""
 
 
-def _is_untimed(verdict: Verdict, candidate: Candidate | None) -> bool:
+def _is_untimed(verdict: RaceResult, candidate: Candidate | None) -> bool:
     """Tells whether it failed in a way that says nothing against it."""
     failure = verdict.results.get(candidate) if candidate else None
     return isinstance(failure, Failed) and failure.fault.may_pass
 
 
-def _gain(source: str, before: Candidate | None, after: Candidate | None, verdict: Verdict) -> Gain | None:
+def _gain(source: str, before: Candidate | None, after: Candidate | None, verdict: RaceResult) -> Gain | None:
     """None unless both are sound here."""
     old, new = verdict.time_of(before), verdict.time_of(after)
     if not (old and new):
@@ -149,7 +152,7 @@ def held_back(result: Result, status: Status, cause: str) -> Result:
 
 
 def _held_back(entry: Entry, status: Status, cause: str) -> Entry:
-    return replace(entry, status=status, cause=cause, gain=None, masks=[], shields=False, triton_gains={})
+    return replace(entry, status=status, cause=cause, gain=None, masks=[], blocks_neighbour=False, triton_gains={})
 
 
 def _why_nothing(outcomes: Mapping[Candidate, Outcome]) -> str:
@@ -164,7 +167,9 @@ def _why_nothing(outcomes: Mapping[Candidate, Outcome]) -> str:
     return f"no candidate passed ({counts}), for example: {example}"
 
 
-def trials_of(plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: Verdict | None, scope: Scope) -> list[Trial]:
+def trials_of(
+    plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: RaceResult | None, scope: Scope
+) -> list[Trial]:
     """A shape's rows for trials.csv. A candidate that passed its trial and then failed an audit counts as failed."""
     key, trials = scope.key(plan.shape), []
     failures = {c: o for c, o in verdict.results.items() if isinstance(o, Failed)} if verdict else {}
@@ -177,11 +182,12 @@ def trials_of(plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: Verdic
     return trials
 
 
-def with_results(tuned: Tuned, results: Iterable[Result], run: RunRecord, families: Collection[Family]) -> Tuned:
+def applied(run: Run, results: Iterable[Result]) -> Tuned:
     """The directory as these results leave it. This is the one place where a result becomes a row.
 
     A result that does not ship writes none. An earlier row stays, unless it is ours and the result speaks against it.
     """
+    tuned, families = run.output.tuned, run.scope.usable
     entries, routes = dict(tuned.manifest.entries), dict(tuned.routes)
     rows: dict[Key, Row | None] = {}
     for result in results:
@@ -203,7 +209,7 @@ def with_results(tuned: Tuned, results: Iterable[Result], run: RunRecord, famili
             ours = {key: row for key, row in rows.items() if op_of(key.shape) is op}
             tables[op] = tuned.table(op).updated(filter(None, ours.values()), (key for key in ours if not ours[key]))
     half_written = frozenset(new_row for new_row in tuned.half_written if new_row[0] not in rows)
-    return Tuned(tables, routes, Manifest(run, entries), half_written)
+    return Tuned(tables, routes, Manifest(run.record, entries), half_written)
 
 
 def stored_result(tuned: Tuned, key: Key) -> Result:

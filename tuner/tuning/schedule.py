@@ -7,18 +7,16 @@ the next will take.
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
-from tuner.candidate import Candidate
-from tuner.runners import Runner
 from tuner.search.loop import search
-from tuner.search.race import FINALISTS, Verdict, final_race
+from tuner.search.race import RaceResult, final_race
+from tuner.search.settings import SEARCH
 from tuner.search.study import ShapeStudy
 from tuner.tuning import costs
-from tuner.tuning.job import Job
+from tuner.tuning.context import Progress, Run
 from tuner.tuning.plan import Plan
-from tuner.tuning.progress import Step, Watcher
 
 _MEMORY_SHARE = 0.2  # of the device's, for a wave. A worker keeps cases up to a quarter.
 _WAVE_SHARE = 0.5  # of the time left, for a wave that leaves shapes waiting
@@ -29,20 +27,12 @@ _MARGIN = 1.5  # by which the waves to come may outlast their estimate
 class Schedule:
     """Fills `verdicts`, which keeps what was decided if the run is cut short."""
 
-    def __init__(
-        self,
-        job: Job,
-        runner: Runner,
-        plans: Mapping[ShapeStudy, Plan],
-        fits_table: Callable[[Candidate], bool],
-        watcher: Watcher,
-        deadline: float | None,
-    ) -> None:
-        self._job, self._runner, self._plans, self._fits_table = job, runner, plans, fits_table
-        self._watcher, self._deadline, self._device = watcher, deadline, runner.machine.device
+    def __init__(self, run: Run, plans: Mapping[ShapeStudy, Plan]) -> None:
+        self._job, self._runner, self._plans, self._fits_table = run.job, run.runner, plans, run.scope.fits_table
+        self._watcher, self._deadline, self._device = run.watcher, run.deadline, run.runner.machine.device
         self._search_pace = self._race_pace = 1.0  # the real time over the estimate: of the last wave, and of all
         self._raced_s = self._expected_s = 0.0
-        self.verdicts: dict[ShapeStudy, Verdict] = {}
+        self.verdicts: dict[ShapeStudy, RaceResult] = {}
 
     def run(self) -> None:
         if self._deadline:
@@ -134,13 +124,13 @@ class Schedule:
     def _tell(self, phase: str, last: ShapeStudy | None = None) -> None:
         subject, left = str(last.shape) if last else "", self._deadline - time.monotonic() if self._deadline else None
         if phase == "racing":
-            self._watcher(Step(phase, len(self.verdicts), len(self._plans), subject))
+            self._watcher(Progress(phase, len(self.verdicts), len(self._plans), subject))
             return
         done = sum(len(study.outcomes) for study in self._plans)
         to_come = sum(self._trials_to_come(study) for study in self._plans if study not in self.verdicts)
         is_open_ended = self._deadline and not self._job.trials
         self._watcher(
-            Step(phase, done, None if is_open_ended else done + to_come, subject, left if is_open_ended else None)
+            Progress(phase, done, None if is_open_ended else done + to_come, subject, left if is_open_ended else None)
         )
 
     def _trials_to_come(self, study: ShapeStudy) -> int:
@@ -187,4 +177,4 @@ class Schedule:
     def _places(self, wave: Sequence[ShapeStudy]) -> int:
         """How many finalists race. A short budget is better spent on trials."""
         budget = self._job.time_budget_s
-        return 1 if budget and self._finishing_seconds(wave, FINALISTS) > budget / 3 else FINALISTS
+        return 1 if budget and self._finishing_seconds(wave, SEARCH.finalists) > budget / 3 else SEARCH.finalists

@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from tuner.candidate import Candidate
-from tuner.errors import InputError
-from tuner.machine import Machine
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Machine
+from tuner.core.shape import Shape
+from tuner.core.table import Key
 from tuner.ops.family import Family, available, table_families
 from tuner.ops.registry import op_of
 from tuner.search.spaces import load_spaces
-from tuner.shape import Shape
-from tuner.sources.reading import Refusal, Request
-from tuner.tables.table import Key
+from tuner.support.errors import InputError
 from tuner.tuning.costs import too_large
 from tuner.tuning.job import Job
 from tuner.tuning.study_names import digest
+from tuner.workload.requests import Refusal, Request
 
 _STALE_WITH = ("aiter", "rocm", "cuda", "triton", "flydsl", "recording")
 

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
 
+from tuner.core.machine import Machine
+from tuner.core.versions import too_old_triton
 from tuner.deploy.server import Server
-from tuner.errors import InputError, SetupError
-from tuner.machine import Machine
 from tuner.ops.registry import op_of, operations, sole
 from tuner.runners import Runner
 from tuner.runners.gpus import only_gpu_variables
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.runners.replay import ReplayRunner
-from tuner.sources.files import read_sources
-from tuner.sources.models import model_notes, on_device
-from tuner.sources.reading import Reading, Refusal, Request
-from tuner.store.directory import directory_of
+from tuner.support.errors import InputError, SetupError
+from tuner.tables.directory import directory_of
 from tuner.tuning.job import Job
-from tuner.versions import too_old_triton
+from tuner.workload.model_calls import model_notes, on_device
+from tuner.workload.requests import Refusal, Request, Workload
+from tuner.workload.sources import read_sources
 
 MAX_SHAPES = 10_000
 
@@ -48,20 +48,20 @@ def open_runner(job: Job) -> Iterator[Runner]:
         yield runner
 
 
-def read_job_sources(job: Job) -> Reading:
+def read_job_sources(job: Job) -> Workload:
     """The job's shapes. Call it before any worker starts, so that bad input is refused at once."""
-    reading = read_sources(job.sources, job.serving, job.ops)
-    if job.sources and not reading.requests:
-        causes = "".join(f"\n{refusal}" for refusal in reading.refusals)
-        causes += "".join(f"\n{note}" for note in model_notes(reading, None))
-        if reading.models and job.ops:
+    workload = read_sources(job.sources, job.serving, job.ops)
+    if job.sources and not workload.requests:
+        causes = "".join(f"\n{refusal}" for refusal in workload.refusals)
+        causes += "".join(f"\n{note}" for note in model_notes(workload, None))
+        if workload.models and job.ops:
             causes += "\n--op only selects among a model's shapes; --quant and --engine decide their tables"
         raise InputError(f"{', '.join(job.sources)}: no shapes that we tune{causes}")
-    return reading
+    return workload
 
 
 def wanted_rows(
-    job: Job, reading: Reading, machine: Machine, runner: Runner | None = None
+    job: Job, workload: Workload, machine: Machine, runner: Runner | None = None
 ) -> tuple[list[Request], list[Refusal]]:
     """The rows to tune. Without sources: those of the recording, or else the shipped ones that suit the device."""
     if isinstance(runner, ReplayRunner) and not job.sources:
@@ -70,16 +70,16 @@ def wanted_rows(
         ], []
     if not job.sources:
         lists = (op.sources.shipped_lists.get(machine.device.kind) for op in job.ops or operations())
-        if not (reading := read_sources(filter(None, lists))).requests:
+        if not (workload := read_sources(filter(None, lists))).requests:
             raise InputError("no shapes are shipped for this operation; name a source")
-    reading = on_device(reading, machine.device, job.ops, Server.found(directory_of(job.out), machine.aiter, None))
-    for note in model_notes(reading, machine.aiter):
+    workload = on_device(workload, machine.device, job.ops, Server.found(directory_of(job.out), machine.aiter, None))
+    for note in model_notes(workload, machine.aiter):
         log.info("note: %s", note)
-    rows = reading.rows(machine.aiter)
+    rows = workload.rows(machine.aiter)
     if len(rows) > MAX_SHAPES:
         raise InputError(f"{len(rows):,} shapes are more than the limit of {MAX_SHAPES:,} for one run")
     if not isinstance(runner, ReplayRunner):
-        return rows, reading.refusals
+        return rows, workload.refusals
     absent = {row.shape for row in rows} - set(runner.shapes)
     refusals = [Refusal(row.origin, f"{row.shape}: not in {job.replay}") for row in rows if row.shape in absent]
-    return [row for row in rows if row.shape not in absent], [*reading.refusals, *refusals]
+    return [row for row in rows if row.shape not in absent], [*workload.refusals, *refusals]

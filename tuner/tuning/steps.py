@@ -1,23 +1,31 @@
 """A model's step with and without a directory's tables."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
+from tuner.core.machine import Device
+from tuner.core.outcomes import Failed
+from tuner.core.shape import Shape
+from tuner.core.statistics import mean_of
+from tuner.core.table import Key
 from tuner.deploy.server import Server
-from tuner.machine import Device
-from tuner.measure.paired import mean_of
-from tuner.models.config import Serving
-from tuner.models.engines import RULES
-from tuner.models.model import Model
-from tuner.shape import Shape
-from tuner.sources.models import model_step
-from tuner.store.comparison import Comparison, StepGain, results_digest
-from tuner.store.manifest import Entry, RunDevice
-from tuner.tables.table import Key
-from tuner.verify.proof import Calls, StepTimes
+from tuner.measure.benchmark import environments
+from tuner.measure.proof import Calls, Place, StepQuery, StepTimes
+from tuner.ops.registry import family_types
+from tuner.runners.verifier import Verifier
+from tuner.support.errors import InputError, SetupError
+from tuner.tables.comparison import Comparison, StepGain, results_digest
+from tuner.tables.directory import Tuned
+from tuner.tables.manifest import Entry, RunDevice
+from tuner.tuning.context import Progress, Watcher
+from tuner.workload.model_calls import model_step
+from tuner.workload.models.config import Serving
+from tuner.workload.models.engines import RULES
+from tuner.workload.models.model import Model
 
 BATCHES = (1, 4, 16, 64, 256, 1024, 4096, 16384)
 _NOT_TUNED = "not tuned for this batch size"
@@ -93,3 +101,28 @@ def step_gain(batch: int, times: StepTimes, left_out: Mapping[str, str]) -> Step
     return StepGain(
         batch, before_ms, after_ms, times.layers, {**left_out, **unsound}, (saved.low, saved.high), times.timer
     )
+
+
+def compare_steps(
+    directory: Path, tuned: Tuned, model: TunedModel, batches: Sequence[int], rounds: int, watcher: Watcher
+) -> Comparison:
+    assert tuned.manifest.run
+    steps: list[StepGain] = []
+    environment, faults = environments(directory)[True], []
+    with closing(Verifier(replace(tuned.manifest.run.settings, seed=0), family_types())) as verifier:
+        place = Place({name: value for name, value in environment.items() if verifier.clean.get(name) != value}, 0)
+        device, before = verifier.device(place), verifier.staged(model.server.files(tuned.tables))
+        if (device.gfx, device.cu_num) != (model.device.gfx, model.device.cu_num):
+            raise InputError(
+                f"{directory} was tuned on {model.device.gfx} with {model.device.cu_num} CU, and this is {device}"
+            )
+        for done, batch in enumerate(batches):
+            watcher(Progress("measuring", done, len(batches), f"batch {batch}"))
+            layers, left_out = model.step(batch)
+            if isinstance(times := verifier.time_step(place, before, StepQuery(layers, rounds)), Failed):
+                raise SetupError(f"the step at batch size {batch} could not be measured: {times}")
+            faults += [
+                f"{name} at batch size {batch}: {cause}" for name, (ours, cause) in times.unsound.items() if ours
+            ]
+            steps += filter(None, [step_gain(batch, times, left_out)])
+    return model.comparison(directory, steps, faults)

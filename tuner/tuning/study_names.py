@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from tuner.shape import Shape
-from tuner.store.manifest import RunRecord, RunSettings
-from tuner.tables.table import Key
+from tuner.core.shape import Shape
+from tuner.core.table import Key
+from tuner.tables.manifest import RunRecord, RunSettings
 
 if TYPE_CHECKING:  # it imports Optuna
     from tuner.search.journal import Journal, StoredStudy

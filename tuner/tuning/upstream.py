@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
-from tuner.csv_files import read_csv
+from tuner.core.machine import Device, Machine
+from tuner.core.merge import CONFIGS, shipped_paths, shipped_table
+from tuner.core.table import Row, Table, read_table
 from tuner.deploy.server import DEFAULT
-from tuner.errors import InputError
-from tuner.machine import Device, Machine
 from tuner.ops import as_written
 from tuner.ops.family import chosen_by
 from tuner.ops.operation import Operation
 from tuner.ops.registry import families_on
-from tuner.store.directory import Tuned
-from tuner.store.manifest import Entry
-from tuner.tables.shipped import CONFIGS, shipped_paths, shipped_table
-from tuner.tables.table import Row, Table, read_table
+from tuner.support.csv_files import read_csv
+from tuner.support.errors import InputError
+from tuner.tables.directory import Tuned
+from tuner.tables.manifest import Entry
 from tuner.tables.writing import update_table, write_table
 
 _MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")

@@ -6,21 +6,20 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from tuner.core.settings import Settings
 from tuner.deploy.env_script import sourced
-from tuner.deploy.files import ENV_FILE, write_deployment
-from tuner.deploy.outdated import deployment_findings, left_out_findings
+from tuner.deploy.files import ENV_FILE, deployment_findings, left_out_findings, write_deployment
 from tuner.deploy.overlay import make_overlay
 from tuner.deploy.server import Server
-from tuner.errors import SetupError
-from tuner.files import write_text
+from tuner.measure.proof import Place, Proof, claims_of
 from tuner.ops.finding import Finding
 from tuner.ops.registry import family_types
-from tuner.settings import Settings
-from tuner.store import manifest
-from tuner.store.directory import Tuned
-from tuner.store.manifest import Status
-from tuner.verify.proof import Place, Proof, claims_of
-from tuner.verify.verifier import Verifier
+from tuner.runners.verifier import Verifier
+from tuner.support.errors import SetupError
+from tuner.support.files import write_text
+from tuner.tables import manifest
+from tuner.tables.directory import Tuned
+from tuner.tables.manifest import Status
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""What the families of aiter's native GEMM kernels share: a candidate is a kernel of a catalogue, with a splitK."""
+"""The bases of the GEMM families: aiter's native kernels, each of a catalogue and with a splitK, and plain torch."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable
@@ -7,14 +7,13 @@ from functools import cache, cached_property
 from typing import Any
 
 from tuner.aiter.tree import AiterTree
-from tuner.candidate import Candidate
-from tuner.csv_files import Cells
+from tuner.core.candidate import Candidate
+from tuner.core.merge import shipped_table
+from tuner.core.table import Row, TableFormat
 from tuner.ops.catalogue import Catalogue, Listing, Source
-from tuner.ops.family import ShapeType, Space, TableFamily, Unsupported, matches
-from tuner.ops.gemm.shape import GemmShape
-from tuner.tables.format import TableFormat
-from tuner.tables.shipped import shipped_table
-from tuner.tables.table import Row
+from tuner.ops.family import Family, ShapeType, Space, TableFamily, Unsupported, matches
+from tuner.ops.gemm.shape import Gemm, GemmShape
+from tuner.support.csv_files import Cells
 
 _SAMPLE_SIZES = {"M": "32", "N": "1024", "K": "1024"}
 
@@ -117,3 +116,17 @@ def _is_listed(kernel: GemmKernel, split: int, space: Space) -> bool:
 @cache
 def _shipped(fmt: TableFormat, tree: AiterTree) -> tuple[Row, ...]:
     return shipped_table(fmt, tree).rows
+
+
+class TorchFamily(Family[Gemm]):
+    """A GEMM in plain torch, with which the whole pipeline runs on any device and without aiter."""
+
+    parameters = ()
+
+    @property
+    def is_opt_in(self) -> bool:
+        """Beside aiter's kernels it would only cost time: where a row can name torch, aiter's own call takes part."""
+        return self.machine.device.is_amd and self.machine.aiter is not None and not self.machine.aiter_fault
+
+    def refusal(self, shape: Gemm) -> str | None:
+        return shape.refusal_on(self.machine.device)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from tuner.aiter.modules import jit_directory
 from tuner.aiter.tree import AiterTree
+from tuner.core.table import Row
 from tuner.ops.family import Unsupported
 from tuner.ops.finding import Finding
-from tuner.tables.table import Row
 
 TUNE_AGAIN = "run tune again"  # for a row of ours, which is deployed only once it has launched
 START_ONCE = "start once with env.sh"  # for a row that is deployed as it stands

@@ -1,4 +1,4 @@
-"""What the shapes of every GEMM table share."""
+"""What the shapes and the tables of every GEMM share."""
 
 import re
 from abc import abstractmethod
@@ -10,16 +10,19 @@ from typing import ClassVar, TypeVar
 from typing_extensions import Self
 
 from tuner.aiter.tree import AiterTree
-from tuner.csv_files import Cells
-from tuner.machine import Device
-from tuner.padding import next_power_of_two, round_up
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Device
+from tuner.core.shape import Product, Shape, Work, next_power_of_two, round_up
+from tuner.core.table import TableFormat
 from tuner.quant.sizes import fp8_of
-from tuner.shape import Product, Shape, Work
+from tuner.support.csv_files import Cells
 
+BF16_LOADER, EIGHT_BIT_LOADER = "aiter.tuned_gemm", "aiter.ops.gemm_op_a8w8"
 BF16, FP16, FP32, INT8 = "torch.bfloat16", "torch.float16", "torch.float32", "torch.int8"
 FP8, FP8_FNUZ = "torch.float8_e4m3fn", "torch.float8_e4m3fnuz"
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "i8": "int8"}
 _DTYPE = re.compile(r"(b?float|u?int)\d{1,2}(_[a-z\d_]{1,16})?")
+OUR_LIBTYPE = "aiter-tuner"  # of a row that only tuner.runtime can launch
 
 
 @dataclass(frozen=True, order=True)
@@ -104,3 +107,9 @@ def flag_cell(cells: Cells, column: str) -> bool:
     if word not in ("true", "false", "1", "0", "1.0", "0.0"):
         raise ValueError(f"{column} must be True or False, not {cells[column][:40]!r}")
     return word in ("true", "1", "1.0")
+
+
+@dataclass(frozen=True, eq=False)
+class LibtypeTable(TableFormat):
+    def named_cells(self, candidate: Candidate) -> dict[str, str]:
+        return {**super().named_cells(candidate), "libtype": OUR_LIBTYPE}

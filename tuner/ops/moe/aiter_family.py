@@ -2,31 +2,36 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Sequence
 from functools import cached_property
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from tuner.aiter.modules import Module
-from tuner.candidate import Candidate
-from tuner.csv_files import Cells
-from tuner.machine import Machine
+from tuner.core.candidate import Candidate
+from tuner.core.machine import Machine
+from tuner.core.table import Key, Row, Table
 from tuner.ops.family import Launcher, Space, TableFamily
 from tuner.ops.moe.catalogue import KERNEL_SOURCES, moe_kernels
 from tuner.ops.moe.catalogue.kernel import FP8_OF, MoeTypes
 from tuner.ops.moe.catalogue.native import ck_modules
 from tuner.ops.moe.choice import FAMILY, Choice, shipped_choices
 from tuner.ops.moe.formats import FP8, FP8_FNUZ, SEPARATED
-from tuner.ops.moe.menu import BLOCKS, Menu
-from tuner.ops.moe.selection import is_selectable, needed_variables
+from tuner.ops.moe.pairing import BLOCKS, LaunchableChoices
+from tuner.ops.moe.serving import is_selectable, needed_variables
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.moe.table import MOE_TABLE
-from tuner.tables.table import Key, Row
+from tuner.support.csv_files import Cells
+from tuner.support.patching import variables_set
 
 # aiter launches other kernels for the same row under these.
 _VARIANTS = ("AITER_MXFP4_INTERMEDIATE", "AITER_FLYDSL_STAGE2_FP8", "AITER_FLYDSL_FORCE_REDUCE")
 _PLAIN_MXMOE = re.compile(r"flydsl_mxmoe_g\d_a4w4_\d+x256x256(?:_(?:f16in|nt|atomic|cshuffle|swiglu|situv2))*")
 _EVERYTHING: Space = {"block_m": BLOCKS, "ksplit": (0, 2), "kernelName1": ("*",), "kernelName2": ("*",)}
 _ROOMY_SIZES = {"model_dim": 7168, "inter_dim": 1536}  # which kernels of every type divide
+_done: set[str] = set()  # thousands of pairs share a few hundred kernels
 
 
 class AiterMoe(TableFamily[MoeShape]):
@@ -39,8 +44,8 @@ class AiterMoe(TableFamily[MoeShape]):
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
-        self._menus: dict[object, Menu] = {}
-        self._listed: dict[Menu, list[Candidate]] = {}  # tens of thousands, the same for every token count
+        self._launchables: dict[object, LaunchableChoices] = {}
+        self._listed: dict[LaunchableChoices, list[Candidate]] = {}  # tens of thousands, the same for every token count
 
     def warnings(self) -> list[str]:
         gfx = self.machine.device.gfx
@@ -87,8 +92,8 @@ class AiterMoe(TableFamily[MoeShape]):
         return None
 
     def _has_any(self, shape: MoeShape, types: MoeTypes, has_flydsl: bool) -> bool:
-        menu = self._menu(shape, types, _EVERYTHING, has_flydsl)
-        return any(menu.cktile_choices(shape.token)) or any(menu.choices())
+        launchable = self._launchable(shape, types, _EVERYTHING, has_flydsl)
+        return any(launchable.cktile_choices(shape.token)) or any(launchable.choices())
 
     def conditions(self) -> dict[str, str]:
         variants = {name: os.environ[name] for name in _VARIANTS if name in os.environ}
@@ -101,22 +106,22 @@ class AiterMoe(TableFamily[MoeShape]):
     def candidates(self, shape: MoeShape, space: Space) -> list[Candidate]:
         if not (types := MoeTypes.of(self.machine.device.gfx, shape)):
             return []
-        menu = self._menu(shape, types, space, self.machine.has_flydsl)
-        if menu not in self._listed:
-            self._listed[menu] = [choice.candidate() for choice in menu.choices()]
-        return [*(choice.candidate() for choice in menu.cktile_choices(shape.token)), *self._listed[menu]]
+        launchable = self._launchable(shape, types, space, self.machine.has_flydsl)
+        if launchable not in self._listed:
+            self._listed[launchable] = [choice.candidate() for choice in launchable.choices()]
+        return [*(choice.candidate() for choice in launchable.cktile_choices(shape.token)), *self._listed[launchable]]
 
     def offers(self, shape: MoeShape, space: Space, candidate: Candidate) -> bool:
         if not (types := MoeTypes.of(self.machine.device.gfx, shape)) or not candidate.params:
             return False
         choice = Choice.of(self.to_cells(candidate))
-        return self._menu(shape, types, space, self.machine.has_flydsl).holds(choice, shape.token)
+        return self._launchable(shape, types, space, self.machine.has_flydsl).holds(choice, shape.token)
 
-    def _menu(self, shape: MoeShape, types: MoeTypes, space: Space, has_flydsl: bool) -> Menu:
+    def _launchable(self, shape: MoeShape, types: MoeTypes, space: Space, has_flydsl: bool) -> LaunchableChoices:
         key = (shape.with_batch(1), shape.call, str(space), has_flydsl)
-        if key not in self._menus:
-            self._menus[key] = Menu(self.tree, has_flydsl, types, shape, space)
-        return self._menus[key]
+        if key not in self._launchables:
+            self._launchables[key] = LaunchableChoices(self.tree, has_flydsl, types, shape, space)
+        return self._launchables[key]
 
     def always_tried(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """The one-stage kernels, and mxmoe's pairs without their finer variants."""
@@ -135,7 +140,6 @@ class AiterMoe(TableFamily[MoeShape]):
         return names_flydsl and self.tree.capabilities.moe.compiles_flydsl_ahead
 
     def compile_ahead(self, shape: MoeShape, candidate: Candidate, blank_args: Sequence[Any]) -> None:
-        from tuner.ops.moe.flydsl_compiler import compile_row
 
         # Pads are compiled into a kernel without biases, and aiter's compiler knows none.
         if shape.call.bias or not (shape.call.hidden_pad or shape.call.intermediate_pad):
@@ -162,3 +166,26 @@ class AiterMoe(TableFamily[MoeShape]):
 
     def needed_variables(self, shape: MoeShape) -> dict[str, str]:
         return needed_variables(shape, self.machine.device.gfx, self.machine.aiter)
+
+
+def compile_row(row: Row, has_bias: bool) -> None:
+    # Without a GPU to ask, aiter and FlyDSL have to be told what to compile for.
+    os.environ.update(FLYDSL_GPU_ARCH=row.key.gfx, GPU_ARCHS=row.key.gfx, CU_NUM=str(row.key.cu_num))
+    os.environ["AITER_AOT_IMPORT"] = "1"  # and not to load the native ops
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, MOE_TABLE.file_name)
+        path.write_text(Table(MOE_TABLE, (row,)).render())
+        for name in _compilers(row):
+            with variables_set(
+                {MOE_TABLE.variable: str(path)}
+            ):  # or importing it merges, and may rewrite, aiter's tables
+                compiler = import_module(f"aiter.aot.flydsl.{name}")
+            for job in compiler.parse_csv(str(path)):
+                if bool(job.get("enable_bias", has_bias)) == has_bias and repr(job) not in _done:
+                    _done.add(repr(job))
+                    compiler.compile_one_config(**job)
+
+
+def _compilers(row: Row) -> list[str]:
+    names = row.cells["kernelName1"] + row.cells["kernelName2"]
+    return ["moe", "mxfp4_moe"] if "flydsl_mxmoe_" in names or "flydsl_moe2_layout_" in names else ["moe"]

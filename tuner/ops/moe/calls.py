@@ -14,22 +14,20 @@ from torch import Tensor
 
 from tuner.aiter.imported import forget_table_paths
 from tuner.aiter.tree import AiterTree
-from tuner.ops.aiter_tensors import as_scales, shuffled_as
+from tuner.core.table import Row, Table
 from tuner.ops.family import Arithmetic, Family, Launcher, Unsupported
 from tuner.ops.moe import arithmetics
 from tuner.ops.moe.catalogue.kernel import MoeTypes
 from tuner.ops.moe.catalogue.native import ck_modules
-from tuner.ops.moe.choice import WHOLE_IMPLEMENTATION, Choice
+from tuner.ops.moe.choice import WHOLE_IMPLEMENTATION, Choice, Stages
 from tuner.ops.moe.formats import FP4, PER_32, SEPARATED
-from tuner.ops.moe.operands import Namer
-from tuner.ops.moe.selection import needed_variables, selecting_variables
-from tuner.ops.moe.serving import SWIGLU_BOUND
+from tuner.ops.moe.operands import ArgumentNamer
+from tuner.ops.moe.serving import SWIGLU_BOUND, needed_variables, selecting_variables
 from tuner.ops.moe.shape import MoeShape
-from tuner.ops.moe.stages import Stages
 from tuner.ops.moe.table import MOE_TABLE, forget_rows
 from tuner.ops.operation import Launched
-from tuner.patching import replaced, variables_set
-from tuner.tables.table import Row, Table
+from tuner.ops.tensors import as_scales, shuffled_as
+from tuner.support.patching import replaced, variables_set
 
 _moe = importlib.import_module("aiter.fused_moe")
 _tree = AiterTree(Path(aiter.__file__).parents[1])
@@ -79,7 +77,7 @@ class _Call:
     """`fused_moe` with the options of a shape's call, on a launcher's arguments."""
 
     def __init__(self, shape: MoeShape, selecting: Mapping[str, str]) -> None:
-        self._named, self._options, self._selecting = Namer(shape), _options(shape), selecting
+        self._named, self._options, self._selecting = ArgumentNamer(shape), _options(shape), selecting
         self._as_weights = shuffled_as(shape.q_dtype_w)
         self._has_e8m0 = shape.format.storage.scale_dtype == "uint8"
 

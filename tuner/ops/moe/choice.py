@@ -1,21 +1,26 @@
-"""What a row tells aiter to launch, and whether aiter does as it is told."""
+"""What a row tells aiter to launch, and whether aiter does as it is told. Its log is no guide to that."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuner.aiter.tree import AiterTree
-from tuner.candidate import Candidate, Value
-from tuner.csv_files import Cells
+from tuner.core.candidate import Candidate, Value
+from tuner.core.merge import shipped_table
 from tuner.ops.moe.catalogue.kernel import MoeTypes
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.moe.table import MOE_TABLE
-from tuner.tables.shipped import shipped_table
+from tuner.support.csv_files import Cells
 
 FAMILY = "aiter_moe"
 # Stands for both kernels of the CKTile path, where aiter ignores the names but fails on blank ones.
 CKTILE = "cktile"
 NO_KERNEL = "Null"  # as aiter's tuner names the second stage of a one-stage kernel
 WHOLE_IMPLEMENTATION = "impl__"
+_HEURISTIC = "the heuristic kernel"
+# A backend's name that aiter hands to another backend, as it does without FlyDSL, is ignored there.
+_LAUNCHERS = {"flydsl_": ("flydsl", "mxfp4"), "opus_": ("opus",)}
 
 
 class Choice(NamedTuple):
@@ -113,3 +118,46 @@ def shipped_choices(tree: AiterTree) -> dict[MoeTypes, dict[Choice, list[MoeShap
         if not row.key.fallback and (types := MoeTypes.of(row.key.gfx, shape)):
             found.setdefault(types, {}).setdefault(Choice.of(row.cells), []).append(shape)
     return found
+
+
+@dataclass(frozen=True)
+class Stages:
+    block_m: int
+    ksplit: int
+    first: str
+    second: str  # empty where one kernel does all
+
+    @classmethod
+    def of(cls, metadata: Any, is_built: Callable[[str], bool] = lambda name: True) -> "Stages":
+        """From a result of aiter's `get_2stage_cfgs`."""
+        numbers = (int(metadata.block_m), int(metadata.ksplit))
+        if getattr(metadata, "full_impl", None):
+            return cls(*numbers, WHOLE_IMPLEMENTATION, "")
+        names = (_kernel_name(metadata.stage1), _kernel_name(metadata.stage2) if metadata.stage2 else "")
+        return cls(*numbers, *(name if is_built(name) else _HEURISTIC for name in names))
+
+    def __str__(self) -> str:
+        kernels = " and ".join(filter(None, (self.first, self.second)))
+        return f"{kernels} with block_m={self.block_m}, ksplit={self.ksplit}"
+
+    def obeys(self, choice: Choice) -> bool:
+        if choice.ksplit and self.ksplit != choice.ksplit:
+            return False
+        if self.first == CKTILE:  # the row's names and block_m are ignored on this path
+            return not choice.is_final and (choice.ksplit > 1 or choice.first == CKTILE)
+        if self.first == WHOLE_IMPLEMENTATION:
+            return choice.first.startswith(WHOLE_IMPLEMENTATION) and self.block_m == choice.block_m
+        second = "" if choice.is_one_stage else CKTILE if choice.second.startswith(CKTILE) else choice.second
+        return (self.block_m, self.first, self.second) == (choice.block_m, choice.first, second)
+
+
+def _kernel_name(stage: Callable[..., Any]) -> str:
+    function = getattr(getattr(stage, "func", stage), "__name__", "")
+    if function.startswith(CKTILE):
+        return CKTILE
+    names = [str(value) for key, value in getattr(stage, "keywords", {}).items() if key.startswith("kernelName")]
+    name = names[0] if names else ""
+    for prefix, words in _LAUNCHERS.items():
+        if name.startswith(prefix) and not any(word in function for word in words):
+            return _HEURISTIC
+    return name or _HEURISTIC

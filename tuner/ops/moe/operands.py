@@ -46,7 +46,7 @@ def operands_of(shape: MoeShape) -> list[Operand]:
     return operands
 
 
-class Namer:
+class ArgumentNamer:
     """Gives a launcher's arguments their names."""
 
     def __init__(self, shape: MoeShape) -> None:

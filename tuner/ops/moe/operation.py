@@ -1,23 +1,26 @@
 """The operation `fmoe`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path
 
 from tuner.aiter.capabilities import MOE_COMPILER
-from tuner.models.layers import Experts
+from tuner.core.candidate import parse_value
+from tuner.core.layers import Experts
+from tuner.core.shape import round_up
+from tuner.core.table import Key, Row, Table, Trial
 from tuner.ops.moe.aiter_family import AiterMoe
-from tuner.ops.moe.call import MoeCall
 from tuner.ops.moe.catalogue import KERNEL_SOURCES
+from tuner.ops.moe.catalogue.kernel import MoeTypes
 from tuner.ops.moe.checks import table_findings
+from tuner.ops.moe.choice import NO_KERNEL, Choice, can_be_pinned
+from tuner.ops.moe.families import TorchMoe, TritonMoe
 from tuner.ops.moe.formats import FP4, PER_32
 from tuner.ops.moe.operands import operands_of
-from tuner.ops.moe.overrides import render_overrides
-from tuner.ops.moe.profiles import profile_trials
 from tuner.ops.moe.serving import call_remarks, layer_shape, settled
-from tuner.ops.moe.shape import MoeShape
-from tuner.ops.moe.table import MOE_TABLE, forget_rows
-from tuner.ops.moe.torch_family import TorchMoe
-from tuner.ops.moe.triton_family import TritonMoe
+from tuner.ops.moe.shape import MoeCall, MoeShape
+from tuner.ops.moe.table import MOE_TABLE, MOST_SOUND_ERR, forget_rows
 from tuner.ops.operation import (
     AiterOp,
     LogFormat,
@@ -28,9 +31,12 @@ from tuner.ops.operation import (
     imported_on_call,
     rate_cells,
 )
-from tuner.padding import round_up
-from tuner.tables.table import Row
+from tuner.ops.profiles import ProfileRow, outcome_of, profile_rows
+from tuner.support.csv_files import MAX_ROWS, CsvFile
+from tuner.support.errors import InputError
 
+_MAX_STAGE_ERR = 0.1  # aiter's own limit
+_TEMPLATE = Path(__file__).with_name("cfg_2stages_template.py")
 _CALLS = "tuner.ops.moe.calls"
 # The key begins with the device in all but the oldest releases.
 _LINE = re.compile(
@@ -42,6 +48,48 @@ _NOT_SHUFFLED = (
     "shuffled weights and may give wrong results there; mend the server before you deploy rows"
 )
 _GPT_OSS = MoeCall(bias=True, swiglu_limit=7.0, intermediate_pad=64)
+
+
+def profile_trials(file: CsvFile) -> Iterator[Trial]:
+    """The trials of a profile. A candidate is a kernel of each stage with one block_m, or a one-stage kernel."""
+    file.require(("stage", "cu_num", *MoeShape.SIZES, "block_m", "ksplit", "us", "kernelName"))
+    groups: dict[tuple[Key, int], dict[str, dict[object, ProfileRow]]] = {}
+    for run in profile_rows(file, MoeShape, ("block_m", "ksplit"), "err", optional=("flat",)):
+        if run.name:
+            stages = groups.setdefault((run.key, run.integers["block_m"]), {})
+            stages.setdefault(run.stage, {})[run.name, run.integers["ksplit"]] = run
+    if sum(len(stages.get("stage1", ())) * len(stages.get("stage2", ())) for stages in groups.values()) > MAX_ROWS:
+        raise InputError(f"{file.path}: more than the limit of {MAX_ROWS:,} pairs of stage kernels")
+    for (key, _), stages in groups.items():
+        for first, second in product(stages.pop("stage1", {}).values(), stages.pop("stage2", {}).values()):
+            choice = Choice(first.integers["block_m"], first.integers["ksplit"], first.name, second.name)
+            yield _trial(key, choice, [first, second])
+        for run in (run for stage, runs in stages.items() if "1stage" in stage for run in runs.values()):
+            block_m, ksplit, flat = (run.integers.get(column, 0) for column in ("block_m", "ksplit", "flat"))
+            xbf16 = "xbf16" in run.stage or flat > 0  # every flat kernel quantises its own input
+            yield _trial(key, Choice(block_m, ksplit, run.name, NO_KERNEL, True, int(xbf16), flat), [run])
+
+
+def _trial(key: Key, choice: Choice, runs: list[ProfileRow]) -> Trial:
+    assert isinstance(key.shape, MoeShape)
+    limit = MOST_SOUND_ERR if key.shape.q_type == "QuantType.per_1x128" else _MAX_STAGE_ERR
+    return Trial(key, choice.candidate(), outcome_of(runs, limit))
+
+
+def render_overrides(table: Table) -> str:
+    rows = [row for key, row in reversed(table.by_key.items()) if not key.fallback]
+    lines = "".join(f"    {_literal(row)!r},\n" for row in rows)
+    return _TEMPLATE.read_text().replace(" = []\n", f" = [\n{lines}]\n", 1)
+
+
+def _literal(row: Row) -> tuple[object, ...]:
+    key, cells = row.key, {"ksplit": "0", "run_1stage": "0", **row.cells}
+    index = (key.gfx, key.cu_num, *key.shape.values())
+    choice = {column: cells[column] for column in MOE_TABLE.choice_columns}
+    integers = {column: parse_value(cells[column]) for column in MOE_TABLE.integer_columns if column in cells}
+    assert isinstance(key.shape, MoeShape)
+    types = MoeTypes.of(key.gfx, key.shape)
+    return index, {**choice, **integers}, types is not None and can_be_pinned(Choice.of(cells), types)
 
 
 def _example(q_dtype_a: str, q_dtype_w: str, q_type: str = "per_1x32", **cells: str) -> MoeShape:

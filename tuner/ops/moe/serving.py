@@ -4,12 +4,10 @@ import os
 from dataclasses import replace
 
 from tuner.aiter.tree import AiterTree
-from tuner.errors import InputError
-from tuner.models.config import Serving
-from tuner.models.layers import Experts, Quant
-from tuner.ops.moe.call import OPTIONS, PLAIN, MoeCall
+from tuner.core.layers import CallOptions, Experts, Quant
 from tuner.ops.moe.formats import BF16, FP4, FP8, INT4, INTERLEAVE, MXFP4, PER_32
-from tuner.ops.moe.shape import MoeShape, pad_tokens
+from tuner.ops.moe.shape import OPTIONS, PLAIN, MoeCall, MoeShape, pad_tokens
+from tuner.support.errors import InputError
 
 SWIGLU_BOUND = "GPTOSS_SWIGLU_MXFP4_BF16_BOUND"  # aiter reads this one at import
 _BF16_BOUND = 256  # tokens below which a current aiter leaves activations in bf16, where it chooses by the count
@@ -19,6 +17,7 @@ _FP8_SCALES = {
     Quant.FP8_TENSOR: "QuantType.per_Tensor",
     Quant.MXFP8: PER_32,
 }
+_NEVER = str(2**31)
 
 
 def layer_shape(layer: Experts) -> MoeShape:
@@ -49,13 +48,13 @@ def layer_shape(layer: Experts) -> MoeShape:
     return MoeShape(1, *sizes, *types, int(layer.is_gated), int(layer.weighs_input), call)
 
 
-def settled(shape: MoeShape, serving: Serving, is_model: bool, tree: AiterTree | None) -> list[MoeShape]:
+def settled(shape: MoeShape, options: CallOptions, is_model: bool, tree: AiterTree | None) -> list[MoeShape]:
     """The keys, each with its call. A log or a list gives the key itself, and a model gives the call."""
     if shape.q_type == "QuantType.per_128x128":
         shape = replace(shape, q_type="QuantType.per_1x128")  # as aiter looks it up
     if shape.unsupported():
         return [shape]
-    shape = _with_mask(replace(shape, call=_given(shape.call, serving)), serving, is_model, tree)
+    shape = _with_mask(replace(shape, call=_given(shape.call, options)), options, is_model, tree)
     if shape.format.storage is not MXFP4:
         return [replace(shape, call=replace(shape.call, gate_mode=PLAIN.gate_mode))]
     if shape.activation == "Swiglu" and tree and "gate_mode" not in tree.capabilities.moe.options:
@@ -77,28 +76,28 @@ def _as_looked_up(key: MoeShape) -> MoeShape:
     return key
 
 
-def _given(call: MoeCall, serving: Serving) -> MoeCall:
-    options = dict(serving.call)
-    if unknown := options.keys() - OPTIONS:
+def _given(call: MoeCall, options: CallOptions) -> MoeCall:
+    given = dict(options.call)
+    if unknown := given.keys() - OPTIONS:
         raise InputError(f"a MoE call has no option {min(unknown)[:40]}; it has {', '.join(OPTIONS)}")
     try:
-        return call.updated(options)
+        return call.updated(given)
     except ValueError as error:
         raise InputError(str(error)) from None
 
 
-def _with_mask(shape: MoeShape, serving: Serving, is_model: bool, tree: AiterTree | None) -> MoeShape:
+def _with_mask(shape: MoeShape, options: CallOptions, is_model: bool, tree: AiterTree | None) -> MoeShape:
     call = shape.call
-    if serving.ep == 1 and not call.global_experts:
+    if options.ep == 1 and not call.global_experts:
         return replace(shape, call=replace(call, shared_experts=0, choices=0, spare_slot=False))
-    is_known = is_model or call.choices or "shared_experts" in dict(serving.call)
+    is_known = is_model or call.choices or "shared_experts" in dict(options.call)
     shared = call.shared_experts if is_known else int(shape.expert % 2 == 1 and min(shape.expert, shape.topk) > 1)
     if is_model:
         choices = shape.topk + int(call.spare_slot)
         shape = replace(shape, topk=masked_topk(choices, tree))
     else:
         choices = shape.topk + int(_lowers_topk(tree))
-    everywhere = call.global_experts or (shape.expert - shared) * serving.ep + shared
+    everywhere = call.global_experts or (shape.expert - shared) * options.ep + shared
     return replace(shape, call=replace(call, global_experts=everywhere, shared_experts=shared, choices=choices))
 
 
@@ -129,10 +128,10 @@ def activation_format(shape: MoeShape, tree: AiterTree | None) -> str:
     return FP8 if is_interleaved else FP4
 
 
-def call_remarks(shape: MoeShape, serving: Serving, is_model: bool) -> list[str]:
+def call_remarks(shape: MoeShape, options: CallOptions, is_model: bool) -> list[str]:
     """Where the call may not be the server's. Raises InputError for an option that no call has."""
-    call, given, remarks = _given(shape.call, serving), dict(serving.call), []
-    is_masked = serving.ep > 1 or bool(call.global_experts)
+    call, given, remarks = _given(shape.call, options), dict(options.call), []
+    is_masked = options.ep > 1 or bool(call.global_experts)
     if is_model and is_masked:
         remarks.append(
             "under an expert mask, the key's topk depends on the aiter release (see --aiter) and is one more where "
@@ -160,3 +159,35 @@ def looks_parallel(shape: MoeShape) -> bool:
     """Models have even counts, or both odd with a shared expert, and many experts for each one that is chosen."""
     is_lowered = shape.topk >= 3 and shape.expert % 2 != shape.topk % 2
     return is_lowered or (shape.topk >= 6 and shape.expert <= 5 * shape.topk)
+
+
+def selecting_variables(shape: MoeShape) -> dict[str, str]:
+    """Those under which aiter takes the shape's `q_dtype_a` at every token count."""
+    if shape.q_dtype_w != FP4:
+        return {}
+    is_bf16, is_fp4 = shape.q_dtype_a == BF16, shape.q_dtype_a == FP4
+    if shape.activation == "Situv2":
+        return {"AITER_SITUV2_A8W4": str(int(not is_bf16 and not is_fp4)), "AITER_SITUV2_A4W4": str(int(is_fp4))}
+    bound = _NEVER if is_bf16 else "0"  # the token count from which it quantises
+    if shape.gate_mode == INTERLEAVE:
+        return {"AITER_BF16_FP8_MOE_BOUND": bound}
+    return {SWIGLU_BOUND: bound} if shape.activation == "Swiglu" else {}
+
+
+def needed_variables(shape: MoeShape, gfx: str, tree: AiterTree | None) -> dict[str, str]:
+    """The same, or none where aiter takes that format by itself for some call that the row serves."""
+    variables = selecting_variables(shape)
+    if not variables or (gfx != "gfx950" and shape.q_dtype_a == BF16):
+        return {}
+    laid_out = shape.with_call({**shape.call_cells(), "gate_mode": shape.gate_mode})
+    served = (laid_out.with_batch(tokens) for tokens in (shape.token // 2 + 1, shape.token))
+    if any(activation_format(call, tree) == shape.q_dtype_a for call in served):
+        return {}
+    return {name: value for name, value in variables.items() if value != "0" or shape.activation != "Situv2"}
+
+
+def is_selectable(shape: MoeShape, gfx: str, tree: AiterTree) -> bool:
+    """Whether any call and variables make this aiter take the shape's `q_dtype_a`."""
+    needs_layout = shape.q_dtype_w == FP4 and shape.gate_mode == INTERLEAVE and shape.activation != "Swiglu"
+    needs = [*needed_variables(shape, gfx, tree), *(["gate_mode"] if needs_layout else [])]
+    return set(needs) <= tree.capabilities.moe.switches | tree.capabilities.moe.options

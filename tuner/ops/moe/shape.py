@@ -1,7 +1,8 @@
-"""The key of aiter's MoE table, and how aiter pads its token count."""
+"""The key of aiter's MoE table, the call that is made under it, and how aiter pads its token count."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import ClassVar
 
@@ -10,12 +11,23 @@ from typing_extensions import Self
 from tuner.aiter.capabilities import MOE_OP
 from tuner.aiter.definitions import load_definitions
 from tuner.aiter.tree import AiterTree
-from tuner.csv_files import Cells, whole_number
-from tuner.ops.moe.call import PLAIN, MoeCall
-from tuner.ops.moe.formats import A16W4, ACTIVATIONS, BF16, FORMATS, FP4, FP8, FP8_FNUZ, INTERLEAVE, PER_32, MoeFormat
-from tuner.padding import next_power_of_two
-from tuner.shape import Product, Shape, Work
+from tuner.core.shape import Product, Shape, Work, next_power_of_two
+from tuner.ops.moe.formats import (
+    A16W4,
+    ACTIVATIONS,
+    BF16,
+    FORMATS,
+    FP4,
+    FP8,
+    FP8_FNUZ,
+    INTERLEAVE,
+    PER_32,
+    SEPARATED,
+    MoeFormat,
+)
+from tuner.support.csv_files import Cells, number, whole_number
 
+_TRUTH = {"1": True, "true": True, "0": False, "false": False}
 _SIZES = ("token", "model_dim", "inter_dim", "expert", "topk")
 TYPES = ("act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type")
 _FLAGS = ("use_g1u1", "doweight_stage1")
@@ -25,6 +37,54 @@ _SWIGLU_LIMIT = 7.0  # where a call gives none
 _NAMES = (*(f"ActivationType.{name}" for name in ACTIVATIONS), *(cell for cells in FORMATS for cell in cells))
 _SHORT = {"torch.fp4": FP4, "torch.fp8": FP8, "torch.fp8_fnuz": FP8_FNUZ, "torch.bf16": BF16}
 _SPELLING = {name.lower(): name for name in _NAMES} | _SHORT
+
+
+@dataclass(frozen=True)
+class MoeCall:
+    """The options of a call. None of them is in aiter's key or its log, and each can make a kernel wrong."""
+
+    gate_mode: str = SEPARATED  # see MoeShape.gate_mode, since some formats have only one layout
+    bias: bool = False  # in both stages
+    swiglu_limit: float = 0.0  # see MoeShape.clamp
+    beta: float = 4.0  # Situv2's, as is the next
+    linear_beta: float = 25.0
+    hidden_pad: int = 0  # how much of model_dim is zeros
+    intermediate_pad: int = 0
+    # The rest describes a call with an expert mask.
+    global_experts: int = 0  # of all ranks, with the shared ones; 0 means that there is no mask
+    shared_experts: int = 0  # which every rank holds, after its routed ones
+    choices: int = 0  # the columns of topk_ids, which some releases do not use as the key's topk
+    spare_slot: bool = False  # whether the last column names a further expert that is always masked
+
+    def cells(self) -> dict[str, str]:
+        """The options that differ from a plain call's."""
+        given = {field.name: value for field in fields(self) if (value := getattr(self, field.name)) != field.default}
+        return {name: str(int(value) if isinstance(value, bool) else value) for name, value in given.items()}
+
+    def updated(self, cells: Cells) -> Self:
+        """With those of the cells that name an option. Raises ValueError."""
+        values: dict[str, object] = {}
+        for name in cells.keys() & OPTIONS:
+            word, default = cells[name].lower(), getattr(PLAIN, name)
+            if isinstance(default, str):
+                if word not in (SEPARATED, INTERLEAVE):
+                    raise ValueError(f"{name} must be {SEPARATED} or {INTERLEAVE}, not {cells[name][:40]!r}")
+                values[name] = word
+            elif isinstance(default, bool):
+                if word not in _TRUTH:
+                    raise ValueError(f"{name} must be true or false, not {cells[name][:40]!r}")
+                values[name] = _TRUTH[word]
+            elif isinstance(default, int):
+                values[name] = whole_number(cells, name, 0)
+            else:
+                values[name] = value = number(cells, name)
+                if not (0 < value < math.inf or value == default):
+                    raise ValueError(f"{name} must be a positive number, not {cells[name][:40]!r}")
+        return replace(self, **values)  # type: ignore[arg-type]
+
+
+PLAIN = MoeCall()
+OPTIONS = tuple(field.name for field in fields(MoeCall))
 
 
 @dataclass(frozen=True, order=True)

@@ -5,11 +5,15 @@ from dataclasses import replace
 
 from tuner.aiter.capabilities import MOE_OP
 from tuner.aiter.tree import AiterTree
-from tuner.candidate import Candidate
-from tuner.csv_files import Cells
+from tuner.core.candidate import Candidate
+from tuner.core.shape import Shape
+from tuner.core.table import TableFormat
 from tuner.ops.moe.shape import TYPES, MoeShape
-from tuner.shape import Shape
-from tuner.tables.format import TableFormat
+from tuner.support.csv_files import Cells
+
+# aiter's tuner counts the elements that are 1% off. Its shipped kernels for block FP8, and those that requantise,
+# record up to a quarter.
+MOST_SOUND_ERR = 0.3
 
 
 class _MoeTable(TableFormat):

@@ -11,10 +11,9 @@ from aiter import ActivationType
 from aiter.jit.core import AITER_CONFIGS
 from standins import device, native_moe
 from tuner.ops.moe import arithmetics
-from tuner.ops.moe.call import MoeCall
 from tuner.ops.moe.operands import MoeTensors
 from tuner.ops.moe.reference import mixture
-from tuner.ops.moe.shape import MoeShape
+from tuner.ops.moe.shape import MoeCall, MoeShape
 
 FORM = os.environ.get("STANDIN_FORM", "pair gfx enum")
 _KEY = ["gfx", "cu_num", "token", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype"]

@@ -1,28 +1,16 @@
-"""Calls into aiter's a4w4 GEMM kernels, made as its public `gemm_a4w4` makes them, and sees what that launches."""
+"""Calls into aiter's a4w4 GEMM kernels, made as its public `gemm_a4w4` makes them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from importlib import import_module
-from typing import Any
+from collections.abc import Callable
 
 import aiter
 import torch
 from torch import Tensor
 
-from tuner.aiter.tree import AiterTree
+from tuner.core.shape import Shape
 from tuner.kernels.quantise import quantise_activations
-from tuner.ops.aiter_tensors import as_scales, as_weights
-from tuner.ops.family import Family, Launcher, chosen_by
-from tuner.ops.gemm.a4w4 import calls
-from tuner.ops.gemm.a4w4.native_families import CK_MODULE, ck_goes_by_name, is_asm, listing_for
-from tuner.ops.gemm.identification import identified
-from tuner.ops.gemm.rebuilding import explaining_unbuilt, rebuild_advice
-from tuner.ops.gemm.split_k import with_atomic_adds
-from tuner.ops.operation import Launched
-from tuner.patching import watched
-from tuner.shape import Shape
-from tuner.tables.table import Row
+from tuner.ops.family import Launcher
+from tuner.ops.gemm.product import with_atomic_adds
+from tuner.ops.tensors import as_scales, as_weights
 
 Quantised = tuple[Tensor, Tensor]
 
@@ -66,45 +54,3 @@ def launcher(run: Callable[..., Tensor], log2_splits: int) -> Launcher:
 
 def public(shape: Shape) -> Launcher:
     return launcher(public_gemm, 4)  # its table may choose any split
-
-
-def _launched_cells(a: Quantised, b: Tensor, b_scale: Tensor) -> dict[str, str] | None:
-    """The table cells of the kernel that the public op starts, seen from its call into native code."""
-    module = import_module("aiter.ops.gemm_op_a4w4")
-    with watched(module, "gemm_a4w4_asm") as asm, watched(module, "gemm_a4w4_blockscale") as ck:
-        public_gemm(a, b, b_scale)
-    if asm:
-        return {"kernelName": asm[-1].args[5], "splitK": str(asm[-1].options["log2_k_split"])}
-    if not ck:
-        return None
-    # Older releases pass no name: their CK module has the row's kernel compiled in, or runs another.
-    row: dict[str, Any] = module.get_GEMM_config(len(a[0]), len(b), 2 * b.shape[1])
-    return {"kernelName": ck[-1].options.get("kernelName", row["kernelName"]), "splitK": str(ck[-1].options["splitK"])}
-
-
-def launched(
-    row: Row, operands: Sequence[Tensor], environment: Mapping[str, str], families: Sequence[Family]
-) -> Launched:
-    tree, (a, b, b_scale) = AiterTree.installed(), operands
-    assert tree
-    quantised, advice = (calls.quantise(a), b, b_scale), rebuild_advice(tree, CK_MODULE)
-    with explaining_unbuilt(advice):
-        cells = _launched_cells(*quantised)
-    if cells is None:
-        doubt = "aiter launched neither an ASM nor a CK kernel, and we cannot watch its other backends"
-        return Launched(public(row.key.shape), "another backend", obeys_row=True, doubt=doubt)
-    if not (ran := chosen_by(families, replace(row, cells=cells))):
-        return Launched(public(row.key.shape), "aiter's heuristic kernel", obeys_row=False)
-    name, log2_splits = cells["kernelName"], ran.integers()["splitK"]
-    claimed = Launched(
-        launcher(public_gemm, log2_splits),
-        f"{name} with splitK={cells['splitK']}",
-        obeys_row=ran == chosen_by(families, row),
-    )
-    # A module that is given the kernel's name launches that one, or raises.
-    if not claimed.obeys_row or is_asm(name) or ck_goes_by_name(tree):
-        return claimed
-    known = {
-        k.name: partial(calls.ck_gemm, *quantised, k.id, log2_splits) for k in listing_for(name, tree).by_name.values()
-    }
-    return identified(claimed, partial(calls.public_gemm, *quantised), name, known, advice)

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tuner.aiter.tree import AiterTree
-from tuner.csv_files import Cells
+from tuner.core.table import Row, Table
 from tuner.ops.finding import RETUNE, Finding, unjudged
 from tuner.ops.gemm.a4w4.native_families import CK_MODULE, ck_goes_by_name, is_asm, is_opus, listing_for, unbuilt_effect
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.gemm.family import GemmKernel
 from tuner.ops.gemm.rebuilding import START_ONCE, rebuild_advice, unbuilt_finding
-from tuner.tables.table import Row, Table
+from tuner.support.csv_files import Cells
 
 _SPLITTING_TILES = ("_256x256", "_128x512")  # for where no aiter is at hand to say
 

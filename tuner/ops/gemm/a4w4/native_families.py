@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from tuner.aiter.modules import Module
 from tuner.aiter.tree import AiterTree
-from tuner.candidate import Candidate
-from tuner.csv_files import Cells
+from tuner.core.candidate import Candidate
+from tuner.core.merge import shipped_table
+from tuner.core.outcomes import Failed, Outcome
+from tuner.core.shape import Shape
+from tuner.core.table import Key, Row
 from tuner.ops.catalogue import Catalogue, Listing, Source
 from tuner.ops.family import Launcher, Space
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
 from tuner.ops.gemm.family import CatalogueFamily, GemmKernel, choice_of
-from tuner.outcomes import Failed, Outcome
-from tuner.shape import Shape
-from tuner.tables.shipped import shipped_table
-from tuner.tables.table import Key, Row
+from tuner.support.csv_files import Cells
 
 CK_MODULE = "module_gemm_a4w4_blockscale"
 _CK = "csrc/ck_gemm_a4w4_blockscale/gemm_a4w4_blockscale_common.py"

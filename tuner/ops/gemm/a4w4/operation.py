@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tuner.candidate import Candidate
-from tuner.csv_files import CsvFile
-from tuner.ops.gemm.a4w4.aiter_triton_families import A16wfp4Preshuffle, Afp4wfp4, Afp4wfp4Preshuffle
+from tuner.core.candidate import Candidate
+from tuner.core.table import Trial
+from tuner.ops.gemm.a4w4.aiter_triton import A16wfp4Preshuffle, Afp4wfp4, Afp4wfp4Preshuffle
 from tuner.ops.gemm.a4w4.checks import mended, table_findings
 from tuner.ops.gemm.a4w4.native_families import AiterAsm, AiterCk, is_asm
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
@@ -16,7 +16,7 @@ from tuner.ops.gemm.operation import gemm_header_findings, gemm_log, gemm_source
 from tuner.ops.operation import AiterOp, Operand, Operation, RowRules, imported_on_call, rate_cells
 from tuner.ops.profiles import outcome_of, profile_rows
 from tuner.quant.sizes import shuffled_scale_shape
-from tuner.tables.trial import Trial
+from tuner.support.csv_files import CsvFile
 
 _CALLS = "tuner.ops.gemm.a4w4.calls"
 
@@ -69,7 +69,7 @@ A4W4_GEMM = Operation(
         ),
         public=imported_on_call(_CALLS, "public"),
         under_row=partial(under_row, A4W4_TABLE, imported_on_call(_CALLS, "public"), _forget_table),
-        launched=imported_on_call(_CALLS, "launched"),
+        launched=imported_on_call("tuner.ops.gemm.a4w4.proof", "launched"),
         forget_table=_forget_table,
         has_sound_default=lambda shape: shape.k % 256 == 0,  # the default is an ASM kernel, and wrong for any other K
         read_profile=_read_profile,

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from tuner.core.table import TableFormat
 from tuner.ops.gemm.shape import GemmShape
 from tuner.quant.sizes import MXFP4_BYTES
-from tuner.tables.format import TableFormat
 
 
 @dataclass(frozen=True, order=True)

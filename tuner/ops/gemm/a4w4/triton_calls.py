@@ -6,13 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from tuner.core.machine import Device
 from tuner.kernels.quantise import quantise_activations
 from tuner.kernels.tensor_cache import TensorCache
-from tuner.machine import Device
 from tuner.ops.family import Launcher
-from tuner.ops.gemm.a4w4.triton_catalogue import Fp4Op
-from tuner.ops.gemm.aiter_triton.catalogue import Config
-from tuner.ops.gemm.aiter_triton.imports import import_function
+from tuner.ops.gemm.aiter_triton_family import Config, Fp4Op, import_function
 from tuner.quant import mxfp4
 
 _tiled_weights = TensorCache(lambda b: b.view(len(b) // 16, -1))

@@ -1,10 +1,10 @@
 from functools import partial
 
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.shape import next_power_of_two
 from tuner.ops import triton_limits as limits
 from tuner.ops.family import Family, Launcher, Space, grid
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
-from tuner.padding import next_power_of_two
 
 _ALLOWED: Space = {
     "BLOCK_M": limits.TILES_M,
@@ -72,7 +72,7 @@ class TritonGemm(Family[A4w4Shape]):
 
     def bind(self, shape: A4w4Shape, candidate: Candidate) -> Launcher:
         from tuner.kernels.gemm import GemmConfig, gemm
-        from tuner.kernels.hints import group_hints
+        from tuner.kernels.launch import group_hints
         from tuner.kernels.quantise import quantise_activations
 
         config = GemmConfig(**group_hints(candidate.values()))

@@ -6,11 +6,10 @@ from typing import ClassVar
 from typing_extensions import Self
 
 from tuner.aiter.tree import AiterTree
-from tuner.csv_files import Cells, whole_number
-from tuner.ops.gemm.shape import FP8, FP8_FNUZ, INT8, GemmShape, dtype_cell
-from tuner.ops.gemm.table import LibtypeTable
+from tuner.core.table import TableFormat
+from tuner.ops.gemm.shape import FP8, FP8_FNUZ, INT8, GemmShape, LibtypeTable, dtype_cell
 from tuner.quant.sizes import SCALE_BLOCK, fp8_of
-from tuner.tables.format import TableFormat
+from tuner.support.csv_files import Cells, whole_number
 
 _LOADER = "aiter/ops/gemm_op_a8w8.py"
 

@@ -6,10 +6,9 @@ from typing import ClassVar
 
 from typing_extensions import Self
 
-from tuner.csv_files import Cells, whole_number
-from tuner.ops.gemm.shape import BF16, FP8, FP8_FNUZ, FP16, FP32, GemmShape, dtype_cell, flag_cell
-from tuner.ops.gemm.table import LibtypeTable
+from tuner.ops.gemm.shape import BF16, FP8, FP8_FNUZ, FP16, FP32, GemmShape, LibtypeTable, dtype_cell, flag_cell
 from tuner.ops.operation import Operand
+from tuner.support.csv_files import Cells, whole_number
 
 
 @dataclass(frozen=True, order=True)

@@ -3,18 +3,17 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from tuner.candidate import Candidate
-from tuner.csv_files import Cells
+from tuner.core.candidate import Candidate
+from tuner.core.shape import Shape, round_up
 from tuner.ops.catalogue import Catalogue, Source
 from tuner.ops.family import ShapeType, Space
 from tuner.ops.finding import Finding
 from tuner.ops.gemm.a8w8.tables import BLOCKSCALE_BPRESHUFFLE_TABLE, BPRESHUFFLE_TABLE, BpreshuffleShape, EightBitShape
 from tuner.ops.gemm.bf16.table import BF16_TABLE, Bf16Shape
 from tuner.ops.gemm.family import GemmKernel, choice_of, output_tiles
-from tuner.ops.gemm.native.family import BF16_LOADER, EIGHT_BIT_LOADER, LibraryFamily, row_error
-from tuner.ops.gemm.shape import BF16, FP32
-from tuner.padding import round_up
-from tuner.shape import Shape
+from tuner.ops.gemm.native.family import LibraryFamily, row_error
+from tuner.ops.gemm.shape import BF16, BF16_LOADER, EIGHT_BIT_LOADER, FP32
+from tuner.support.csv_files import Cells
 
 _MOST_SPLIT_TILES = 1024  # the bf16 kernels count finished slices in an array of this size
 _MOST_BF16_SLICES, _MOST_SLICES = 16, 8

@@ -4,7 +4,6 @@ A candidate goes through the public op, with aiter's lookup answering as the can
 as it will be served, on any release. Only CK kernels need another way in, since a serving build lacks most of them.
 """
 
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
@@ -19,16 +18,14 @@ from torch import Tensor
 from tuner.aiter.tree import AiterTree
 from tuner.kernels.tensor_cache import TensorCache
 from tuner.ops.family import Launcher
-from tuner.ops.gemm.a8w8 import calls as eight_bit_calls
+from tuner.ops.gemm.a8w8 import case as eight_bit_calls
 from tuner.ops.gemm.a8w8.tables import EightBitShape, RowScaledShape
-from tuner.ops.gemm.bf16 import calls as bf16_calls
+from tuner.ops.gemm.bf16 import case as bf16_calls
 from tuner.ops.gemm.bf16.table import Bf16Shape
 from tuner.ops.gemm.matrices import unshuffled
-from tuner.ops.gemm.native import opus
-from tuner.ops.gemm.native.family import BF16_LOADER, EIGHT_BIT_LOADER
-from tuner.ops.gemm.shape import GemmShape
-from tuner.ops.gemm.split_k import with_atomic_adds
-from tuner.patching import replaced
+from tuner.ops.gemm.product import with_atomic_adds
+from tuner.ops.gemm.shape import BF16_LOADER, EIGHT_BIT_LOADER, GemmShape
+from tuner.support.patching import replaced
 
 _in_groups_of_32 = TensorCache(lambda w: shuffle_weight(unshuffled(w), layout=(32, 16)), copies=True)
 
@@ -70,13 +67,6 @@ def through_tuning_module(shape: EightBitShape, entry: str, kernel_id: int, spli
         return out
 
     return _summing(_eight_bit(shape, run), slices)
-
-
-@cache
-def build_opus_kernels(tree: AiterTree, gfx: str) -> None:
-    """Has aiter's own tuner add the device's kernels to the Opus module: all at once, as it is loaded only once."""
-    sys.path.insert(0, str(tree.path(opus.TUNER).parent))
-    import_module(tree.path(opus.TUNER).stem)._ensure_kids_compiled(opus.device_ids(tree, gfx))
 
 
 def _eight_bit(shape: EightBitShape, run: Callable[[Tensor, Tensor, Tensor, Tensor], Any]) -> Launcher:

@@ -7,19 +7,17 @@ from functools import cache
 from typing import Any
 
 from tuner.aiter.tree import AiterTree
-from tuner.csv_files import Cells
-from tuner.machine import Device, Machine
+from tuner.core.machine import Device, Machine
+from tuner.core.shape import Shape, next_power_of_two
+from tuner.core.table import Key, Row, Table, TableFormat
 from tuner.ops.finding import RETUNE, Finding, unjudged
 from tuner.ops.gemm.a8w8.tables import A8W8_TABLE, BpreshuffleShape
 from tuner.ops.gemm.native.ck import SILENTLY_ANOTHER, CkFamily
 from tuner.ops.gemm.native.family import DEVICES, LibraryFamily
 from tuner.ops.gemm.rebuilding import START_ONCE, unbuilt_finding
 from tuner.ops.gemm.shape import FP8, FP8_FNUZ
-from tuner.padding import next_power_of_two
 from tuner.quant.sizes import fp8_of
-from tuner.shape import Shape
-from tuner.tables.format import TableFormat
-from tuner.tables.table import Key, Row, Table
+from tuner.support.csv_files import Cells
 
 _Alike = tuple[object, ...]  # what rows of one verdict share
 _KNOWN_LIBTYPES = {"asm", "ck", "cktile", "flydsl", "hipblaslt", "opus", "skinny", "torch", "triton"}

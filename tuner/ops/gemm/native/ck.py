@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
+from tuner.aiter.definitions import run_file
 from tuner.aiter.modules import Module
-from tuner.aiter.whole_file import run_file
-from tuner.candidate import Candidate
-from tuner.csv_files import Cells
+from tuner.core.candidate import Candidate
+from tuner.core.shape import Shape
+from tuner.core.table import Key, Row
 from tuner.ops.catalogue import Catalogue, Source
 from tuner.ops.family import Launcher, Space
 from tuner.ops.finding import RETUNE, Finding
@@ -19,9 +20,9 @@ from tuner.ops.gemm.a8w8.tables import (
     EightBitShape,
 )
 from tuner.ops.gemm.family import GemmKernel, choice_of, output_tiles
-from tuner.ops.gemm.native.family import EIGHT_BIT_LOADER, LibraryFamily, row_error
-from tuner.shape import Shape
-from tuner.tables.table import Key, Row
+from tuner.ops.gemm.native.family import LibraryFamily, row_error
+from tuner.ops.gemm.shape import EIGHT_BIT_LOADER
+from tuner.support.csv_files import Cells
 
 SILENTLY_ANOTHER = "silently runs another kernel"
 _MOST_LOG2_SLICES = 6

@@ -5,15 +5,14 @@ from typing import Any
 
 from tuner.aiter.capabilities import GemmDispatch
 from tuner.aiter.modules import Module
-from tuner.candidate import Candidate, parse_value
-from tuner.csv_files import Cells
+from tuner.core.candidate import Candidate, parse_value
+from tuner.core.table import Row
 from tuner.ops.family import Launcher, ShapeType
 from tuner.ops.finding import RETUNE, Finding
 from tuner.ops.gemm.family import CatalogueFamily, GemmKernel, choice_of
 from tuner.ops.gemm.rebuilding import TUNE_AGAIN, rebuild_advice
-from tuner.tables.table import Row
+from tuner.support.csv_files import Cells
 
-BF16_LOADER, EIGHT_BIT_LOADER = "aiter.tuned_gemm", "aiter.ops.gemm_op_a8w8"
 DEVICES = ("gfx950", "gfx942")
 
 

@@ -5,10 +5,9 @@ from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Any
 
-from tuner.aiter.definitions import load_definitions
-from tuner.aiter.whole_file import run_file
-from tuner.candidate import Candidate
-from tuner.csv_files import Cells
+from tuner.aiter.definitions import load_definitions, run_file
+from tuner.core.candidate import Candidate
+from tuner.core.shape import Shape, round_up
 from tuner.ops.catalogue import Catalogue, Source
 from tuner.ops.family import ShapeType, Space
 from tuner.ops.finding import RETUNE, Finding
@@ -18,8 +17,7 @@ from tuner.ops.gemm.family import GemmKernel, choice_of, output_tiles
 from tuner.ops.gemm.native.family import LibraryFamily, row_error
 from tuner.ops.gemm.shape import BF16
 from tuner.ops.triton_limits import LDS_BYTES
-from tuner.padding import round_up
-from tuner.shape import Shape
+from tuner.support.csv_files import Cells
 
 HGEMM = "aiter/ops/flydsl/gemm_kernels.py"
 PRESHUFFLE = "aiter/ops/flydsl/gemm_tune/flydsl_gemm_a8w8_bpreshuffle_common.py"

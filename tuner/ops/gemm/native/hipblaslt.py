@@ -6,15 +6,15 @@ import sys
 from functools import cache
 from importlib import import_module
 
-from tuner.candidate import Candidate
-from tuner.csv_files import Cells
-from tuner.errors import InputError, SetupError
+from tuner.core.candidate import Candidate
 from tuner.ops.catalogue import Catalogue
 from tuner.ops.family import Space
 from tuner.ops.gemm.bf16.table import BF16_TABLE, Bf16Shape, bf16_operands
 from tuner.ops.gemm.family import GemmKernel
-from tuner.ops.gemm.native.family import BF16_LOADER, LibraryFamily
-from tuner.ops.gemm.shape import GemmShape
+from tuner.ops.gemm.native.family import LibraryFamily
+from tuner.ops.gemm.shape import BF16_LOADER, GemmShape
+from tuner.support.csv_files import Cells
+from tuner.support.errors import InputError, SetupError
 
 _OWN_CHOICE = -1  # leaves it to hipBLASLt's heuristic
 
@@ -67,13 +67,13 @@ def print_solutions() -> None:
     """Those for the shape whose cells are on standard input."""
     import torch
 
-    from tuner.ops.gemm.bf16.calls import Call, launcher
+    from tuner.ops.gemm.bf16.case import Bf16Arguments, launcher
 
     aiter, shape = import_module("aiter"), Bf16Shape.from_cells(json.load(sys.stdin))
     device = "cuda" if torch.cuda.is_available() else "cpu"
     operands = [torch.ones(o.size, dtype=getattr(torch, o.dtype), device=device) for o in bf16_operands(shape)]
 
-    def find(call: Call) -> object:
+    def find(call: Bf16Arguments) -> object:
         scales = {"scaleA": call.x_scale, "scaleB": call.w_scale}
         return aiter.hipb_findallsols(call.x, call.w.t(), call.bias, call.otype, **scales, bpreshuffle=shape.shuffled)
 

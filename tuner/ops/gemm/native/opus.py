@@ -1,16 +1,18 @@
 """Opus kernels. A row names one by its id, and aiter's module is compiled from a list of ids."""
 
+import sys
 from collections.abc import Collection, Iterator
 from functools import cache, cached_property
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from tuner.aiter.definitions import load_definitions
+from tuner.aiter.definitions import load_definitions, run_file
 from tuner.aiter.modules import jit_directory
 from tuner.aiter.tree import AiterTree
-from tuner.aiter.whole_file import run_file
-from tuner.candidate import Candidate
-from tuner.csv_files import Cells
+from tuner.core.candidate import Candidate
+from tuner.core.shape import Shape
+from tuner.core.table import Row
 from tuner.ops.catalogue import Catalogue, Source
 from tuner.ops.family import Launcher, ShapeType, Space
 from tuner.ops.finding import Finding
@@ -20,8 +22,7 @@ from tuner.ops.gemm.family import GemmKernel, choice_of
 from tuner.ops.gemm.native.family import LibraryFamily, row_error
 from tuner.ops.gemm.rebuilding import TUNE_AGAIN
 from tuner.ops.gemm.shape import BF16, FP32
-from tuner.shape import Shape
-from tuner.tables.table import Row
+from tuner.support.csv_files import Cells
 
 CATALOGUE = "csrc/opus_gemm/opus_gemm_common.py"
 TUNER = "csrc/opus_gemm/opus_gemm_tune.py"
@@ -48,10 +49,8 @@ class _OpusFamily(LibraryFamily[ShapeType]):
         return kernel.name if kernel else f"with {self.table.id_column} {index}", 0
 
     def bind(self, shape: ShapeType, candidate: Candidate) -> Launcher:
-        from tuner.ops.gemm.native.calls import build_opus_kernels
-
         launcher = super().bind(shape, candidate)
-        build_opus_kernels(self.tree, self.machine.device.gfx)
+        _build_opus_kernels(self.tree, self.machine.device.gfx)
         return launcher
 
     def unbuilt_effect(self, row: Row) -> str | None:
@@ -125,7 +124,7 @@ class Bf16Opus(_OpusFamily[Bf16Shape]):
             yield row_error("splitK counts the slices here, and cannot be negative")
 
 
-def device_ids(tree: AiterTree, gfx: str) -> list[int]:
+def _device_ids(tree: AiterTree, gfx: str) -> list[int]:
     """Of all the kernels that rows for this architecture can name."""
     defined = _defined(tree)
     wanted = {*defined["SPLITK_KIDS"], *defined["NON_SPLITK_KIDS"], *defined.get("gfx942_a8w8_kernels_list", ())}
@@ -149,3 +148,10 @@ def _rules(tree: AiterTree) -> SimpleNamespace:
     return SimpleNamespace(
         **load_definitions(tree.path(TUNER), names, {"dtypes": SimpleNamespace(bf16=BF16, fp32=FP32)})
     )
+
+
+@cache
+def _build_opus_kernels(tree: AiterTree, gfx: str) -> None:
+    """Has aiter's own tuner add the device's kernels to the Opus module: all at once, as it is loaded only once."""
+    sys.path.insert(0, str(tree.path(TUNER).parent))
+    import_module(tree.path(TUNER).stem)._ensure_kids_compiled(_device_ids(tree, gfx))

@@ -2,15 +2,15 @@
 
 from collections.abc import Collection
 
-from tuner.candidate import Candidate
-from tuner.csv_files import Cells
+from tuner.core.candidate import Candidate
+from tuner.core.shape import Shape
 from tuner.ops.catalogue import Catalogue
 from tuner.ops.family import ShapeType
 from tuner.ops.gemm.a8w8.tables import BLOCKSCALE_BPRESHUFFLE_TABLE, EightBitShape
 from tuner.ops.gemm.bf16.table import BF16_TABLE, Bf16Shape
 from tuner.ops.gemm.family import GemmKernel
 from tuner.ops.gemm.native.family import LibraryFamily
-from tuner.shape import Shape
+from tuner.support.csv_files import Cells
 
 _SKINNY_MOST_ROWS = 16
 _TRITON = "aiter.ops.triton.gemm.basic"

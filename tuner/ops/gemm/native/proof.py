@@ -1,4 +1,4 @@
-"""What aiter's public op really launches for a row of the bf16 and 8-bit tables."""
+"""Sees what aiter's public op really launches for a row of the bf16 and 8-bit tables."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tuner.candidate import Candidate
+from tuner.core.candidate import Candidate
+from tuner.core.table import Row
 from tuner.ops.family import Family
 from tuner.ops.gemm.identification import identified
-from tuner.ops.gemm.native import calls
+from tuner.ops.gemm.native.calls import as_if_tuned, public
 from tuner.ops.gemm.native.ck import CkFamily
 from tuner.ops.gemm.native.family import LibraryFamily, as_looked_up
 from tuner.ops.gemm.rebuilding import explaining_unbuilt
 from tuner.ops.operation import Launched
-from tuner.patching import Call, watched
-from tuner.tables.table import Row
+from tuner.support.patching import Call, watched
 
 
 class _Launch(NamedTuple):
@@ -39,19 +39,19 @@ def launched(
     libraries = [family for family in families if isinstance(family, LibraryFamily) and family.does(shape)]
     chosen = next(((f, candidate) for f in libraries if (candidate := f.from_cells(row.cells))), None)
     if chosen is None:
-        public = calls.public(shape, 1)
-        return Launched(public, _described(_launches(partial(public, *operands), libraries)), obeys_row=False)
+        launcher = public(shape, 1)
+        return Launched(launcher, _described(_launches(partial(launcher, *operands), libraries)), obeys_row=False)
 
     family, candidate = chosen
-    public = calls.public(shape, family.slices(candidate))
+    launcher = public(shape, family.slices(candidate))
     with explaining_unbuilt(family.rebuild_advice()):
-        ran = _launches(partial(public, *operands), libraries)
-    handed = calls.as_if_tuned(shape, as_looked_up(row.cells), 1)
+        ran = _launches(partial(launcher, *operands), libraries)
+    handed = as_if_tuned(shape, as_looked_up(row.cells), 1)
     is_its_library = {launch.libtype for launch in ran} == {family.libtype}
     if not is_its_library or ran != _launches(partial(handed, *operands), libraries):
-        return Launched(public, _described(ran), obeys_row=False)
+        return Launched(launcher, _described(ran), obeys_row=False)
 
-    claimed = Launched(public, _titled(family, candidate), obeys_row=True)
+    claimed = Launched(launcher, _titled(family, candidate), obeys_row=True)
     # A module that is given the kernel's name or id launches that one, or raises.
     if not isinstance(family, CkFamily) or family.dispatch.passes_name:
         return claimed
@@ -61,7 +61,7 @@ def launched(
         for name in family.listing.by_name
     }
     advice = family.rebuild_advice()
-    return identified(claimed, partial(public, *operands), str(values["kernelName"]), known, advice)
+    return identified(claimed, partial(launcher, *operands), str(values["kernelName"]), known, advice)
 
 
 def _launches(call: Callable[[], Any], libraries: Iterable[LibraryFamily]) -> list[_Launch]:

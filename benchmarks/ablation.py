@@ -1,0 +1,74 @@
+"""What each mechanism of the search pays, by replay: the change in efficiency when it is switched off.
+
+    python benchmarks/ablation.py [RECORDING...] [--seeds N] [--only NAME...]
+
+A figure is the mean over the recordings and seeds, in points of efficiency, with its standard error.
+"""
+
+import argparse
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache
+from itertools import product
+from pathlib import Path
+from statistics import fmean, stdev
+
+from search import FULL_SEARCH, Bench
+from threadpoolctl import threadpool_limits
+
+from tuner.report.text import columns
+from tuner.search.settings import SEARCH
+from tuner.support.patching import replaced
+from tuner.tuning.plan import patience_among
+
+SWITCHED_OFF: dict[str, dict[str, object]] = {
+    "nothing": {},
+    "expectation": {"slopes": (0,) * 6, "slopes_weight": 1e9},
+    "learnt slopes": {"slopes_weight": 1e9},
+    "guessed trials": {"guessed_trials": 1},
+    "mild failures": {"failure_lag": 2.0},
+    "softening": {"softening": 10.0},
+    "scouts": {"scouts": 0},
+    "last trials": {"last_doubt": 1.0},
+    "borrow": {"borrow_every": 3},
+    "neighbours": {"neighbours": 0},
+    "both": {"neighbours": 0, "borrow_every": 3},
+}
+CASES = ("together, 8 trials", "together, 16 trials", "together, until it stops", "alone, 16 trials")
+
+
+@cache
+def bench_of(recording: Path) -> Bench:
+    return Bench(recording)
+
+
+def scores(name: str, recording: Path, seed: int) -> list[float]:
+    bench = bench_of(recording)
+    with ExitStack() as stack, threadpool_limits(1):
+        for setting, value in SWITCHED_OFF[name].items():
+            stack.enter_context(replaced(SEARCH, setting, value))
+        limits = ((8, None), (16, None), (FULL_SEARCH, patience_among(len(bench.shapes))))
+        runs = [bench.search(bench.shapes, bench.ours(seed), *limit) for limit in limits]
+        runs.append([bench.search([s], bench.ours(100 * seed + i), 16)[0] for i, s in enumerate(bench.alone)])
+    return [100 * bench.score(studies) for studies in runs]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recordings", type=Path, nargs="*", default=sorted(Path(__file__).parent.glob("recordings/*")))
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=SWITCHED_OFF, default=list(SWITCHED_OFF)[1:])
+    args = parser.parse_args()
+    recordings, seeds = zip(*product(args.recordings, range(args.seeds)), strict=True)
+    with ProcessPoolExecutor() as pool:
+        usual = list(pool.map(scores, ["nothing"] * len(seeds), recordings, seeds))
+        rows = [("nothing", *(f"{fmean(case):.1f}" for case in zip(*usual, strict=True)))]
+        for name in args.only:
+            found = list(pool.map(scores, [name] * len(seeds), recordings, seeds))
+            changes = [[new[i] - old[i] for new, old in zip(found, usual, strict=True)] for i in range(len(CASES))]
+            rows.append((name, *(f"{fmean(c):+.1f} ± {stdev(c) / len(c) ** 0.5:.1f}" for c in changes)))
+    print(columns(("switched off", *CASES), rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""`shapes`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tuner.aiter.tree import AiterTree
+from tuner.cli import common
+from tuner.core.machine import named_device
+from tuner.deploy.own_files import refuse_overwriting
+from tuner.deploy.server import Server
+from tuner.ops.registry import bare_operations, op_of, operations
+from tuner.report.summary import workload_notes
+from tuner.support.csv_files import render_csv
+from tuner.support.errors import InputError
+from tuner.support.files import write_text
+from tuner.workload.model_calls import model_notes, on_device
+from tuner.workload.models.config import Serving, call_options
+from tuner.workload.requests import Refusal
+from tuner.workload.sources import read_sources
+
+Sources = Annotated[list[str], Argument(metavar="SOURCE...", help=common.SOURCES_HELP)]
+
+
+def shapes(
+    sources: Sources,
+    out: Annotated[Path | None, Option("--out", "-o", metavar="DIR", help="Without it, the shapes are listed.")] = None,
+    op: common.Ops = None,
+    tp: common.Tp = 1,
+    ep: common.Ep = 1,
+    max_tokens: common.MaxTokens = Serving.max_tokens,
+    engine: common.EngineName = None,
+    quant: common.QuantName = None,
+    device: Annotated[str | None, Option(metavar="GPU", help="For a config.json: gfx950, gfx942 or mi308x.")] = None,
+    gate_mode: common.GateMode = None,
+    call: common.Call = None,
+    aiter: common.Aiter = None,
+    as_json: common.Json = False,
+) -> None:
+    """Find the shapes to tune, and write them as aiter's untuned tables."""
+    ops, options = common.all_named(op), call_options(call, gate_mode=gate_mode)
+    serving = Serving(tp, ep, max_tokens, options, engine, quant, named_device(device))
+    tree, workload = AiterTree.at(aiter), read_sources(sources, serving, ops)
+    workload = on_device(workload, serving.device, ops, Server.found(Path(), tree, None))
+    rows, refusals, notes = [], workload.refusals, [*workload_notes(workload), *model_notes(workload, tree)]
+    for request in workload.rows(tree):
+        if cause := request.shape.unsupported():
+            notes.append(f"listed for aiter's own tuner, but {cause}")
+        elif cause := request.shape.fault():
+            refusals.append(Refusal(request.origin, f"{request.shape}: {cause}"))
+            continue
+        rows.append(request.shape)
+    if refusals and not rows:
+        raise InputError("\n".join(["no usable shape", *map(str, refusals)]))
+
+    lines: list[str] = []
+    data = {}
+    for each in ops or operations():
+        ours = sorted((shape for shape in rows if op_of(shape) is each), key=lambda s: (s.with_batch(0), s.batch))
+        if not ours and each not in (ops or bare_operations()):
+            continue
+        data[each.sources.json_key or each.name] = [
+            dict(zip(shape.COLUMNS, shape.values(), strict=True)) for shape in ours
+        ]
+        if out and (ours or (out / each.table.untuned_name).exists()):  # an earlier list would mislead
+            refuse_overwriting(path := out / each.table.untuned_name, map(Path, sources))
+            write_text(path, render_csv(each.table.shape_type.COLUMNS, (shape.cells() for shape in ours)))
+            lines.append(f"{len(ours)} {each.label} shapes in {path}")
+        else:
+            lines += map(str, ours)
+    common.tell(dict.fromkeys(notes))
+    common.tell(refusals, "skipped")
+    common.show(
+        as_json, {**data, "other_families": workload.others, "refused": list(map(asdict, refusals))}, "\n".join(lines)
+    )
+    raise typer.Exit(int(bool(refusals)))

@@ -1,0 +1,1 @@
+"""What every other package speaks of: shapes, candidates, outcomes, machines and tables."""

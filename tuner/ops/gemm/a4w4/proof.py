@@ -1,0 +1,59 @@
+"""Sees what aiter's public `gemm_a4w4` really launches for a row."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor
+
+from tuner.aiter.tree import AiterTree
+from tuner.core.table import Row
+from tuner.ops.family import Family, chosen_by
+from tuner.ops.gemm.a4w4.calls import Quantised, ck_gemm, launcher, public, public_gemm, quantise
+from tuner.ops.gemm.a4w4.native_families import CK_MODULE, ck_goes_by_name, is_asm, listing_for
+from tuner.ops.gemm.identification import identified
+from tuner.ops.gemm.rebuilding import explaining_unbuilt, rebuild_advice
+from tuner.ops.operation import Launched
+from tuner.support.patching import watched
+
+
+def launched(
+    row: Row, operands: Sequence[Tensor], environment: Mapping[str, str], families: Sequence[Family]
+) -> Launched:
+    tree, (a, b, b_scale) = AiterTree.installed(), operands
+    assert tree
+    quantised, advice = (quantise(a), b, b_scale), rebuild_advice(tree, CK_MODULE)
+    with explaining_unbuilt(advice):
+        cells = _launched_cells(*quantised)
+    if cells is None:
+        doubt = "aiter launched neither an ASM nor a CK kernel, and we cannot watch its other backends"
+        return Launched(public(row.key.shape), "another backend", obeys_row=True, doubt=doubt)
+    if not (ran := chosen_by(families, replace(row, cells=cells))):
+        return Launched(public(row.key.shape), "aiter's heuristic kernel", obeys_row=False)
+    name, log2_splits = cells["kernelName"], ran.integers()["splitK"]
+    claimed = Launched(
+        launcher(public_gemm, log2_splits),
+        f"{name} with splitK={cells['splitK']}",
+        obeys_row=ran == chosen_by(families, row),
+    )
+    # A module that is given the kernel's name launches that one, or raises.
+    if not claimed.obeys_row or is_asm(name) or ck_goes_by_name(tree):
+        return claimed
+    known = {k.name: partial(ck_gemm, *quantised, k.id, log2_splits) for k in listing_for(name, tree).by_name.values()}
+    return identified(claimed, partial(public_gemm, *quantised), name, known, advice)
+
+
+def _launched_cells(a: Quantised, b: Tensor, b_scale: Tensor) -> dict[str, str] | None:
+    """The table cells of the kernel that the public op starts, seen from its call into native code."""
+    module = import_module("aiter.ops.gemm_op_a4w4")
+    with watched(module, "gemm_a4w4_asm") as asm, watched(module, "gemm_a4w4_blockscale") as ck:
+        public_gemm(a, b, b_scale)
+    if asm:
+        return {"kernelName": asm[-1].args[5], "splitK": str(asm[-1].options["log2_k_split"])}
+    if not ck:
+        return None
+    # Older releases pass no name: their CK module has the row's kernel compiled in, or runs another.
+    row: dict[str, Any] = module.get_GEMM_config(len(a[0]), len(b), 2 * b.shape[1])
+    return {"kernelName": ck[-1].options.get("kernelName", row["kernelName"]), "splitK": str(ck[-1].options["splitK"])}

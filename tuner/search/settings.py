@@ -1,0 +1,74 @@
+"""Every number that steers the search, with its reason. `benchmarks/ablation.py` shows what each mechanism pays."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class SearchSettings:
+    """A lag is the logarithm of a candidate's time over the best of its group. The surrogate models lags."""
+
+    # How many trials a shape gets without --trials.
+    base_trials: int = 48  # by then a single shape is within 1% of its best on the recordings
+    trials_per_family: int = 16  # more, for each family that is sampled
+    enumerable: int = 200  # a family that needs no compiling and has no more candidates is tried whole
+    least_gain: float = 1.01  # a smaller step is within the timer's noise, and no sign that more is to come
+    most_patience: int = 40  # trials without a gain, for a shape that has no other to learn from
+    least_patience: int = 6  # however many shapes teach each other
+    hopeless: int = 16  # wrong results of a family without a sound one, after which it is broken and not unlucky
+
+    # Where the time goes under --time-budget.
+    first_look: int = 4  # trials for every shape, since its worth is unknown before
+    prefill_weight: float = 0.1  # a server runs far more decode steps than prefills
+
+    # What is expected before any trial.
+    # The softened lag that each sign stands for: traffic, idle units, queued blocks, a short K, a large tile, the prior.
+    slopes: tuple[float, ...] = (0.45, 0.1, 0.08, 0.2, 0.1, 0.2)
+    slopes_weight: float = 4  # of those, against the slopes that the trials show
+    resident_blocks: int = 3  # that a compute unit holds at once
+    pipeline_steps: int = 4  # along K, which fill a pipeline
+    roomy_tile: int = 2**20  # M * N * K of a tile beyond which registers run short
+    guessed_trials: int = 4  # of the whole run. A model that starts sooner settles on its first luck.
+    sharpness: float = 20  # of their draw, which favours the promising and still differs by seed
+
+    # The surrogate.
+    failure_lag: float = 0.6  # not more, since the best tile is often the largest that does not fail
+    softening: float = 0.5  # lags much larger than this look alike, so that hopeless candidates do not shape the model
+    scouts: int = 4  # first trials of a group under --trials, which keep away from all that was tried
+    all_scouts: int = 100  # of a run, after which little is left to keep away from
+    last_trials: int = 6  # of a budget, which can no longer follow up what they find
+    last_doubt: float = 0.65  # so the weight of the model's doubt falls to this over them
+    borrow_every: int = 6
+    neighbours: int = 8  # whose last winners a shape that stops early is offered
+
+    # What a kernel that is not compiled yet costs, in trials.
+    compile_cost: float = 2.0  # compiling takes longer than timing
+    compile_cost_in_trials: float = 0.2  # under --trials, where time counts less
+    compile_cost_under_way: float = 100.0  # a second compiler would repeat the work before the first is judged
+
+    # The prior, from other shapes' winners. These are rounded from a fit to aiter's rows.
+    size_distance: float = 0.5  # between two shapes, for each doubling of a size
+    product_distance: tuple[float, ...] = (1, 0.4, 0.4, 0)  # and of a stage's m, n, k and groups
+    type_distance: float = 16  # for each type that differs
+    device_distance: float = 6
+    vote_reach: float = 3  # a vote's weight is (reach + distance) to the power of -fall
+    vote_fall: float = 5.5
+    field_reach: float = 1.5  # and likewise for the number of fields in which two kernels differ
+    field_fall: float = 3
+    division_fall: tuple[float, ...] = (0.4, 0.2, 0.7)  # of its logarithm, for each doubling in a column of `division`
+
+    # The final race.
+    finalists: int = 3  # the best trial is partly luck, and the true best is nearly always among these
+    within_reach: float = 1.15  # noise does not explain a larger gap
+
+    # Bounds on the work for one trial, however many shapes and candidates there are.
+    refit_growth: float = 1.3  # of the trials, between two fits
+    fitted_groups: int = 40
+    fitted_trials: int = 400
+    consulted_trials: int = 240
+    watched_groups: int = 16  # the most similar, whose trials in flight count as begun
+    pool: int = 2000  # candidates that are scored
+    voters: int = 200
+    history: int = 20  # of an earlier group, its best trials and as many of the rest
+
+
+SEARCH = SearchSettings()

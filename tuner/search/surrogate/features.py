@@ -1,0 +1,134 @@
+"""What the surrogate knows about a candidate on a shape: its parameters, its kernel names' fields, and its tiles."""
+
+import math
+import re
+from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tuner.core.candidate import Candidate
+from tuner.core.shape import Shape
+from tuner.ops.tiles import tiles
+from tuner.search.settings import SEARCH
+
+_TOKEN = re.compile(r"([A-Za-z]*)(\d+(?:x\d+)*)([A-Za-z]*)")
+Floats = NDArray[np.floating]
+Indices = NDArray[np.intp]
+
+
+def fields(candidate: Candidate) -> dict[str, float]:
+    """A field that a candidate lacks counts as zero."""
+    found = {f"family={candidate.family}": 1.0}
+    for name, value in candidate.params:
+        found |= {name: _scaled(value)} if isinstance(value, int) else _name_fields(name, value)
+    return found
+
+
+@cache
+def _name_fields(parameter: str, name: str) -> dict[str, float]:
+    """In "moe1_t32x128_w3_go" these are moe, t (twice), w and go."""
+    found: dict[str, float] = {}
+    for token in name.split("_"):
+        match = _TOKEN.fullmatch(token)
+        numbers = [int(number) for number in match[2].split("x")] if match else [0]
+        label = f"{parameter}:{match[1]}#{len(numbers)}{match[3]}" if match else f"{parameter}:{token}"
+        while f"{label}0" in found:
+            label += "'"
+        found |= {f"{label}{index}": _scaled(number) for index, number in enumerate(numbers)}
+    return found
+
+
+def _scaled(value: int) -> float:
+    return 1 + math.log2(1 + max(value, 0))
+
+
+def stage_kernels(candidate: Candidate) -> tuple[Candidate, Candidate]:
+    """The parts that are compiled apart. A parameter whose name ends in 1 or 2 belongs to that stage alone."""
+    first, second = (tuple(pair for pair in candidate.params if not pair[0].endswith(other)) for other in "21")
+    return Candidate(candidate.family, first), Candidate(candidate.family, second)
+
+
+def division(products: ArrayLike, tile_sizes: Floats, cu_num: ArrayLike) -> Floats:
+    """How each tile divides a product: blocks for a compute unit, steps along K, and padded rows over real ones."""
+    m, n, k, groups = np.transpose(products)
+    tile_m, tile_n, tile_k, splits = tile_sizes.T
+    rows = np.ceil(m / tile_m)
+    blocks = groups * rows * np.ceil(n / tile_n) * splits
+    return np.stack([blocks / cu_num, np.ceil(k / tile_k / splits), rows * tile_m / m], axis=1)
+
+
+class Features:
+    """Numbers every candidate of a run once, however many shapes have it, and every kernel of each stage."""
+
+    def __init__(self, candidates: Iterable[Candidate], stages: int, cu_num: int) -> None:
+        self.candidates = list(dict.fromkeys(candidates))
+        self._index = {candidate: index for index, candidate in enumerate(self.candidates)}
+        self._cu_num = cu_num
+        self.families = np.array([candidate.family for candidate in self.candidates])
+        self.kernels: list[list[Candidate]] = []  # of each stage
+        self.kernel_of: list[Indices] = []  # for each stage, the number of each candidate's kernel
+        by_stage = list(zip(*map(stage_kernels, self.candidates), strict=True)) if stages > 1 else [self.candidates]
+        for kernels in by_stage:
+            numbers: dict[Candidate, int] = {}
+            self.kernel_of.append(np.array([numbers.setdefault(kernel, len(numbers)) for kernel in kernels], np.intp))
+            self.kernels.append(list(numbers))
+        self._tiles = [
+            np.array([tiles(kernel)[stage] for kernel in kernels], np.float32)[self.kernel_of[stage]]
+            for stage, kernels in enumerate(self.kernels)
+        ]
+        ranks = np.hstack([_ranks(kernels)[own] for kernels, own in zip(self.kernels, self.kernel_of, strict=True)])
+        # Fields that always go together, such as the parts of a name or what both stages share, count once.
+        self.fields = ranks[:, list({column.tobytes(): index for index, column in enumerate(ranks.T)}.values())]
+
+    def indices(self, candidates: Iterable[Candidate]) -> Indices:
+        return np.fromiter(map(self._index.__getitem__, candidates), np.intp)
+
+    def traffic(self, shape: Shape, indices: Indices) -> Floats:
+        """The logarithm of the operand elements that the busiest compute unit reads: a first guess at the time."""
+        total = np.zeros(len(indices))
+        for product, stage_tiles in zip(shape.work().products, self._tiles, strict=True):
+            per_unit, steps, _ = division(product, stage_tiles[indices], self._cu_num).T
+            tile_m, tile_n, tile_k, _ = stage_tiles[indices].T
+            total += np.maximum(per_unit, 1) * steps * tile_k * (tile_m + tile_n)
+        return np.log(total)
+
+    def misfits(self, shape: Shape, indices: Indices) -> Floats:
+        """Logarithms of how far each leaves compute units idle, queues blocks, cuts K short, and overfills a block."""
+        total = np.zeros((len(indices), 4))
+        for product, stage_tiles in zip(shape.work().products, self._tiles, strict=True):
+            per_unit, steps, _ = division(product, stage_tiles[indices], self._cu_num).T
+            volume = stage_tiles[indices, :3].prod(1)
+            ratios = [
+                1 / per_unit,
+                per_unit / SEARCH.resident_blocks,
+                SEARCH.pipeline_steps / steps,
+                volume / SEARCH.roomy_tile,
+            ]
+            total += np.log(np.maximum(ratios, 1)).T
+        return total
+
+    def on(self, shape: Shape, indices: Indices) -> Floats:
+        """A row for each of these candidates."""
+        products = shape.work().products
+        columns: list[Floats] = []
+        for product, stage_tiles in zip(products, self._tiles, strict=True):
+            per_unit, steps, padding = division(product, stage_tiles[indices], self._cu_num).T
+            tile_m, tile_n, tile_k, _ = stage_tiles[indices].T
+            columns += [per_unit, steps, tile_m * tile_n, padding, np.ceil(product.m / tile_m)]
+            columns += [np.ceil(per_unit) * steps * tile_k * (tile_m + tile_n), np.ceil(per_unit) * steps]
+        columns += [np.full(len(indices), size) for size in products[0]]
+        return np.hstack([self.fields[indices], np.log2(np.stack(columns, axis=1))], dtype=np.float32)
+
+
+def _ranks(kernels: list[Candidate]) -> Floats:
+    """A column for each field that varies, with the rank of each kernel's value."""
+    described = [fields(kernel) for kernel in kernels]
+    columns = {name: column for column, name in enumerate(sorted({name for found in described for name in found}))}
+    matrix = np.zeros((len(described), len(columns)), np.float32)
+    for row, found in zip(matrix, described, strict=True):
+        row[[columns[name] for name in found]] = list(found.values())
+    for column in matrix.T:
+        column[:] = np.unique(column, return_inverse=True)[1]
+    return matrix[:, matrix.any(0)]

@@ -1,0 +1,81 @@
+"""A Gaussian process over the trials of several shapes.
+
+Its covariance is a Matérn 3/2 with a length for each feature, plus an offset that the trials of one shape
+share. scikit-learn's has no such offset, and its gradient is too slow for a fit between two trials.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve, cholesky, solve_triangular
+from scipy.optimize import minimize
+
+from tuner.search.surrogate.features import Floats, Indices
+
+_PRIOR_VARIANCE = 0.5  # of the logarithm of each hyperparameter
+_REACH = 4.0  # how far that logarithm may move from its prior
+_FIT_STEPS = 15
+_JITTER = 1e-4
+
+
+class Points(NamedTuple):
+    x: Floats
+    shapes: Indices  # which shape each row belongs to
+
+
+class GaussianProcess:
+    def __init__(self, features: int) -> None:
+        # Inverse lengths, then the variances of the signal, the noise and a shape's offset.
+        self._prior = np.log([*[0.85 / np.sqrt(max(features, 1))] * features, 1, 0.02, 0.1])
+        self._logs = self._prior
+
+    @property
+    def weights(self) -> Floats:
+        return np.exp(self._logs[:-3])
+
+    def fit(self, points: Points, y: Floats) -> None:
+        """A few steps up the posterior, from where the last fit ended."""
+        bounds = [(centre - _REACH, centre + _REACH) for centre in self._prior]
+        self._logs = minimize(
+            self.loss, self._logs, (points, y), jac=True, bounds=bounds, options={"maxiter": _FIT_STEPS}
+        ).x
+
+    def loss(self, logs: Floats, points: Points, y: Floats) -> tuple[float, Floats]:
+        """Returns the negative log posterior of these hyperparameters, and its gradient."""
+        same, identity = points.shapes[:, None] == points.shapes, np.eye(len(y))
+        scaled, (signal, noise, offset) = points.x * np.exp(logs[:-3]), np.exp(logs[-3:])
+        distance = _distances(scaled, scaled)
+        decay = np.exp(-distance)
+        matern = (1 + distance) * decay
+        factor = cho_factor(signal * matern + offset * same + (noise + _JITTER) * identity, lower=True)
+        inverse = cho_solve(factor, identity)
+        alpha = inverse @ y
+        slope = (inverse - np.outer(alpha, alpha)) / 2  # of the loss, in each entry of the covariance
+        pull = -6 * signal * slope * decay
+        lengths = pull.sum(1) @ scaled**2 - (pull @ scaled * scaled).sum(0)
+        variances = [signal * (slope * matern).sum(), noise * np.trace(slope), offset * (slope * same).sum()]
+        moved = logs - self._prior
+        value = y @ alpha / 2 + np.log(np.diag(factor[0])).sum() + moved @ moved / (2 * _PRIOR_VARIANCE)
+        return value, np.concatenate([lengths, variances]) + moved / _PRIOR_VARIANCE
+
+    def predict(self, known: Points, y: Floats, asked: Points) -> tuple[Floats, Floats]:
+        """Means and deviations. Known points past the end of `y` are being measured: they only remove doubt."""
+        signal, noise, offset = np.exp(self._logs[-3:])
+
+        def covariance(other: Points) -> Floats:
+            distance = _distances(known.x * self.weights, other.x * self.weights)
+            found: Floats = signal * (1 + distance) * np.exp(-distance) + offset * (
+                known.shapes[:, None] == other.shapes
+            )
+            return found
+
+        lower = cholesky(covariance(known) + (noise + _JITTER) * np.eye(len(known.x)), lower=True)
+        explained = solve_triangular(lower, covariance(asked), lower=True, check_finite=False)
+        mean = explained[: len(y)].T @ solve_triangular(lower[: len(y), : len(y)], y, lower=True)
+        return mean, np.sqrt(np.maximum(signal + offset - (explained**2).sum(0), 1e-6))
+
+
+def _distances(a: Floats, b: Floats) -> Floats:
+    """Times the square root of three, as the Matérn kernel wants them."""
+    found: Floats = np.sqrt(3 * np.maximum((a * a).sum(1)[:, None] + (b * b).sum(1) - 2 * a @ b.T, 0))
+    return found

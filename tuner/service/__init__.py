@@ -1,0 +1,1 @@
+"""Tuning that repeats by itself: job files, `regen`, `serve` and its releases."""

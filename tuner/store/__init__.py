@@ -1,1 +1,0 @@
-"""Our own files in a directory of results."""

@@ -1,0 +1,125 @@
+"""Reading users' files, writing ours, and finding those that ship with the package."""
+
+import logging
+import os
+import stat
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+
+from tuner.support.errors import InputError
+
+MAX_BYTES = 512 * 2**20
+DRAFTS = f".*.{'[0-9a-f]' * 32}.tmp"  # the pattern of what a killed writer leaves behind
+_ATTEMPTS = 5
+
+log = logging.getLogger(__name__)
+
+
+def read_text(path: Path) -> str:
+    with _reading(path):
+        return path.read_text(encoding="utf-8-sig")
+
+
+def read_lines(path: Path, most: int | None = None) -> list[str]:
+    """The lines as they are, with their endings and any byte order mark."""
+    with _reading(path), path.open(encoding="utf-8", newline="") as file:
+        return list(islice(file, most))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path}: larger than the limit of {MAX_BYTES // 2**20} MiB")
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+
+
+def has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
+
+
+def holds(path: Path, text: str) -> bool:
+    return path.is_file() and path.read_bytes() == _encoded(text)
+
+
+def write_text(path: Path, text: str, like: Path | None = None) -> None:
+    """Replaces `path` in one step, so that a reader, a crash or a full disk never meets half a file.
+
+    A link is followed. The new file has the mode and the owner of the old one, or of `like`.
+    """
+    with named_in_errors(path):
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which is not ours to replace
+            path.write_bytes(_encoded(text))
+        elif not holds(path, text):
+            with _drafted(path, text, like or path) as commit:
+                commit()
+
+
+def edit_text(path: Path, edit: Callable[[list[str]], str]) -> None:
+    """Replaces a file by what `edit` makes of its lines, and starts again if someone else writes to it meanwhile."""
+    for _ in range(_ATTEMPTS):
+        lines = read_lines(path)
+        old, new = "".join(lines), edit(lines)
+        if new == old:
+            return
+        with named_in_errors(path), _drafted(path, new, path) as commit:
+            if holds(path, old):
+                commit()
+                return
+    raise InputError(f"{path}: left as it was, since another program keeps writing to it")
+
+
+@contextmanager
+def named_in_errors(path: Path) -> Iterator[None]:
+    """A failed write names no file, or else only our draft of it."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+@contextmanager
+def _drafted(path: Path, text: str, like: Path) -> Iterator[Callable[[], object]]:
+    """Puts the text on the disk beside the file, and gives the step that makes it the file."""
+    target = Path(os.path.realpath(path))
+    with suppress(FileExistsError):  # a file in the directory's place gets a plainer error below
+        target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("wb") as file:
+            with suppress(FileNotFoundError):
+                _copy_access(like, draft)
+            file.write(_encoded(text))
+            file.flush()
+            os.fsync(file.fileno())
+        yield lambda: draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _copy_access(source: Path, draft: Path) -> None:
+    wanted = source.stat()
+    for owner, group in ((-1, wanted.st_gid), (wanted.st_uid, -1)):  # any member may set the group, only root the owner
+        with suppress(OSError):
+            os.chown(draft, owner, group)
+    with suppress(PermissionError):  # some network and FAT mounts have no modes
+        draft.chmod(stat.S_IMODE(wanted.st_mode))
+    if (draft.stat().st_uid, draft.stat().st_gid) != (wanted.st_uid, wanted.st_gid):
+        log.warning("%s: the new file is yours, since you may not give it to the owner of the old one", source)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")  # a path that is not UTF-8 keeps its bytes
+
+
+def bundled(relative: str) -> Path:
+    """A file under search_spaces/ or configs/shapes/: inside the wheel, or at the top of a checkout."""
+    package = Path(__file__).parents[1]
+    return (package / "data" if (package / "data").is_dir() else package.parent) / relative

@@ -1,0 +1,67 @@
+"""What every stage of one run works with, and how it tells of its progress."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tuner.deploy.server import Server
+from tuner.ops.registry import sole
+from tuner.runners import Runner
+from tuner.tables.manifest import RunDevice, RunRecord, RunSettings
+from tuner.tuning.job import Job
+from tuner.tuning.output import Output
+from tuner.tuning.scope import Scope
+from tuner.workload.models.model import Model
+
+_STEP_CHECK_SHARE = 0.1  # of a time budget
+
+
+class Progress(NamedTuple):
+    phase: str
+    done: int = 0
+    total: int | None = None
+    subject: str = ""  # what was done last
+    seconds_left: float | None = None  # where a time budget says
+
+
+Watcher = Callable[[Progress], None]
+
+
+class Run:
+    """One job on one runner, into one output. The caller holds the output directory."""
+
+    def __init__(
+        self,
+        job: Job,
+        runner: Runner,
+        watcher: Watcher = lambda progress: None,
+        started: float | None = None,
+        models: Sequence[Model] = (),
+    ) -> None:
+        self.job, self.runner, self.watcher, self.models = job, runner, watcher, models
+        share = 1 - _STEP_CHECK_SHARE if models and not job.replay else 1
+        self.deadline = (started or time.monotonic()) + share * job.time_budget_s if job.time_budget_s else None
+        self.scope, self.output = Scope(job, runner.machine, runner.families), Output(job.out, sole(job.ops))
+        self.record = self._record()
+        self.server = Server.found(self.output.directory, runner.machine.aiter, self.record)
+
+    def _record(self) -> RunRecord:
+        job, machine = self.job, self.runner.machine
+        spaces = {family.name: self.scope.spaces[family.name] for family in self.scope.searched}
+        return RunRecord(
+            mode=self.runner.mode,
+            device=RunDevice(machine.device.gfx, machine.device.cu_num, machine.device.name),
+            versions=dict(machine.versions),
+            search_spaces={
+                name: {key: list(values) for key, values in space.items()} for name, space in spaces.items()
+            },
+            settings=RunSettings(
+                **vars(job.settings),
+                sampler=job.sampler.value,
+                trials=job.trials,
+                time_budget_s=job.time_budget_s,
+                exhaustive=job.exhaustive,
+            ),
+            engine=job.serving.engine.value if job.serving.engine else "",
+            architecture=self.models[0].architecture if len(self.models) == 1 else "",
+        )

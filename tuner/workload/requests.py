@@ -1,0 +1,158 @@
+"""A workload: the calls and shapes that the sources ask for, and the rows that serve them."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+
+from tuner.aiter.tree import AiterTree
+from tuner.core.machine import Device
+from tuner.core.merge import shipped_table
+from tuner.core.shape import Shape, fewest_rows
+from tuner.core.table import Key
+from tuner.deploy.server import Server
+from tuner.ops.registry import op_of
+from tuner.workload.models.config import Serving
+from tuner.workload.models.model import Model
+
+_USUAL = (1, 2, 4, 8)  # nearly every layer that aiter has tuned has rows for these
+TRITON_RANGES = (1, 4, 8)  # where the ranges of M in a Triton GEMM's JSON file end, below our smallest padded row
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    shape: Shape
+    origin: str  # file:line
+    is_call: bool = False  # seen in serving, so a padded row will do; else the row itself was asked for
+    is_served: bool = False  # a row was found for it, and used
+    is_model: bool = False  # worked out from a model, so its key may depend on the aiter
+    # The rest is known only from a model. A row has it from the model's calls that it serves.
+    per_step: int = 0  # how often it runs in a forward step
+    is_decode: bool = False  # whether it is one of the engine's graph sizes
+    via_triton: bool = False  # every engine in question sends it to aiter's Triton GEMM, and reads no table
+
+    @property
+    def is_logged(self) -> bool:
+        return self.is_call and not self.is_model
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A shape that was asked for and cannot be tuned."""
+
+    origin: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.origin}: {self.cause}"
+
+
+@dataclass
+class Workload:
+    requests: list[Request] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    others: Counter[str] = field(default_factory=Counter)  # distinct shapes of other kernel families
+    notes: list[str] = field(default_factory=list)
+    serving: Serving = field(default_factory=Serving)
+    models: list[Model] = field(default_factory=list)
+    server: Server | None = None  # for which the models' calls were worked out
+    is_for_amd: bool = True  # else no row of aiter's own is ever found before ours
+
+    def as_looked_up(self, tree: AiterTree | None) -> list[Request]:
+        """The requests as this aiter looks them up, each with its call."""
+        return [
+            request if shape is request.shape else replace(request, shape=shape)
+            for request in self.requests
+            for shape in op_of(request.shape).sources.settle(
+                request.shape, self.serving.options, request.is_model, tree
+            )
+        ]
+
+    def settled(self, tree: AiterTree | None) -> list[Request]:
+        """The same, less a model's layers that a log contradicts. A model's first call holds for its whole layer."""
+        requests = self.as_looked_up(tree)
+        if not (modelled := [request for request in requests if request.is_model]):
+            return requests
+        logged = {request.shape.with_batch(1) for request in requests if request.is_logged}
+        dropped = contradicted(((request.shape, request.via_triton) for request in modelled), logged)
+        calls = {r.shape.with_batch(1): r.shape.call_cells() for r in reversed(modelled) if r.shape.call_cells()}
+        return [
+            replace(r, shape=r.shape.with_call(calls.get(r.shape.with_batch(1), r.shape.call_cells())))
+            for r in requests
+            if not (r.is_model and r.shape.with_batch(1) in dropped)
+        ]
+
+    def rows(self, tree: AiterTree | None) -> list[Request]:
+        """The rows to tune, each once, and each one that aiter can reach."""
+        wanted = [request for request in self.settled(tree) if not request.is_served]
+        rows: dict[Shape, str] = {}
+        for request in (request for request in wanted if not request.is_call):
+            rows.setdefault(request.shape.lookup_order(tree)[0], request.origin)
+        calls = [request for request in wanted if request.is_call]
+        if rows:
+            calls = [call for call in calls if not any(key in rows for key in call.shape.lookup_order(tree))]
+        calls = _one_of_each(calls, tree)
+        origins = {key: call.origin for call in reversed(calls) for key in call.shape.lookup_order(tree)}
+        rows |= {row: origins[row] for row in fewest_rows((call.shape for call in calls), tree)}
+        modelled = [request for request in wanted if request.is_model]
+        if self.is_for_amd:
+            rows |= self._decode_rows([call for call in modelled if call.is_decode], rows, tree)
+        served: dict[Shape, list[Request]] = {row: [] for row in rows}
+        for call in modelled:
+            served[next(key for key in call.shape.lookup_order(tree) if key in rows)].append(call)
+        return [_row(shape, origin, served[shape]) for shape, origin in rows.items()]
+
+    def _decode_rows(self, calls: list[Request], rows: Collection[Shape], tree: AiterTree | None) -> dict[Shape, str]:
+        """The further rows that these calls need, with their origins."""
+        origins = {key: call.origin for call in calls for key in call.shape.lookup_order(tree)}
+        closer = closer_rows((call.shape for call in calls if not call.via_triton), rows, self.serving.device, tree)
+        ranges = (call.shape for call in calls if call.via_triton and call.shape.batch in TRITON_RANGES)
+        return {row: origins[row] for row in (*closer, *ranges)}
+
+
+def _one_of_each(calls: list[Request], tree: AiterTree | None) -> list[Request]:
+    """The first of the calls that are padded alike. A log can hold thousands for one layer."""
+    first: dict[object, Request] = {}
+    for call in calls:
+        first.setdefault((call.shape.with_batch(1), call.shape.row_batches(tree)), call)
+    return list(first.values())
+
+
+def _row(shape: Shape, origin: str, calls: list[Request]) -> Request:
+    return Request(
+        shape,
+        origin,
+        per_step=max((call.per_step for call in calls), default=0),
+        is_decode=any(call.is_decode for call in calls),
+        via_triton=bool(calls) and all(call.via_triton for call in calls),
+    )
+
+
+def closer_rows(calls: Iterable[Shape], ours: Collection[Shape], device: Device, tree: AiterTree | None) -> list[Shape]:
+    """The rows that aiter ships and finds before ours for these calls. Without an aiter to look at, the usual ones."""
+    closer: dict[Shape, None] = {}
+    shipped: dict[str, Collection[Key]] = {}
+    for call in calls:
+        if tree and call.OP not in shipped:
+            shipped[call.OP] = shipped_table(op_of(call).table, tree).by_key
+        for key in call.lookup_order(tree):
+            if key in ours:
+                break
+            if Key(device.gfx, device.cu_num, key) in shipped[call.OP] if tree else key.batch in _USUAL:
+                closer[key] = None
+                break
+    return list(closer)
+
+
+def contradicted(modelled: Iterable[tuple[Shape, bool]], logged: Collection[Shape]) -> set[Shape]:
+    """The model's layers that the log lacks, though it has other lookups in their table or of their sizes.
+
+    Layers are shapes with a batch of 1. Each of the model's calls comes with whether it goes to Triton, which logs
+    nothing and so is not missed.
+    """
+    tables, sizes = {layer.OP for layer in logged}, {layer.sizes for layer in logged}
+    layers = ((shape.with_batch(1), via_triton) for shape, via_triton in modelled)
+    return {
+        layer
+        for layer, via_triton in layers
+        if layer not in logged and (layer.sizes in sizes or (layer.OP in tables and not via_triton))
+    }
