@@ -17,7 +17,7 @@ _A4W4_OP, _BF16_OP, _A8W8_OP = "aiter/ops/gemm_op_a4w4.py", "aiter/tuned_gemm.py
 
 @dataclass(frozen=True)
 class GemmDispatch:
-    """What one of aiter's public GEMM ops does with a row."""
+    """Says what one of aiter's public GEMM ops does with a row."""
 
     exists: bool = False
     libtypes: frozenset[str] = frozenset()  # it has code for these, and perhaps for fewer
@@ -27,7 +27,7 @@ class GemmDispatch:
 
 @dataclass(frozen=True)
 class GemmCapabilities:
-    """Of the native GEMMs. The sets of files hold paths in aiter's tree."""
+    """Says what the native GEMMs do. The sets of files hold paths in aiter's tree."""
 
     dispatch: Mapping[str, GemmDispatch]  # by the public op's name, or by its file where that has only one
     libtypes: Mapping[str, frozenset[str]]  # by file: those that it launches
@@ -40,7 +40,7 @@ class GemmCapabilities:
 
 @dataclass(frozen=True)
 class TritonCapabilities:
-    """Of the Triton GEMMs. A module is the name of a file among them."""
+    """Says what the Triton GEMMs do. A module is the name of a file among them."""
 
     imports_without_rocm: bool
     functions: frozenset[str]
@@ -52,7 +52,7 @@ class TritonCapabilities:
 
 @dataclass(frozen=True)
 class MoeCapabilities:
-    """Of `fused_moe`."""
+    """Says what `fused_moe` does."""
 
     options: frozenset[str]  # of gate_mode and swiglu_limit, those that it takes
     switches: frozenset[str]  # the variables that it reads
@@ -81,7 +81,7 @@ class MoeCapabilities:
 
 @dataclass(frozen=True)
 class Capabilities:
-    """All that we know of one aiter's behaviour."""
+    """This is all that we know of one aiter's behaviour."""
 
     keyed_by_gfx: frozenset[str]  # the files whose tables have gfx in their key
     raises_on_duplicates: bool  # as it merges its tables. Older releases keep one of the rows.

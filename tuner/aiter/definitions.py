@@ -15,7 +15,9 @@ from typing import Any
 def load_definitions(
     path: Path, names: Iterable[str], given: dict[str, Any] | None = None, root: Path | None = None
 ) -> dict[str, Any]:
-    """Those of `names` that the file defines. `given` stands for names it imports from outside the standard library.
+    """Returns those of `names` that the file defines.
+
+    `given` stands for names it imports from outside the standard library.
 
     With `root`, the directory that holds aiter/, what they import from aiter's other files is loaded in the same way.
     """
@@ -68,7 +70,7 @@ def _bound_by(statement: ast.stmt) -> set[str]:
 
 
 def run_file(path: Path, given: dict[str, Any]) -> dict[str, Any]:
-    """All that the file defines. `given` stands for what it imports or finds out from the device."""
+    """Returns all that the file defines. `given` stands for what it imports or finds out from the device."""
     kept = [statement for statement in ast.parse(path.read_text(encoding="utf-8")).body if _is_kept(statement, given)]
     namespace = {"__name__": __name__, "__file__": str(path), **given}
     exec(compile(ast.Module(kept, []), str(path), "exec"), namespace)

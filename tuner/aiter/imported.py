@@ -12,7 +12,7 @@ def forget_table_paths() -> None:
 
 
 def has_flydsl() -> bool:
-    """Whether aiter can use the installed FlyDSL. This imports aiter."""
+    """Tells whether aiter can use the installed FlyDSL. This imports aiter."""
     module = import_module("aiter.fused_moe")
     if hasattr(module, "is_flydsl_available"):
         return bool(module.is_flydsl_available())

@@ -15,7 +15,7 @@ from tuner.aiter.tree import AiterTree
 
 
 def jit_directory(tree: AiterTree) -> Path:
-    """The directory in which aiter keeps its compiled modules."""
+    """Returns the directory in which aiter keeps its compiled modules."""
     if chosen := os.environ.get("AITER_JIT_DIR"):
         return Path(chosen)
     own, copy = tree.path("aiter/jit"), Path.home() / ".aiter/jit"
@@ -24,7 +24,7 @@ def jit_directory(tree: AiterTree) -> Path:
 
 @dataclass(frozen=True)
 class Module:
-    """The compiled module that has to hold a row's kernel."""
+    """This is the compiled module that has to hold a row's kernel."""
 
     pattern: str  # of its file's name, without the suffix
     kernel: str = ""  # the name that it finds the kernel by; empty where it goes by a shape or a number
@@ -33,7 +33,7 @@ class Module:
         return [path for path in sorted(jit_directory(tree).glob(f"{self.pattern}.so")) if path.is_file()]
 
     def names(self, tree: AiterTree, prefix: str) -> frozenset[str] | None:
-        """The kernel names with this prefix that it holds, or None where it has not been built."""
+        """Returns the kernel names with this prefix that it holds, or None where it has not been built."""
         files = self.files(tree)
         return frozenset().union(*(_names(*_state(path), prefix) for path in files)) if files else None
 
@@ -43,7 +43,7 @@ class Module:
         return names is not None and self.kernel not in names
 
     def digest(self, tree: AiterTree) -> str:
-        """A short text that tells one build from another."""
+        """Returns a short text that tells one build from another."""
         return " ".join(_digest(*_state(path)) for path in self.files(tree)) or "not built"
 
 

@@ -39,7 +39,7 @@ class AiterTree:
 
     @classmethod
     def at(cls, directory: Path | None) -> "AiterTree | None":
-        """The tree that `--aiter` names, or else the installed one."""
+        """Returns the tree that `--aiter` names, or else the installed one."""
         if directory is None:
             return cls.installed()
         for root in (directory.resolve(), directory.resolve().parent):
@@ -51,7 +51,7 @@ class AiterTree:
         return self._base(relative) / relative
 
     def _base(self, relative: str) -> Path:
-        """The directory that holds `relative`. Wheels keep csrc/ and hsa/ under aiter_meta/."""
+        """Returns the directory that holds `relative`. Wheels keep csrc/ and hsa/ under aiter_meta/."""
         meta = self.root / "aiter_meta"
         return meta if (meta / relative.partition("/")[0]).is_dir() else self.root
 
@@ -60,21 +60,21 @@ class AiterTree:
         return _capabilities(self)
 
     def texts(self, pattern: str) -> dict[str, str]:
-        """The text of each file that matches, by its path in the tree."""
+        """Returns the text of each file that matches, by its path in the tree."""
         return {file: content.decode() for file, content in self._contents([pattern]).items()}
 
     def version(self) -> str:
-        """The release where the tree records one, and a digest that changes when its kernels do."""
+        """Returns the release where the tree records one, and a digest that changes when its kernels do."""
         stamp = self.path("aiter/_version.py")
         release = re.search(r"\d+\.\d+[\w.+]*", stamp.read_text()) if stamp.is_file() else None
         return f"{release[0] if release else 'source'} ({self.digest(_VERSIONED)})"
 
     def digest(self, patterns: Iterable[str]) -> str:
-        """A short text that changes when one of these files does."""
+        """Returns a short text that changes when one of these files does."""
         return hashlib.sha256(b"".join(self._contents(patterns).values())).hexdigest()[:10]
 
     def snapshot(self, patterns: Iterable[str]) -> dict[str, bytes]:
-        """These files and those of the version, for a coordinator on another machine."""
+        """Returns these files and those of the version, for a coordinator on another machine."""
         return self._contents((*_VERSIONED, "aiter/__init__.py", *patterns))
 
     def _contents(self, patterns: Iterable[str]) -> dict[str, bytes]:

@@ -75,7 +75,7 @@ def check(
 
 
 def _tuned_files(directory: Path) -> list[Path]:
-    """Where aiter looks for tables in its own configs/."""
+    """Says where aiter looks for tables in its own configs/."""
     found = (*sorted(directory.glob("*tuned*.csv")), *sorted(directory.glob("model_configs/*tuned*.csv")))
     return [path for path in found if "untuned" not in path.name]
 

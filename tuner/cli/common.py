@@ -77,7 +77,7 @@ def all_named(ops: list[str] | None) -> tuple[Operation, ...]:
 
 
 def read_tables(path: Path, op: Operation | None = None) -> dict[Operation, Table]:
-    """A table, or those of a directory."""
+    """Returns a table, or those of a directory."""
     if path.is_dir():
         return {found: table for found, table in Tuned.read(path).tables.items() if op in (None, found)}
     table = open_table(path, op)

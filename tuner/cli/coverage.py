@@ -113,7 +113,10 @@ def coverage(
 
 
 def _holds_tables(path: Path) -> bool:
-    """Whether the first argument is the table, and not a source. A pipe cannot be looked into, so it is the table."""
+    """Tells whether the first argument is the table, and not a source.
+
+    A pipe cannot be looked into, so it is the table.
+    """
     if path.is_dir():
         return not (path / "config.json").exists()
     if not path.is_file():
@@ -133,7 +136,7 @@ def _configs(directory: Path) -> Path:
 
 
 def _own_tables(path: Path, ops: Collection[Operation]) -> dict[Operation, Table]:
-    """Of a directory, each table with its per-model files, merged as aiter merges them."""
+    """Returns of a directory, each table with its per-model files, merged as aiter merges them."""
     if not path.is_dir():
         return common.read_tables(path, sole(ops))
     tables, directory = {}, _configs(path)

@@ -65,7 +65,7 @@ def shapes(
         data[each.sources.json_key or each.name] = [
             dict(zip(shape.COLUMNS, shape.values(), strict=True)) for shape in ours
         ]
-        if out and (ours or (out / each.table.untuned_name).exists()):  # an earlier list would mislead
+        if out and ours:
             refuse_overwriting(path := out / each.table.untuned_name, map(Path, sources))
             write_text(path, render_csv(each.table.shape_type.COLUMNS, (shape.cells() for shape in ours)))
             lines.append(f"{len(ours)} {each.label} shapes in {path}")

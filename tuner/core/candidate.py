@@ -6,7 +6,7 @@ Value = int | str
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """One way to run a shape: a family of kernels, and values for its parameters."""
+    """This is one way to run a shape: a family of kernels, and values for its parameters."""
 
     family: str
     params: tuple[tuple[str, Value], ...] = ()
@@ -17,7 +17,7 @@ class Candidate:
 
     @classmethod
     def parse(cls, name: str) -> "Candidate":
-        """The inverse of `str`."""
+        """Is the inverse of `str`."""
         family, *fields = name.split("/")
         pairs = (field.partition("=") for field in fields)
         return cls.of(family, {key: parse_value(value) for key, _, value in pairs})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Quant(str, Enum):
-    """The number formats of a layer's weights and activations."""
+    """These are the number formats of a layer's weights and activations."""
 
     BF16 = "bf16"
     FP8 = "fp8"  # in blocks of 128 x 128
@@ -24,7 +24,7 @@ MXFP4_KINDS = (Quant.MXFP4, Quant.MXFP4_FP8, Quant.MXFP4_WEIGHTS)
 
 
 class Phase(Enum):
-    """The steps in which a layer sees the whole batch."""
+    """These are the steps in which a layer sees the whole batch."""
 
     ALL = "all"
     PREFILL = "prefill"
@@ -33,7 +33,7 @@ class Phase(Enum):
 
 @dataclass(frozen=True)
 class Linear:
-    """A weight matrix of [n, k]. An engine's rules fill in the fields after `dtype`, for one batch size."""
+    """This is a weight matrix of [n, k]. An engine's rules fill in the fields after `dtype`, for one batch size."""
 
     name: str
     n: int
@@ -49,7 +49,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Experts:
-    """One rank's experts. The sizes include their padding, and the counts the shared experts."""
+    """These are one rank's experts. The sizes include their padding, and the counts the shared experts."""
 
     name: str
     model_dim: int
@@ -76,7 +76,7 @@ Layer = Linear | Experts
 
 
 class CallOptions(NamedTuple):
-    """What the user says of a server's calls, beyond what a key or a layer holds."""
+    """Holds what the user says of a server's calls, beyond what a key or a layer holds."""
 
     ep: int = 1  # expert-parallel ranks
     call: tuple[tuple[str, str], ...] = ()  # by their names in `Shape.call_cells`

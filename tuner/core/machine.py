@@ -31,7 +31,7 @@ def cpu_device(memory: int = 0) -> Device:
 
 
 def may_have_gpu() -> bool:
-    """A quick look, without torch, for the driver of AMD, of NVIDIA, or of either under WSL."""
+    """Looks quickly, without torch, for the driver of AMD, of NVIDIA, or of either under WSL."""
     return any(Path("/dev", name).exists() for name in ("kfd", "nvidiactl", "dxg"))
 
 
@@ -44,7 +44,7 @@ class Machine:
     has_flydsl: bool = False  # whether aiter can use the installed one
 
     def measures_like(self, other: "Machine") -> bool:
-        """Whether figures from the two may be pooled. Where aiter lies, and the size of memory, do not count."""
+        """Tells whether figures from the two may be pooled. Where aiter lies, and the size of memory, do not count."""
         return (str(self.device), self.versions, self.has_flydsl) == (
             str(other.device),
             other.versions,
@@ -66,7 +66,7 @@ _DEVICES = {
 
 
 def named_device(name: str | None) -> Device:
-    """The device that --device names, or else an MI355X."""
+    """Returns the device that --device names, or else an MI355X."""
     if name is not None and name.lower() not in _DEVICES:
         raise InputError(f"--device: no GPU is called {name[:40]}; there are {', '.join(_DEVICES)}")
     return _DEVICES[name.lower()] if name else MI355X

@@ -29,7 +29,10 @@ class Merged:
 
 
 def merge_tables(tables: Sequence[Table], tree: AiterTree | None = None) -> Merged:
-    """The rows of all the tables, but no two that this aiter cannot tell apart. Earlier ones win, and stay first."""
+    """Returns the rows of all the tables, but no two that this aiter cannot tell apart.
+
+    Earlier ones win, and stay first.
+    """
     fmt = tables[0].format
     kept: dict[Key, Row] = {}
     overlaps, foreign = [], []
@@ -57,13 +60,13 @@ def shipped_patterns(fmt: TableFormat) -> list[str]:
 
 
 def shipped_paths(fmt: TableFormat, tree: AiterTree) -> list[Path]:
-    """The files that aiter reads while the format's variable is unset."""
+    """Returns the files that aiter reads while the format's variable is unset."""
     paths = (path for pattern in shipped_patterns(fmt) for path in sorted(tree.root.glob(pattern)))
     return [path for path in paths if path.is_file() and "untuned" not in path.name]
 
 
 def shipped_table(fmt: TableFormat, tree: AiterTree) -> Table:
-    """Read once in a process, and again when a file changes."""
+    """Reads aiter's own rows once in a process, and again when a file changes."""
     states = ((path, path.stat()) for path in shipped_paths(fmt, tree))
     return _read_together(fmt, tuple((path, state.st_mtime_ns, state.st_size) for path, state in states))
 
@@ -74,7 +77,7 @@ def _read_together(fmt: TableFormat, files: tuple[tuple[Path, int, int], ...]) -
 
 
 def merge_over_shipped(tables: list[Table], tree: AiterTree | None) -> Merged:
-    """One table with these rows and then aiter's own, which naming a file would hide."""
+    """Returns one table with these rows and then aiter's own, which naming a file would hide."""
     if tree is None:
         return merge_tables(tables)
     return merge_tables([*tables, shipped_table(tables[0].format, tree)], tree)

@@ -33,7 +33,7 @@ class Fault(str, Enum):
 
     @property
     def may_pass(self) -> bool:
-        """Whether the machine or the tuner can be the cause, so that another run may fare better."""
+        """Tells whether the machine or the tuner can be the cause, so that another run may fare better."""
         return self not in (Fault.WRONG, Fault.UNSUPPORTED, Fault.CRASHED)
 
 

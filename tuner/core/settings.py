@@ -9,7 +9,7 @@ class Routing(str, Enum):
 
 @dataclass(frozen=True)
 class Settings:
-    """How trials are measured."""
+    """Says how trials are measured."""
 
     seed: int = 0
     routing: Routing = Routing.SOFTMAX

@@ -16,7 +16,7 @@ OP_COLUMN = "tuner_op"
 
 
 class Product(NamedTuple):
-    """`groups` matrix products of [m, k] by [k, n]."""
+    """These are `groups` matrix products of [m, k] by [k, n]."""
 
     m: float
     n: int
@@ -26,7 +26,7 @@ class Product(NamedTuple):
 
 @dataclass(frozen=True)
 class Work:
-    """What one call does, for the search's features, the costs and the roofline."""
+    """Says what one call does, for the search's features, the costs and the roofline."""
 
     products: tuple[Product, ...]  # one for each stage
     flops: int
@@ -40,10 +40,10 @@ class Work:
 
 @dataclass(frozen=True)
 class Shape(ABC):
-    """The key of a row in an operation's table, without the device.
+    """This is the key of a row in an operation's table, without the device.
 
-    A subclass is a frozen, ordered dataclass with a field for each of COLUMNS, in that order. The sizes come first,
-    and the first of them is the batch. Every other field has its commonest value as the default.
+    A subclass is a frozen, ordered dataclass with a field for each of COLUMNS, in that order. The sizes come first, and
+    the first of them is the batch. Every other field has its commonest value as the default.
     """
 
     OP: ClassVar[str]
@@ -53,34 +53,36 @@ class Shape(ABC):
 
     @classmethod
     def from_cells(cls, cells: Cells) -> Self:
-        """The shape of a row that has all of SIZES. Raises ValueError."""
+        """Returns the shape of a row that has all of SIZES. Raises ValueError."""
         return cls(*(whole_number(cells, column) for column in cls.SIZES))
 
     @abstractmethod
     def work(self) -> Work: ...
 
     def lookup_order(self, tree: AiterTree | None = None) -> list[Self]:
-        """The keys that this aiter, or else a current one, tries for a call, first to last."""
+        """Returns the keys that this aiter, or else a current one, tries for a call, first to last."""
         return [self]
 
     def row_batches(self, tree: AiterTree | None = None) -> tuple[int, int]:
-        """The batch of the closest row worth tuning for this call, and of the one that serves most other calls."""
+        """Returns the batch of the closest row worth tuning for this call, and of the one that serves most
+        other calls.
+        """
         return self.batch, self.batch
 
     def buckets(self, tree: AiterTree | None = None) -> list[int]:
-        """All the batch sizes that aiter pads to, where they are few enough to list."""
+        """Returns all the batch sizes that aiter pads to, where they are few enough to list."""
         return []
 
     def unsupported(self) -> str | None:
-        """Why we do not tune shapes of this one's types. aiter still runs them."""
+        """Says why we do not tune shapes of this one's types. aiter still runs them."""
         return None
 
     def fault(self) -> str | None:
-        """Why we cannot tune this shape: its types, or its sizes."""
+        """Says why we cannot tune this shape: its types, or its sizes."""
         return self.unsupported()
 
     def values(self) -> tuple[int | str, ...]:
-        """A value for each of COLUMNS."""
+        """Returns a value for each of COLUMNS."""
         return tuple(vars(self).values())[: len(self.COLUMNS)]
 
     @property
@@ -96,36 +98,36 @@ class Shape(ABC):
         return type(self)(*(batch, *rest))
 
     def cells(self) -> dict[str, str]:
-        """As aiter's table holds them."""
+        """Returns its cells as aiter's table holds them."""
         return dict(zip(self.COLUMNS, map(str, self.values()), strict=True))
 
     def stored_cells(self) -> dict[str, str]:
-        """As our own files hold them, beside the shapes of other operations."""
+        """Returns its cells as our own files hold them, beside the shapes of other operations."""
         return self.cells() if self.IS_BARE else {OP_COLUMN: self.OP, **self.cells()}
 
     def call_cells(self) -> dict[str, str]:
-        """What its call passes that no key holds, where that differs from a plain call.
+        """Returns what its call passes that no key holds, where that differs from a plain call.
 
         Shapes that differ only in this are equal, so a cache of anything that depends on the call needs it too.
         """
         return {}
 
     def with_call(self, cells: Cells) -> Self:
-        """The same key, with the call that these cells describe. Others are passed over. Raises ValueError."""
+        """Returns the same key, with the call that these cells describe. Others are passed over. Raises ValueError."""
         return self
 
     def unusual_cells(self) -> dict[str, str]:
-        """The cells beyond the sizes that differ from their defaults."""
+        """Returns the cells beyond the sizes that differ from their defaults."""
         described = list(zip(self.COLUMNS, self.values(), fields(self), strict=False))[len(self.SIZES) :]
         return {column: str(value) for column, value, field in described if value != field.default}
 
     def __str__(self) -> str:
-        """As a user types it: 16x64x256, bf16:16x64x256, or bf16:16x64x256:bias=True."""
+        """Spells it as a user types it: 16x64x256, bf16:16x64x256, or bf16:16x64x256:bias=True."""
         return self._text(self.sizes)
 
     @property
     def layer(self) -> str:
-        """The printed form without the batch."""
+        """Returns the printed form without the batch."""
         return self._text(self.sizes[1:])
 
     def _text(self, sizes: tuple[int, ...]) -> str:
@@ -142,7 +144,7 @@ def round_up(size: int, step: int) -> int:
 
 
 def served_extremes(row: Shape, tree: AiterTree | None = None) -> list[int]:
-    """The smallest and largest other batch sizes that aiter can send to this row, and the one just below it.
+    """Returns the smallest and largest other batch sizes that aiter can send to this row, and the one just below it.
 
     Where a row serves every size from some point on, the largest is taken from below twice its own.
     """
@@ -159,7 +161,7 @@ def served_extremes(row: Shape, tree: AiterTree | None = None) -> list[int]:
 
 
 def fewest_rows(calls: Iterable[Shape], tree: AiterTree | None = None) -> list[Shape]:
-    """The fewest padded rows that serve all these calls, each as close to its calls as that allows."""
+    """Returns the fewest padded rows that serve all these calls, each as close to its calls as that allows."""
     groups: dict[Shape, set[int]] = {}
     for call in calls:
         fine, widest = call.row_batches(tree)

@@ -16,7 +16,7 @@ LEAST_SAVING = 0.002
 
 @dataclass(frozen=True)
 class Speedup:
-    """A ratio of medians, and its 95% interval."""
+    """This is a ratio of medians, and its 95% interval."""
 
     ratio: float
     low: float
@@ -34,14 +34,14 @@ def speedup(new: Measured, old: Measured) -> Speedup:
 
 
 def _log_error(measured: Measured) -> float:
-    """The standard error of the median's logarithm, from the median absolute deviation."""
+    """Returns the standard error of the median's logarithm, from the median absolute deviation."""
     deviation = median(abs(math.log(sample / measured.us)) for sample in measured.samples_us)
     return 1.858 * deviation / math.sqrt(len(measured.samples_us))
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean, and its 95% interval."""
+    """This is a mean, and its 95% interval."""
 
     value: float
     low: float
@@ -49,7 +49,7 @@ class Estimate:
 
 
 def mean_of(values: Sequence[float]) -> Estimate:
-    """Student's interval. It needs two values."""
+    """Returns Student's interval. It needs two values."""
     from scipy.special import stdtrit  # slow to import
 
     mean, margin = fmean(values), float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
@@ -57,7 +57,7 @@ def mean_of(values: Sequence[float]) -> Estimate:
 
 
 def speedup_of(ratios: Sequence[float]) -> Estimate:
-    """The geometric mean of each pair's speed-up."""
+    """Returns the geometric mean of each pair's speed-up."""
     logs = mean_of([math.log(ratio) for ratio in ratios])
     return Estimate(math.exp(logs.value), math.exp(logs.low), math.exp(logs.high))
 

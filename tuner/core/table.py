@@ -22,7 +22,7 @@ _SMALL_INTEGERS = frozenset(map(str, range(-1, 1024)))
 
 @dataclass(frozen=True, eq=False)
 class TableFormat:
-    """A table's names and columns. A table with habits of its own overrides the methods."""
+    """This is a table's names and columns. A table with habits of its own overrides the methods."""
 
     shape_type: type[Shape]
     stem: str
@@ -59,22 +59,22 @@ class TableFormat:
         return self.loader in tree.capabilities.keyed_by_gfx
 
     def shape_as_read(self, shape: Shape, tree: AiterTree) -> Shape:
-        """The part of a key's shape that this aiter tells rows apart by."""
+        """Returns the part of a key's shape that this aiter tells rows apart by."""
         return shape
 
     def is_fallback(self, cells: Cells) -> bool:
-        """Whether aiter keeps this row apart, as a second one under its key."""
+        """Tells whether aiter keeps this row apart, as a second one under its key."""
         return False
 
     def is_read(self, cells: Cells, column: str) -> bool:
-        """Whether aiter uses this integer column of this row."""
+        """Tells whether aiter uses this integer column of this row."""
         return True
 
     def kernel_name(self, cells: Cells) -> str:
         return cells.get(self.kernel_columns[0], "")
 
     def choice(self, cells: Cells) -> str:
-        """What a row chooses, as a text that is equal for two rows that launch the same."""
+        """Returns what a row chooses, as a text that is equal for two rows that launch the same."""
         columns = (
             *self.choice_columns,
             *self.kernel_columns,
@@ -86,7 +86,7 @@ class TableFormat:
         return "/".join(chosen)
 
     def named_cells(self, candidate: Candidate) -> dict[str, str]:
-        """A choice that spells the whole candidate out in its kernel name."""
+        """Returns a choice that spells the whole candidate out in its kernel name."""
         cells = {self.id_column: "-1"} if self.id_column else {}
         return {**cells, **dict.fromkeys(self.launch_columns, "0"), self.kernel_columns[0]: str(candidate)}
 
@@ -118,7 +118,7 @@ class Row:
     origin: str = ""  # file:line, for a row that was read
 
     def escaped_cells(self) -> Cells:
-        """As a CSV should hold them. Those that come from one stay as their author wrote them."""
+        """Returns the cells as a CSV should hold them. Those that come from one stay as their author wrote them."""
         return self.cells if self.origin else {column: as_text(cell) for column, cell in self.cells.items()}
 
 
@@ -129,11 +129,11 @@ class Table:
 
     @cached_property
     def by_key(self) -> dict[Key, Row]:
-        """The first row under each key, which is the one that aiter takes."""
+        """Returns the first row under each key, which is the one that aiter takes."""
         return {row.key: row for row in reversed(self.rows)}
 
     def lookup(self, gfx: str, cu_num: int, shape: Shape, tree: AiterTree | None = None) -> Row | None:
-        """The row that aiter uses for a call of this shape."""
+        """Returns the row that aiter uses for a call of this shape."""
         keys = (Key(gfx, cu_num, padded) for padded in shape.lookup_order(tree))
         return next((self.by_key[key] for key in keys if key in self.by_key), None)
 
@@ -168,7 +168,7 @@ class Table:
 
 
 def read_table(path: Path, fmt: TableFormat) -> Table:
-    """A file that is known to be of this format."""
+    """Reads a file that is known to be of this format."""
     return parse_table(read_csv(path, fmt.known_columns), fmt)
 
 
@@ -185,7 +185,7 @@ def parse_table(file: CsvFile, fmt: TableFormat) -> Table:
 
 
 def parse_key(cells: Cells, shape: Shape, fallback: bool = False) -> Key:
-    """The key of `shape` on the device that the cells name. Raises ValueError."""
+    """Returns the key of `shape` on the device that the cells name. Raises ValueError."""
     cu_num = whole_number(cells, "cu_num")
     gfx = cells.get("gfx", "").lower()
     if gfx in ("", "0", "nan"):  # aiter's own merge fills an absent column with zeros
@@ -206,7 +206,7 @@ class RowParser:
         self._known: dict[object, tuple[Key, tuple[Any, ...], dict[str, str]]] = {}
 
     def parse(self, record: Record) -> tuple[Key, dict[str, str]]:
-        """The key, and those of its cells and of the integers that we spell otherwise. Raises ValueError."""
+        """Returns the key, and those of its cells and of the integers that we spell otherwise. Raises ValueError."""
         if record.fault:
             raise ValueError(record.fault)
         cells, fmt, sizes = record.cells, self._format, []
@@ -229,7 +229,7 @@ class RowParser:
 
 
 def beyond_sizes(shape: Shape) -> tuple[Any, ...]:
-    """What its constructor takes after the sizes."""
+    """Returns what its constructor takes after the sizes."""
     return tuple(vars(shape).values())[len(shape.SIZES) :]
 
 
@@ -252,7 +252,7 @@ def _recorded_us(row: Row) -> float:
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """What became of one candidate on one shape."""
+    """Says what became of one candidate on one shape."""
 
     key: Key
     candidate: Candidate

@@ -20,7 +20,7 @@ OLDEST_TRITON = Version("3.6")
 
 
 def too_old_triton(versions: Mapping[str, str]) -> str | None:
-    """Why Triton kernels cannot be tuned with these versions."""
+    """Says why Triton kernels cannot be tuned with these versions."""
     if _is_older(versions.get("triton", ""), OLDEST_TRITON):
         return f"needs Triton {OLDEST_TRITON} or later, and this is {versions['triton']}"
     return None

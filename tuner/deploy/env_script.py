@@ -34,7 +34,7 @@ eval "unset _aiter_dir _aiter_pid _aiter_file _aiter_python _aiter_code; $_aiter
 
 
 def env_script(directory: Path, files: Mapping[str, str]) -> str:
-    """A script that follows its directory when that is moved, and else goes by where it was made."""
+    """Returns a script that follows its directory when that is moved, and else goes by where it was made."""
     return _SCRIPT.format(
         purpose=_PURPOSE,
         directory=shlex.quote(str(directory)),
@@ -47,12 +47,12 @@ def env_script(directory: Path, files: Mapping[str, str]) -> str:
 
 
 def is_env_script(path: Path) -> bool:
-    """Whether a release of ours wrote the file."""
+    """Tells whether a release of ours wrote the file."""
     return path.is_file() and _PURPOSE.encode() in path.read_bytes()[:100]
 
 
 def sourced(script: Path, environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that the script sets or changes, in a shell that has this process's Python and packages."""
+    """Returns the variables that the script sets or changes, in a shell that has this process's Python and packages."""
     given = {**environment, PYTHON_VARIABLE: sys.executable, "PYTHONPATH": os.pathsep.join(sys.path)}
     command = ["bash", "-c", 'env -0 && printf "\\0" && source "$0" >&2 && env -0', str(script.resolve())]
     done = subprocess.run(command, env=given, capture_output=True, check=False)

@@ -94,7 +94,7 @@ def _write_overlay(directory: Path, tuned: Tuned, server: Server, overlay: Overl
 
 
 def _installation(server: Server, overlay: Overlay) -> dict[str, Any]:
-    """All that is installed and went into the overlay, in the form that the guard compares."""
+    """Returns all that is installed and went into the overlay, in the form that the guard compares."""
     formats, tree = [op.table for op in overlay.tables], server.tree
     stock = ["aiter/_version.py", *(pattern for fmt in formats for pattern in (fmt.loader, *shipped_patterns(fmt)))]
     packages = {"aiter": _package(tree.root if tree else None, stock, Path(LANDMARK).name)}
@@ -117,7 +117,7 @@ def _package(root: Path | None, patterns: list[str], landmark: str = "__init__.p
 
 
 def orphans(directory: Path, tuned: Tuned) -> list[Path]:
-    """The files that we made from tables which are gone."""
+    """Returns the files that we made from tables which are gone."""
     tuned_ops, paths = {op_of(key.shape) for key in tuned.manifest.entries}, []
     for op in operations():
         merged = directory / deployed_name(op)
@@ -128,7 +128,10 @@ def orphans(directory: Path, tuned: Tuned) -> list[Path]:
 
 
 def left_out_findings(tuned: Tuned, overlay: Overlay) -> Iterator[Finding]:
-    """One for each row of the tables that does not reach this server. It is an error unless that is as it should be."""
+    """Yields a finding for each row of the tables that does not reach this server.
+
+    It is an error unless that is as it should be.
+    """
     for key, (cause, status) in overlay.left_out.items():
         if cause != NO_AITER and (row := tuned.table(op_of(key.shape)).by_key.get(key)):
             is_error = status is Status.UNPROVEN
@@ -137,7 +140,7 @@ def left_out_findings(tuned: Tuned, overlay: Overlay) -> Iterator[Finding]:
 
 
 def deployment_findings(directory: Path, tuned: Tuned, server: Server) -> Iterator[Finding]:
-    """None for a directory that was never deployed, such as a fresh checkout."""
+    """Yields none for a directory that was never deployed, such as a fresh checkout."""
     if not ((directory / DIRECTORY).is_dir() and (directory / ENV_FILE).exists()):
         return
     for path in orphans(directory, tuned):

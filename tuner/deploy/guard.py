@@ -30,7 +30,7 @@ def package_digest(root: Path, patterns: Iterable[str]) -> str:
 
 
 def package_root(name: str, landmark: str = "__init__.py") -> Path | None:
-    """The directory that holds an installed package, which is not imported."""
+    """Returns the directory that holds an installed package, which is not imported."""
     spec = importlib.util.find_spec(name)
     folders = map(Path, (spec and spec.submodule_search_locations) or ())
     return next((folder.parent for folder in folders if (folder / landmark).is_file()), None)
@@ -71,7 +71,7 @@ def _changes(record: dict[str, Any]) -> Iterable[str]:
 
 
 def _file(variable: str, table: dict[str, Any], directory: Path, made_in: Path) -> Path:
-    """The file that the variable is to name. Raises ValueError."""
+    """Returns the file that the variable is to name. Raises ValueError."""
     value, path = os.environ.get(variable, ""), directory / str(table["file"])
     if is_deployed_from(value, directory) or is_deployed_from(value, made_in):  # env.sh has been sourced before
         value = table["yours"] if Path(value).parent.name == ALONE else ""

@@ -36,7 +36,7 @@ _HALF_WRITTEN = "its run was cut off while it wrote its files"
 
 
 class Objection(NamedTuple):
-    """Why a shape's result is left out."""
+    """Says why a shape's result is left out."""
 
     cause: str
     status: Status = Status.UNPROVEN
@@ -51,7 +51,7 @@ class Overlay:
     modules: set[Path] = field(default_factory=set)  # the compiled ones that its rows rest on
 
     def files(self) -> dict[str, str]:
-        """The text that each variable has to name."""
+        """Returns the text that each variable has to name."""
         files = {op.table.variable: table.render() for op, table in self.tables.items()}
         return files | ({dispatch.VARIABLE: dispatch.render_dispatch(self.routes)} if self.routes else {})
 
@@ -118,7 +118,7 @@ def _has_met(entry: Entry, row: Row | None, other: Row, server: Server) -> bool:
 
 
 def _merged(tuned: Tuned, op: Operation, server: Server, overlay: Overlay) -> Table:
-    """Our rows that are not left out, over the server's but those that a run found to be worse than none."""
+    """Returns our rows that are not left out, over the server's but those that a run found to be worse than none."""
     fmt, beneath = op.table, server.table(op)
     masked = set()
     for key, entry in tuned.manifest.entries.items():
@@ -153,7 +153,7 @@ def _modules(row: Row, tree: AiterTree | None) -> list[Module]:
 
 @cache
 def families_for(gfx: str, cu_num: int, tree: AiterTree | None) -> list[Family]:
-    """The families that can read the rows of a device, which need not be present."""
+    """Returns the families that can read the rows of a device, which need not be present."""
     families = families_on(Machine(Device(gfx, cu_num), aiter=tree, has_flydsl=True)).values()
     return [family for family in families if not family.in_aiter or (tree and gfx.startswith("gfx"))]
 

@@ -33,7 +33,7 @@ def refuse_overwriting(
 
 
 def own_file(directory: Path, path: Path) -> Path | None:
-    """The file or the subdirectory of a run's that `path` is, or lies in."""
+    """Returns the file or the subdirectory of a run's that `path` is, or lies in."""
     names = [*portable_files(), comparison.FILE_NAME, trials.FILE_NAME, ENV_FILE, run_log.FILE_NAME, *_DIRECTORIES]
     names += [op.aiter.module_name for op in operations() if op.aiter.module_name]
     if (directory / _OF_THE_SERVICE[0]).exists():

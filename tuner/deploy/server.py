@@ -29,7 +29,7 @@ def deployed_name(op: Operation, is_alone: bool = False) -> str:
 
 
 class UsersTables(NamedTuple):
-    """The files that the user has named in one of aiter's variables."""
+    """This is the files that the user has named in one of aiter's variables."""
 
     value: str
     is_set: bool  # and so aiter reads nothing else; else they are only remembered from an earlier overlay
@@ -61,15 +61,15 @@ class Server:
         )
 
     def with_variables_unset(self) -> "Server":
-        """The same server in a shell without the user's variables. Their rows stay, over all the others."""
+        """Returns the same server in a shell without the user's variables. Their rows stay, over all the others."""
         return replace(self, users={name: tables._replace(is_set=False) for name, tables in self.users.items()})
 
     def with_variables_set(self) -> "Server":
-        """The same server in a shell that has the user's variables."""
+        """Returns the same server in a shell that has the user's variables."""
         return replace(self, users={name: tables._replace(is_set=True) for name, tables in self.users.items()})
 
     def table(self, op: Operation) -> Table:
-        """The table that it resolves."""
+        """Returns the table that it resolves."""
         if op not in self._tables:
             users = self.users.get(op.table.variable)
             layers = [_read(op, users.value)] if users else []
@@ -86,11 +86,11 @@ class Server:
         return merge_tables([sglang.with_its_rows(table, root, self.architecture, rocm, has_flydsl)], self.tree).table
 
     def files(self, ops: Iterable[Operation]) -> dict[str, str]:
-        """The text of each of these tables, by its variable."""
+        """Returns the text of each of these tables, by its variable."""
         return {op.table.variable: self.table(op).render() for op in ops}
 
     def row_for(self, key: Key) -> Row | None:
-        """The row that serves a call of the key's shape, as this aiter tells keys apart."""
+        """Returns the row that serves a call of the key's shape, as this aiter tells keys apart."""
         op = op_of(key.shape)
         if op not in self._indexes:
             self._indexes[op] = {key_as_read(row.key, op.table, self.tree): row for row in self.table(op).rows}

@@ -16,7 +16,7 @@ _BASE = "base_"
 
 
 def patterns(fmt: TableFormat, architecture: str = "") -> list[str]:
-    """The patterns of its files for a table, in the order that it applies them. An unknown model may be any."""
+    """Returns the patterns of its files for a table, in the order that it applies them. An unknown model may be any."""
     found = [pattern for name, pattern in _FOR_ONE_MODEL.items() if architecture in (name, "")]
     if os.environ.get(SWITCH, "1").lower() not in ("0", "false", "no", "n"):
         found.append(_FOR_ANY_MODEL)
@@ -24,7 +24,7 @@ def patterns(fmt: TableFormat, architecture: str = "") -> list[str]:
 
 
 def with_its_rows(table: Table, root: Path, architecture: str, rocm: str, has_flydsl: bool) -> Table:
-    """aiter's table as SGLang leaves it.
+    """Returns aiter's table as SGLang leaves it.
 
     A row with `base_*` cells takes the place of aiter's while that is still the kernel which they name. Any other row
     is added only under a key that is free.

@@ -25,7 +25,7 @@ _Record = dict[str, Any]  # of one file: what it held before, and all that we ha
 
 
 def layer_files(tuned: Tuned, server: Server, overlay: Overlay) -> tuple[dict[str, str], list[str]]:
-    """Text by name, in this aiter's layout; and why some that would gain are withheld.
+    """Returns text by name, in this aiter's layout; and why some that would gain are withheld.
 
     A name says which AMD GPU it is for, and holds what that one measured. GPUs that differ only in their CU count share
     their files, and there the larger one's result stays.

@@ -17,7 +17,7 @@ PROBED_BATCHES = (1, 2, 4, *range(8, 513, 8), 1024, 1536, *(2**power for power i
 
 @dataclass(frozen=True)
 class Switch:
-    """A test by which vLLM chooses a layer's path, at every batch size, as it loads the model."""
+    """This is a test by which vLLM chooses a layer's path, at every batch size, as it loads the model."""
 
     op: str
     path: str  # where the layer goes if the test holds

@@ -28,7 +28,7 @@ def figures(kernel: Any) -> Figures:
 
 
 def _parse(text: str) -> tuple[list[str], list[list[str]]]:
-    """The names of all instructions, and of those in each loop, to which LLVM's comments assign every block."""
+    """Returns the names of all instructions, and of those in each loop, to which LLVM's comments assign every block."""
     operations: list[str] = []
     loops: dict[str, list[str]] = {}
     block, loop = "", None

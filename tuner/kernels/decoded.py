@@ -55,7 +55,7 @@ def _shifts(rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_shifts(ptr: tl.tensor, rows: tl.tensor, K: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
-    """Where in a word of scales each row's bytes lie. It holds for these rows plus any multiple of 32."""
+    """Says where in a word of scales each row's bytes lie. It holds for these rows plus any multiple of 32."""
     # This reads nothing. Triton decodes the weights straight into the matrix unit's registers only when
     # all that feeds them is a load or a constant; otherwise they take a detour through shared memory.
     return tl.load(_scale_words(ptr, rows, K, BLOCK_K)[0], mask=K < 0, other=_shifts(rows))
@@ -79,7 +79,7 @@ def _load_scales(
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
 ) -> tl.tensor:
-    """uint32 [rows, BLOCK_K/32]. They are fetched as whole words because byte loads are not pipelined."""
+    """Returns uint32 [rows, BLOCK_K/32]. They are fetched as whole words because byte loads are not pipelined."""
     ptrs, blocks = _scale_words(ptr, rows, K, BLOCK_K)
     ptrs += k >> 2
     if EVEN_K:
@@ -122,7 +122,7 @@ def load_weights(
 def load_activations(
     ptr: tl.tensor, rows: tl.tensor, k: tl.tensor, K: tl.tensor, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
 ) -> tl.tensor:
-    """bf16 [rows, BLOCK_K], from column `k` on.
+    """Returns bf16 [rows, BLOCK_K], from column `k` on.
 
     A row of -1 is not read. With few tokens most are such, and reading them costs as much as the weights.
     """
@@ -163,7 +163,7 @@ def multiply(
     CACHE: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [w_rows, a_rows]: shuffled weights times activations, over one split of `steps` blocks of K.
+    """Returns float32 [w_rows, a_rows]: shuffled weights times activations, over one split of `steps` blocks of K.
 
     With QUANTISE the activations are plain bf16; without, `store_activations` wrote them.
     """

@@ -115,7 +115,7 @@ def _plan(m: int, n: int, k: int, config: GemmConfig) -> tuple[int, Launch, Laun
 
 
 def gemm(activations: Tensor | tuple[Tensor, Tensor], w: Tensor, w_scales: Tensor, config: GemmConfig) -> Tensor:
-    """bf16 [M, N] from shuffled uint8 weights [N, K/2] and their scales.
+    """Returns bf16 [M, N] from shuffled uint8 weights [N, K/2] and their scales.
 
     The activations are bf16 [M, K] with FUSE_QUANT, and else what `quantise_activations` made of them.
     """

@@ -5,14 +5,14 @@ import triton.language as tl
 
 
 def split_k(k: int, block_k: int, wanted: int) -> tuple[int, int]:
-    """At most `wanted` splits of whole blocks, none of them empty, and the blocks in each."""
+    """Returns at most `wanted` splits of whole blocks, none of them empty, and the blocks in each."""
     steps = -(-k // (block_k * wanted))
     return -(-k // (block_k * steps)), steps
 
 
 @triton.jit
 def remap_xcds(program: tl.tensor, programs: tl.tensor, NUM_XCDS: tl.constexpr) -> tl.tensor:
-    """A renumbering of `range(programs)` that gives each XCD a run of neighbours.
+    """Returns a renumbering of `range(programs)` that gives each XCD a run of neighbours.
 
     AMD GPUs deal programs out to their dies (XCDs) in turn, and each die has an L2 cache of its own.
     """
@@ -22,7 +22,7 @@ def remap_xcds(program: tl.tensor, programs: tl.tensor, NUM_XCDS: tl.constexpr) 
 
 @triton.jit
 def program_ids(NUM_XCDS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's place in a grid of three dimensions, after `remap_xcds`."""
+    """Returns this program's place in a grid of three dimensions, after `remap_xcds`."""
     x, y, z = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     if NUM_XCDS > 1:
         width, height = tl.num_programs(0), tl.num_programs(1)

@@ -18,7 +18,7 @@ _interpreted = cache(InterpretedFunction)
 
 
 def launch_options() -> dict[str, Any]:
-    """What every kernel of ours is launched with here. "hopper" stands for NVIDIA's later GPUs too."""
+    """Returns what every kernel of ours is launched with here. "hopper" stands for NVIDIA's later GPUs too."""
     if INTERPRETED:
         return {"BACKEND": "cpu"}
     target = triton.runtime.driver.active.get_current_target()
@@ -26,7 +26,7 @@ def launch_options() -> dict[str, Any]:
 
 
 class Launch:
-    """A kernel with all its arguments but the tensors, which come first in its signature."""
+    """This is a kernel with all its arguments but the tensors, which come first in its signature."""
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], *sizes: int, **options: Any) -> None:
         self._kernel, self._grid, self._sizes = kernel, (*grid, 1, 1)[:3], sizes
@@ -61,7 +61,7 @@ class Hints(NamedTuple):
     NUM_XCDS: int = 1  # see `remap_xcds`
 
     def options(self) -> dict[str, Any]:
-        """What to launch the product with."""
+        """Returns what to launch the product with."""
         options = {"CACHE": "" if self.cache_modifier == "none" else self.cache_modifier, "NUM_XCDS": self.NUM_XCDS}
         if launch_options()["BACKEND"] == "hip":  # the other backends refuse these
             options |= {"matrix_instr_nonkdim": self.matrix_instr_nonkdim, "waves_per_eu": self.waves_per_eu}
@@ -69,6 +69,6 @@ class Hints(NamedTuple):
 
 
 def group_hints(parameters: dict[str, Any]) -> dict[str, Any]:
-    """A candidate's parameters as the fields of a kernel's configuration, in which the hints are one."""
+    """Returns a candidate's parameters as the fields of a kernel's configuration, in which the hints are one."""
     hints = {name: value for name, value in parameters.items() if name in Hints._fields}
     return {name: value for name, value in parameters.items() if name not in hints} | {"hints": Hints(**hints)}

@@ -31,7 +31,7 @@ class MoeConfig(NamedTuple):
 
 
 class MoeVariant(NamedTuple):
-    """What the kernels compute, besides what the tensors tell. All but the pads are compile-time switches."""
+    """Says what the kernels compute, besides what the tensors tell. All but the pads are compile-time switches."""
 
     hidden_pad: int = 0
     intermediate_pad: int = 0

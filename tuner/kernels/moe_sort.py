@@ -21,7 +21,7 @@ class Blocks(NamedTuple):
 
 @triton.jit
 def _id_of(expert: tl.tensor, mask_ptr: tl.tensor, MASK: tl.constexpr, MASK_BLOCK: tl.constexpr) -> tl.tensor:
-    """How routes name the expert at this place in the weights. MASK is the length of the expert mask, or 0."""
+    """Says how routes name the expert at this place in the weights. MASK is the length of the expert mask, or 0."""
     if MASK > 0:
         ids = tl.arange(0, MASK_BLOCK)
         is_here = (tl.load(mask_ptr + ids, mask=ids < MASK, other=0) != 0).to(tl.int32)

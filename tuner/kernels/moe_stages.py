@@ -12,7 +12,10 @@ from tuner.kernels.tiles import store_activations, to_bf16, widen
 def _activate(
     gate: tl.tensor, up: tl.tensor, keep: tl.tensor, SWIGLU: tl.constexpr, LIMIT: tl.constexpr, BACKEND: tl.constexpr
 ) -> tl.tensor:
-    """SiLU(gate) * up, or gpt-oss's Swiglu, rounded to bf16 as aiter's first stage leaves it. A LIMIT of 0 is none."""
+    """Returns siLU(gate) * up, or gpt-oss's Swiglu, rounded to bf16 as aiter's first stage leaves it.
+
+    A LIMIT of 0 is none.
+    """
     if LIMIT > 0:  # tl.minimum would turn a NaN into the limit
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
@@ -25,7 +28,10 @@ def _activate(
 
 @triton.jit
 def _program(used_ptr: tl.tensor, per_block: tl.tensor, NUM_XCDS: tl.constexpr) -> tl.tensor:
-    """This program's number. Only those of used blocks are remapped, or whole XCDs would get none but idle ones."""
+    """Returns this program's number.
+
+    Only those of used blocks are remapped, or whole XCDs would get none but idle ones.
+    """
     program = tl.program_id(0)
     if NUM_XCDS > 1:
         busy = tl.load(used_ptr) * per_block
@@ -37,7 +43,7 @@ def _program(used_ptr: tl.tensor, per_block: tl.tensor, NUM_XCDS: tl.constexpr) 
 def _expert_weights(
     w_ptr: tl.tensor, w_scales_ptr: tl.tensor, expert: tl.tensor, N: tl.tensor, K: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where one expert's matrix [N, K] and its scales begin."""
+    """Says where one expert's matrix [N, K] and its scales begin."""
     strips = expert.to(tl.int64) * (N // 32)
     return w_ptr + strips * (16 * K), w_scales_ptr + strips * (tl.cdiv(K, 256) * 256)
 

@@ -37,7 +37,7 @@ def _quantise(
 def activation_buffers(
     rows: int, k: int, device: torch.device, scaled: bool, shuffled: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Room for what `store_activations` writes. Decoded values carry their scales in them."""
+    """Returns room for what `store_activations` writes. Decoded values carry their scales in them."""
     if not scaled:
         values = torch.empty((rows, k), dtype=torch.bfloat16, device=device)
         return values, values

@@ -18,7 +18,7 @@ from tuner.kernels.tiles import pack_tile, widen
 def _load_rows(
     ptr: tl.tensor, rows: tl.tensor, start: tl.tensor, width: tl.tensor, COUNT: tl.constexpr, WHOLE: tl.constexpr
 ) -> tl.tensor:
-    """COUNT items from column `start` on, in these rows of a matrix `width` wide, and zeros beyond it."""
+    """Returns COUNT items from column `start` on, in these rows of a matrix `width` wide, and zeros beyond it."""
     columns = tl.arange(0, COUNT)[None, :]
     ptrs = ptr + start + (rows.to(tl.int64)[:, None] * width + columns)
     return tl.load(ptrs) if WHOLE else tl.load(ptrs, mask=columns < width - start, other=0)
@@ -28,7 +28,7 @@ def _load_rows(
 def _strip_scales(
     ptr: tl.tensor, strips: tl.tensor, k: tl.tensor, K: tl.tensor, BLOCK_K: tl.constexpr, CACHE: tl.constexpr
 ) -> tl.tensor:
-    """uint8 [32 * strips, BLOCK_K/32]: the shuffled scales of whole strips, in a whole block of K."""
+    """Returns uint8 [32 * strips, BLOCK_K/32]: the shuffled scales of whole strips, in a whole block of K."""
     STRIPS: tl.constexpr = strips.shape[0]
     offsets = strips[:, None] * (tl.cdiv(K, 256) * 256) + tl.arange(0, BLOCK_K)[None, :]
     scales = tl.load(ptr + k + offsets, cache_modifier=CACHE)
@@ -40,7 +40,7 @@ def _strip_scales(
 def _row_scales(
     ptr: tl.tensor, rows: tl.tensor, k: tl.tensor, K: tl.tensor, BLOCK_K: tl.constexpr, WHOLE: tl.constexpr
 ) -> tl.tensor:
-    """uint8 [rows, BLOCK_K/32]: the shuffled scales of any rows, and zeros from column K on.
+    """Returns uint8 [rows, BLOCK_K/32]: the shuffled scales of any rows, and zeros from column K on.
 
     They are fetched as words, each of which holds two blocks of two rows, so that no single byte goes through LDS.
     """
@@ -60,7 +60,7 @@ def _row_scales(
 
 @triton.jit
 def _subdivide(units: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
-    """The numbers of all their parts, where each unit has PARTS."""
+    """Returns the numbers of all their parts, where each unit has PARTS."""
     return (PARTS * units[:, None] + tl.arange(0, PARTS)[None, :]).reshape(PARTS * units.shape[0])
 
 
@@ -168,7 +168,8 @@ def multiply(
     CACHE: tl.constexpr,
     BACKEND: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [a_rows, 32 * w_strips]: activations times shuffled weights, over one split of `steps` blocks of K.
+    """Returns float32 [a_rows, 32 * w_strips]: activations times shuffled weights, over one split of `steps` blocks of
+    K.
 
     With QUANTISE the activations are plain bf16; without, `store_activations` wrote them.
     """

@@ -28,7 +28,10 @@ def _larger_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _block_scales(blocks: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
-    """float32 [R, K/32, 32] to scale bytes as int32 [R, K/32]. E2M1 has no NaN, so a block with one gets E8M0's."""
+    """Turns float32 [R, K/32, 32] into scale bytes as int32 [R, K/32].
+
+    E2M1 has no NaN, so a block with one gets E8M0's.
+    """
     if BACKEND == "cpu":  # the interpreter is slow at reductions of our own; as an integer, a NaN is the largest
         largest = tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=2).to(tl.float32, bitcast=True)
     else:
@@ -39,7 +42,7 @@ def _block_scales(blocks: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _round_blocks(x: tl.tensor, BACKEND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """float32 [R, K] to E2M1 values as float32 [R, K/32, 32], and their scale bytes."""
+    """Turns float32 [R, K] into E2M1 values as float32 [R, K/32, 32], and their scale bytes."""
     blocks = x.reshape(x.shape[0], x.shape[1] // 32, 32)
     scale = _block_scales(blocks, BACKEND)
     inverse = tl.maximum((254 - scale) << 23, 1 << 22).to(tl.float32, bitcast=True)
@@ -52,7 +55,10 @@ def _round_blocks(x: tl.tensor, BACKEND: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 @triton.jit
 def _to_bytes(x: tl.tensor) -> tl.tensor:
-    """int32 [R, C] to uint8, by way of packed words. Triton then moves those between threads, and not each byte."""
+    """Turns int32 [R, C] into uint8, by way of packed words.
+
+    Triton then moves those between threads, and not each byte.
+    """
     PER_WORD: tl.constexpr = 4 if x.shape[1] >= 4 else x.shape[1]
     shifts = 8 * tl.arange(0, PER_WORD)[None, None, :]
     words = tl.sum(x.reshape(x.shape[0], x.shape[1] // PER_WORD, PER_WORD) << shifts, axis=2)
@@ -61,7 +67,7 @@ def _to_bytes(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pack_tile(x: tl.tensor, BACKEND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """float32 [R, K] to MXFP4 bytes [R, K/2] and scales [R, K/32]."""
+    """Turns float32 [R, K] into MXFP4 bytes [R, K/2] and scales [R, K/32]."""
     rounded, scale = _round_blocks(x, BACKEND)
     magnitude = tl.abs(rounded).reshape(x.shape).to(tl.int32, bitcast=True) >> 22
     code = tl.where(magnitude >= 254, magnitude - 252, (magnitude != 0).to(tl.int32))
@@ -77,7 +83,7 @@ def _in_decoding_order(x: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) ->
 
 @triton.jit
 def round_tile(x: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
-    """bf16 [R, K] to the values that MXFP4 gives it, in decoding order."""
+    """Turns bf16 [R, K] into the values that MXFP4 gives it, in decoding order."""
     if BACKEND == "hopper":
         # The same rounding, two elements at a time and without scaling: 96 times a binade has a last bit of
         # half that binade.
@@ -109,7 +115,7 @@ def round_tile(x: tl.tensor, BACKEND: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _scale_offsets(rows: tl.tensor, blocks: tl.tensor, K: tl.tensor) -> tl.tensor:
-    """Where aiter's shuffled layout keeps the scales [rows, blocks] of a matrix K wide."""
+    """Says where aiter's shuffled layout keeps the scales [rows, blocks] of a matrix K wide."""
     row_part = rows // 32 * ((K + 255) // 256 * 256) + rows % 16 * 4 + rows % 32 // 16
     block_part = blocks // 8 * 256 + blocks % 4 * 64 + blocks % 8 // 4 * 2
     return row_part[:, None] + block_part[None, :]

@@ -40,7 +40,7 @@ class Bench:
         self._cases: OrderedDict[object, Case[Any]] = OrderedDict()
 
     def check(self, shape: Shape, launcher: Launcher) -> Accuracy:
-        """The accuracy on both kinds of data. This and all that follow raise Wrong or Trespass."""
+        """Returns the accuracy on both kinds of data. This and all that follow raise Wrong or Trespass."""
         accuracy = _check(self.case(shape), launcher, NAN_BYTE, "on Gaussian data")
         _check(self.case(shape, wide=True), launcher, DIRTY_BYTE, "with wide block scales and dirty buffers")
         return accuracy
@@ -54,7 +54,7 @@ class Bench:
         return Measured(samples, accuracy.rel_err or 0.0, accuracy.err_ratio, timer=clock.name)
 
     def audit(self, shape: Shape, launcher: Launcher) -> None:
-        """The further checks that a winner has to pass."""
+        """Makes the further checks that a winner has to pass."""
         case = self._kept(shape, Draw(self._settings.seed + 1, False, self._device.kind))
         _check(case, launcher, DIRTY_BYTE, "on another seed")
         if self._device.kind != "cpu":
@@ -111,7 +111,9 @@ class Bench:
         return torch.cuda.memory_allocated() > self._device.memory / 4
 
     def _copies(self, shape: Shape) -> list[tuple[Tensor, ...]]:
-        """The arguments over and over, each time with weights at another address, so every call finds them cold."""
+        """Returns the arguments over and over, each time with weights at another address, so every call finds them
+        cold.
+        """
         case, weights = self.case(shape), _weight_names(shape)
         if self._device.kind == "cpu":
             return [case.args]
@@ -124,7 +126,7 @@ class Bench:
         return [case.args, *copies]
 
     def _rounds(self, clocks: Sequence[Clock], calls: int) -> list[tuple[float, ...]]:
-        """A race's samples, of so many calls each."""
+        """Returns a race's samples, of so many calls each."""
         if self._device.kind == "cpu":
             return self._sample(clocks, FIRST_SAMPLES)
         rounds = max(self._settings.iters, FIRST_SAMPLES)

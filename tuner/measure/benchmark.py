@@ -33,7 +33,7 @@ class Pairs:
 
 
 def run_pairs(measure: Callable[[bool], float], count: int, warmup: int, higher_is_better: bool) -> Pairs:
-    """The figures that `measure` gives with the tables and without. They take turns at going first."""
+    """Returns the figures that `measure` gives with the tables and without. They take turns at going first."""
     figures: dict[bool, list[float]] = {False: [], True: []}
     for number in range(warmup + count):
         for is_tuned in (False, True) if number % 2 else (True, False):
@@ -42,7 +42,7 @@ def run_pairs(measure: Callable[[bool], float], count: int, warmup: int, higher_
 
 
 def environments(directory: Path) -> dict[bool, dict[str, str]]:
-    """This process's variables without env.sh, even if it has been sourced here, and with it."""
+    """Returns this process's variables without env.sh, even if it has been sourced here, and with it."""
     script = directory / ENV_FILE
     if not script.is_file():
         raise InputError(f"{directory}: no {ENV_FILE} here; name the --out of a tuning run, or run deploy")
@@ -58,7 +58,7 @@ def _leads_to(directory: Path, name: str, value: str) -> bool:
 
 
 def run_once(command: Sequence[str], environment: Mapping[str, str], figure: re.Pattern[str] | None) -> float:
-    """The figure in the command's output, or else its wall time in seconds."""
+    """Returns the figure in the command's output, or else its wall time in seconds."""
     began = time.perf_counter()
     done = subprocess.run(
         command,

@@ -38,7 +38,7 @@ _PASSING_ON = "tuner.support.patching"
 
 
 def _load_triton(machine: Machine) -> None:
-    """A second's work of the first launch, done while the first kernel compiles. That launch reports any error."""
+    """Does a second's work of the first launch while the first kernel compiles. That launch reports any error."""
     if machine.device.kind != "cpu":
         with suppress(Exception):
             import triton
@@ -90,11 +90,11 @@ class DeviceWorker(DeviceCalls):
         return self.families[candidate.family].bind(shape, candidate)
 
     def measured(self, task: Callable[[], Result]) -> Result | Failed:
-        """As `contained`, for a task that takes times."""
+        """Does as `contained`, for a task that takes times."""
         return self.contained(partial(self._watch.alone, task) if self._watch else task)
 
     def contained(self, task: Callable[[], Result]) -> Result | Failed:
-        """The result of `task`, or its failure. Raises RestartNeeded where the process is of no further use."""
+        """Returns the result of `task`, or its failure. Raises RestartNeeded where the process is of no further use."""
         self._loading.join()
         result: Result | Failed
         try:

@@ -27,7 +27,7 @@ class Disturbed(Failed):
 
 
 class TimerCheck(NamedTuple):
-    """The time of one load by one of our clocks, and by the host's."""
+    """This is the time of one load by one of our clocks, and by the host's."""
 
     clock: str
     us: float
@@ -38,7 +38,7 @@ class DeviceCalls(Protocol):
     def describe(self) -> Description: ...
 
     def probe(self) -> Failed | None:
-        """None if the device can still add and multiply."""
+        """Returns none if the device can still add and multiply."""
 
     def check_timers(self) -> list[TimerCheck] | Failed: ...
 

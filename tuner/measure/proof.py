@@ -17,7 +17,7 @@ SLOWER = "slower than the default"  # the fault of a kernel that is launched and
 
 @dataclass(frozen=True)
 class Place:
-    """Where rows are proven."""
+    """Says where rows are proven."""
 
     variables: Mapping[str, str]  # those that name the tables
     gpu: int
@@ -25,7 +25,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Claim:
-    """That the public op runs this table row, or that `tuner.runtime` runs this kernel of dispatch.csv.
+    """Says that the public op runs this table row, or that `tuner.runtime` runs this kernel.
 
     Without a choice: that whatever the public op runs for a shape to which we gave no row is right.
     """
@@ -44,7 +44,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class Proof:
-    """What ran for a claim, and how it did."""
+    """Says what ran for a claim, and how it did."""
 
     key: Key
     source: str
@@ -58,12 +58,12 @@ class Proof:
 
     @property
     def objection(self) -> str:
-        """Why the claim does not count as proven. Empty where it does."""
+        """Says why the claim does not count as proven. Empty where it does."""
         return self.fault or (f"cannot tell: {self.doubt}" if self.doubt else "")
 
 
 class Calls(NamedTuple):
-    """One kind of layer in a step."""
+    """This is one kind of layer in a step."""
 
     name: str
     times: int  # that the step calls it
@@ -71,7 +71,7 @@ class Calls(NamedTuple):
 
 
 class StepQuery(NamedTuple):
-    """A step, and how closely it is to be timed."""
+    """This is a step, and how closely it is to be timed."""
 
     layers: Sequence[Calls]
     rounds: int  # at the most
@@ -96,7 +96,10 @@ class ProverCalls(Protocol):
 
 
 def claims_of(tuned: Tuned, keys: Collection[Key]) -> list[Claim]:
-    """What there is to prove of these keys. Types that we do not tune are passed over, for want of a reference."""
+    """Returns what there is to prove of these keys.
+
+    Types that we do not tune are passed over, for want of a reference.
+    """
     entries = {key: entry for key, entry in tuned.manifest.entries.items() if entry.status.ships}
     rows = {key: row for table in tuned.tables.values() for key, row in table.by_key.items()}
     claims = [Claim(key, row, key in entries and entries[key].blocks_neighbour) for key, row in rows.items()]

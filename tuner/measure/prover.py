@@ -26,7 +26,7 @@ _RACES = 3  # a row counts as slower only if it loses them all
 
 
 class Prover(ProverCalls):
-    """The object in the fresh process.
+    """This is the object in the fresh process.
 
     It can be made before there is anything to prove: only the first call applies the variables, opens the GPU and
     imports aiter.
@@ -55,7 +55,7 @@ class Prover(ProverCalls):
 
 
 class _Deployed(DeviceWorker):
-    """A worker that follows one set of tables at a time, as aiter does."""
+    """This is a worker that follows one set of tables at a time, as aiter does."""
 
     def __init__(self, family_types: Sequence[type[Family]], settings: Settings, place: Place) -> None:
         self._own = dict(os.environ)
@@ -130,7 +130,7 @@ class _Deployed(DeviceWorker):
         return proof
 
     def _sound(self, shape: Shape, candidate: Candidate | None) -> Launcher | None:
-        """The candidate's launcher, unless it is wrong or raises, and so has no time to compare with."""
+        """Returns the candidate's launcher, unless it is wrong or raises, and so has no time to compare with."""
         if candidate is None:
             return None
         try:

@@ -35,7 +35,7 @@ class Watch:
         self._least_us = float("inf")
 
     def alone(self, task: Callable[[], Result]) -> Result | Disturbed:
-        """The result of a measurement that no other process has disturbed."""
+        """Returns the result of a measurement that no other process has disturbed."""
         for _ in range(_ATTEMPTS):
             result = task()
             if not (self._is_crowded or self._is_slowed()):
@@ -58,7 +58,7 @@ class Watch:
         return us > _DISTURBED * self._least_us
 
     def _is_busy_without_us(self) -> bool | None:
-        """None where the driver does not say."""
+        """Returns none where the driver does not say."""
         torch.cuda.synchronize()
         deadline = time.monotonic() + _DRIVER_PERIOD_S
         while (percent := _busy_percent()) is not None and percent > _IDLE_PERCENT:

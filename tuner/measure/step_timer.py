@@ -83,7 +83,7 @@ class StepTimer:
         return None
 
     def _clocks(self, groups: Sequence[Sequence[Call]], differs: Sequence[bool]) -> list[list[Clock]]:
-        """A clock for each side of each group of calls; only one, where both sides launch the same."""
+        """Returns a clock for each side of each group of calls; only one, where both sides launch the same."""
         places = [
             (side, index) for side in reversed(_SIDES) for index in range(len(groups)) if differs[index] or not side
         ]
@@ -105,13 +105,13 @@ class StepTimer:
 
 
 def _in_order(layers: Sequence[Calls], calls: Mapping[Shape, Sequence[Call]]) -> list[Call]:
-    """Block after block, as a model runs them, each time on the next copy of the weights."""
+    """Orders the calls block after block, as a model runs them, each time on the next copy of the weights."""
     blocks = range(max(layer.times for layer in layers))
     return [calls[shape][block % len(calls[shape])] for block in blocks for _, times, shape in layers if block < times]
 
 
 def _race(clocks: Sequence[Clock], rounds: int, calls: int = 1) -> Samples:
-    """Each side's times for one call. A first round is left out."""
+    """Returns each side's times for one call. A first round is left out."""
     samples = [tuple(us / calls for us in taken[1:]) for taken in interleave(clocks, rounds + 1)]
     return [samples[0], samples[-1]]
 

@@ -33,7 +33,7 @@ class NotCapturable(Exception):
 
 
 def capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, Any]:
-    """The graph, and where its last call leaves the result."""
+    """Returns the graph, and where its last call leaves the result."""
     graph, stream, pool = torch.cuda.CUDAGraph(), _capture_stream(), torch.cuda.graph_pool_handle()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -97,7 +97,7 @@ class GraphClock:
 
 
 class ProfilerClock:
-    """The device time of the calls' kernels, for ops that cannot be captured."""
+    """Takes the device time of the calls' kernels, for ops that cannot be captured."""
 
     name: ClassVar[str] = "profiler"
 
@@ -118,7 +118,7 @@ class ProfilerClock:
 
 
 class WallClock:
-    """For the CPU, where a call returns when it is done."""
+    """Times calls on the CPU, where one returns when it is done."""
 
     name: ClassVar[str] = "wall"
 
@@ -143,7 +143,7 @@ def clocks_for(ops: Sequence[Sequence[Call]], device: Device) -> list[Clock]:
 
 
 def interleave(clocks: Sequence[Clock], rounds: int) -> list[tuple[float, ...]]:
-    """A sample from each clock in every round. The order rotates, so that drift favours none."""
+    """Returns a sample from each clock in every round. The order rotates, so that drift favours none."""
     started: list[list[Callable[[], float]]] = [[] for _ in clocks]
     for round_number in range(rounds):
         for turn in range(len(clocks)):

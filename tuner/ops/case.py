@@ -21,7 +21,7 @@ class Accuracy:
 
 
 class Case(ABC, Generic[Reference]):
-    """The tensors that `Operation.operands` lists, by name and in that order, with their references."""
+    """These are the tensors that `Operation.operands` lists, by name and in that order, with their references."""
 
     def __init__(
         self, operands: dict[str, Tensor], out_shape: tuple[int, int], out_dtype: torch.dtype = torch.bfloat16
@@ -32,7 +32,7 @@ class Case(ABC, Generic[Reference]):
 
     @property
     def args(self) -> tuple[Tensor, ...]:
-        """As a launcher takes them."""
+        """Returns the operands as a launcher takes them."""
         return tuple(self.operands.values())
 
     @abstractmethod
@@ -64,5 +64,5 @@ def relative_error(out: Tensor, expected: Tensor) -> float:
 
 
 def mismatch_ratio(out: Tensor, expected: Tensor) -> float:
-    """aiter's errRatio."""
+    """Returns aiter's errRatio."""
     return float((~torch.isclose(out, expected.bfloat16().float(), rtol=0.01, atol=0.01)).float().mean())

@@ -19,18 +19,22 @@ Kernel = TypeVar("Kernel", bound=Named)
 
 
 class Source(NamedTuple):
-    """An aiter whose lists are read for one architecture, and for one set of types where they differ by type."""
+    """This is an aiter whose lists are read for one architecture, and for one set of types where they differ
+    by type.
+    """
 
     tree: AiterTree
     gfx: str
     types: Any = None
 
     def defined(self, file: str, *names: str) -> dict[str, Any]:
-        """Those of the names that one of aiter's Python files defines."""
+        """Returns those of the names that one of aiter's Python files defines."""
         return _defined(self.tree, self.gfx, file, names)
 
     def rows(self, file: str) -> list[dict[str, str]]:
-        """The rows of one of aiter's CSV lists, whose titles are put in lower case and lose their underscores."""
+        """Returns the rows of one of aiter's CSV lists, whose titles are put in lower case and lose their
+        underscores.
+        """
         lines = self.tree.path(file).read_text(encoding="utf-8").splitlines()
         rows = csv.DictReader(lines, skipinitialspace=True)
         return [{title.lower().replace("_", ""): cell for title, cell in row.items()} for row in rows]
@@ -51,7 +55,10 @@ class Catalogue(Generic[Kernel]):
 
 
 class Listing(Generic[Kernel]):
-    """A catalogue as one aiter has it. One that cannot be read is empty and has a `fault`, and costs nothing else."""
+    """This is a catalogue as one aiter has it.
+
+    One that cannot be read is empty and has a `fault`, and costs nothing else.
+    """
 
     def __init__(self, catalogue: Catalogue[Kernel], source: Source) -> None:
         self.catalogue, self.source = catalogue, source
@@ -66,7 +73,7 @@ class Listing(Generic[Kernel]):
             self.by_name.setdefault(kernel.name, kernel)
 
     def find(self, name: str) -> Kernel | None:
-        """The kernel, if it is listed or aiter's parser takes its name."""
+        """Returns the kernel, if it is listed or aiter's parser takes its name."""
         try:
             return self.by_name.get(name) or self.catalogue.parse(self.source, name)
         except Exception as error:

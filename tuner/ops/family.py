@@ -32,7 +32,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Launcher:
-    """A candidate, ready to call with the tensors that `Operation.operands` lists, in that order."""
+    """This is a candidate, ready to call with the tensors that `Operation.operands` lists, in that order."""
 
     run: Callable[..., Any]
     arithmetics: tuple[Arithmetic, ...]
@@ -43,7 +43,7 @@ class Launcher:
 
 
 class Family(ABC, Generic[ShapeType]):
-    """Kernels that do one operation, and differ in the values of the same parameters."""
+    """These are kernels that do one operation, and differ in the values of the same parameters."""
 
     name: str
     table: TableFormat  # of its operation
@@ -59,24 +59,24 @@ class Family(ABC, Generic[ShapeType]):
         self.machine = machine
 
     def does(self, shape: Shape) -> bool:
-        """Whether the shape is of its operation, and of types that it has kernels for."""
+        """Tells whether the shape is of its operation, and of types that it has kernels for."""
         return self.table.op == shape.OP
 
     def unavailable(self) -> str | None:
-        """Why the family cannot run on this machine."""
+        """Says why the family cannot run on this machine."""
         return too_old_triton(self.machine.versions) if self.compiles else None
 
     @property
     def is_opt_in(self) -> bool:
-        """Whether it runs here only when asked for."""
+        """Tells whether it runs here only when asked for."""
         return False
 
     def refusal(self, shape: ShapeType) -> str | None:
-        """Why shapes of these types cannot be tuned here, in words that are the same for all sizes."""
+        """Says why shapes of these types cannot be tuned here, in words that are the same for all sizes."""
         return None
 
     def needs_compiling(self, candidate: Candidate) -> bool:
-        """Whether a process without a GPU should compile the candidate before its trial."""
+        """Tells whether a process without a GPU should compile the candidate before its trial."""
         return self.compiles
 
     def compile_ahead(self, shape: ShapeType, candidate: Candidate, blank_args: Sequence[Any]) -> None:
@@ -85,28 +85,28 @@ class Family(ABC, Generic[ShapeType]):
 
     @abstractmethod
     def candidates(self, shape: ShapeType, space: Space) -> Sequence[Candidate]:
-        """The legal ones, with no two that launch the same thing."""
+        """Returns the legal ones, with no two that launch the same thing."""
 
     @abstractmethod
     def bind(self, shape: ShapeType, candidate: Candidate) -> Launcher:
-        """The candidate, ready to call. It also serves the other batch sizes that aiter pads to `shape`."""
+        """Returns the candidate, ready to call. It also serves the other batch sizes that aiter pads to `shape`."""
 
     def default(self, shape: ShapeType) -> Candidate | None:
-        """What runs when no table has a row. Without parameters, it is a heuristic that no row can name."""
+        """Returns what runs when no table has a row. Without parameters, it is a heuristic that no row can name."""
         return None
 
     def to_cells(self, candidate: Candidate) -> dict[str, str]:
-        """The cells of a table row that choose this candidate."""
+        """Returns the cells of a table row that choose this candidate."""
         return self.table.named_cells(candidate)
 
     def from_cells(self, cells: Cells) -> Candidate | None:
-        """The candidate that a row chooses, if it is of this family."""
+        """Returns the candidate that a row chooses, if it is of this family."""
         candidate = Candidate.parse(self.table.kernel_name(cells))
         return candidate if candidate.family == self.name else None
 
 
 class AiterFamily(Family[ShapeType]):
-    """Kernels that come with aiter."""
+    """These are kernels that come with aiter."""
 
     devices: tuple[str, ...] = ("gfx950",)  # for which aiter has these kernels
 
@@ -127,17 +127,17 @@ class AiterFamily(Family[ShapeType]):
 
 
 class TableFamily(AiterFamily[ShapeType]):
-    """Kernels that aiter launches when a row of its table names them."""
+    """These are kernels that aiter launches when a row of its table names them."""
 
     in_aiter = True
     libtype = ""  # in every row of this family, where the table has that column
 
     def warnings(self) -> list[str]:
-        """What makes its space smaller here than it should be, such as a catalogue that could not be read."""
+        """Returns what makes its space smaller here than it should be, such as a catalogue that could not be read."""
         return []
 
     def conditions(self) -> dict[str, str]:
-        """What its results depend on, beyond the machine's versions and its search space."""
+        """Returns what its results depend on, beyond the machine's versions and its search space."""
         return {}
 
     def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
@@ -145,40 +145,40 @@ class TableFamily(AiterFamily[ShapeType]):
         return []
 
     def offers(self, shape: ShapeType, space: Space, candidate: Candidate) -> bool:
-        """Whether it is among the `candidates`. A family with very many can tell without listing them."""
+        """Tells whether it is among the `candidates`. A family with very many can tell without listing them."""
         return candidate in self.candidates(shape, space)
 
     def always_tried(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        """The few of a large space that often win, and that a sampler would seldom draw."""
+        """Returns the few of a large space that often win, and that a sampler would seldom draw."""
         return []
 
     def modules_for(self, row: Row) -> list[Module]:
-        """The compiled modules of aiter's that may have been built without the row's kernel."""
+        """Returns the compiled modules of aiter's that may have been built without the row's kernel."""
         return []
 
     def needed_variables(self, shape: ShapeType) -> dict[str, str]:
-        """The variables that this process lacks, and without which aiter never looks the shape up."""
+        """Returns the variables that this process lacks, and without which aiter never looks the shape up."""
         return {}
 
 
 class FileFamily(AiterFamily[ShapeType]):
-    """Kernels that aiter configures from files of their own, which no row can stand for."""
+    """These are kernels that aiter configures from files of their own, which no row can stand for."""
 
     config_pattern: str  # matches the names of the files that `config_files` makes
 
     @abstractmethod
     def configured(self, shape: ShapeType) -> Candidate | None:
-        """What the installed files choose."""
+        """Returns what the installed files choose."""
 
     @classmethod
     @abstractmethod
     def config_files(cls, tuned: Mapping[ShapeType, Candidate], tree: AiterTree, gfx: str) -> dict[str, str]:
-        """The files that choose these candidates on `gfx`: text by name, in this aiter's layout."""
+        """Returns the files that choose these candidates on `gfx`: text by name, in this aiter's layout."""
 
     @classmethod
     @abstractmethod
     def config_name(cls, shape: ShapeType, tree: AiterTree, gfx: str) -> str:
-        """The name of the file of the shape's layer."""
+        """Returns the name of the file of the shape's layer."""
 
 
 def table_families(families: Iterable[Family]) -> list[TableFamily]:
@@ -194,17 +194,17 @@ def available(families: Iterable[SomeFamily]) -> list[SomeFamily]:
 
 
 def default_for(families: Iterable[Family], shape: Shape) -> Candidate | None:
-    """The default of the first family that has one."""
+    """Returns the default of the first family that has one."""
     return next(filter(None, (family.default(shape) for family in families if family.does(shape))), None)
 
 
 def chosen_by(families: Iterable[Family], row: Row) -> Candidate | None:
-    """The candidate that a row chooses, if it is of one of these families."""
+    """Returns the candidate that a row chooses, if it is of one of these families."""
     return next(filter(None, (family.from_cells(row.cells) for family in families if family.does(row.key.shape))), None)
 
 
 def grid(space: Space) -> Iterator[dict[str, int]]:
-    """Every combination of a space of integers."""
+    """Returns every combination of a space of integers."""
     return (dict(zip(space, map(int, values), strict=True)) for values in product(*space.values()))
 
 

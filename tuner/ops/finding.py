@@ -8,7 +8,7 @@ MERGE = "deploy one file, made by aiter-tuner merge"
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """A reason why aiter would crash on, ignore or misuse a row."""
+    """This is a reason why aiter would crash on, ignore or misuse a row."""
 
     origin: str  # file:line, or a variable's name
     cause: str
@@ -20,7 +20,7 @@ class Finding:
 
     @classmethod
     def of_error(cls, path: Path, error: Exception, remedy: str) -> "Finding":
-        """For a file that could not be read."""
+        """Makes the finding for a file that could not be read."""
         match = re.fullmatch(r"(?::(\d+))?:? ?(.*)", str(error).removeprefix(str(path)), re.DOTALL)
         assert match
         cause, _, advice = match[2].partition("; ")

@@ -24,19 +24,19 @@ class _Evidence:
 
 
 def known_columns() -> set[str]:
-    """The columns of every table, ours to handle or not."""
+    """Returns the columns of every table, ours to handle or not."""
     ours = {column for op in operations() for column in op.table.known_columns}
     return ours | {column for kind in UNHANDLED for column in kind.sizes + kind.columns}
 
 
 def open_table(path: Path, named: Operation | None = None, needed: Operation | None = None) -> Table:
-    """A user's table, which has to be of the `needed` operation if one is given."""
+    """Returns a user's table, which has to be of the `needed` operation if one is given."""
     file = read_csv(path, known_columns())
     return parse_table(file, require_identity(file, named, needed).table)
 
 
 def require_identity(file: CsvFile, named: Operation | None, needed: Operation | None = None) -> Operation:
-    """As `identify`, where a table of another operation than the one `needed`, or else `named`, is an error."""
+    """Does as `identify`, and refuses a table of another operation than the one `needed`, or else `named`."""
     op, needed = identify(file, named), needed or named
     if needed and op is not needed:
         raise InputError(f"{file.path}: a table of {op.name}, where one of {needed.name} is needed")
@@ -44,7 +44,7 @@ def require_identity(file: CsvFile, named: Operation | None, needed: Operation |
 
 
 def identify(file: CsvFile, named: Operation | None = None) -> Operation:
-    """The operation that the variable, the name, the key columns and the kernel names agree on, or InputError.
+    """Returns the operation that the variable, the name, the key columns and the kernel names agree on, or InputError.
 
     The operation that the user `named` overrules any one of the first three, and some of the kernel names.
     """
@@ -115,7 +115,9 @@ def _by_name(path: Path, kinds: Sequence[TableKind]) -> Iterator[_Evidence]:
 
 
 def _with_the_sizes(file: CsvFile, kinds: Sequence[TableKind]) -> list[TableKind]:
-    """The tables whose sizes the file has; or else the nearest of ours, so that the missing column gets named."""
+    """Returns the tables whose sizes the file has; or else the nearest of ours, so that the missing column
+    gets named.
+    """
     if whole := [kind for kind in kinds if set(kind.sizes) <= set(file.columns)]:
         return whole
     counts = {kind: len(set(kind.sizes) & set(file.columns)) for kind in kinds if kind.name in OPERATIONS}
@@ -129,7 +131,10 @@ def _by_columns(file: CsvFile, kinds: Sequence[TableKind]) -> _Evidence:
 
 
 def _by_kernel_names(file: CsvFile, kinds: Sequence[TableKind]) -> list[_Evidence]:
-    """A piece for each sort of name. One that no table is known to have, such as a misspelt one, says nothing."""
+    """Returns a piece for each sort of name.
+
+    One that no table is known to have, such as a misspelt one, says nothing.
+    """
     found: dict[frozenset[str], _Evidence] = {}
     for column in (column for column in file.columns if any(column in kind.kernel_columns for kind in kinds)):
         lines = {record.cells[column]: record.line for record in reversed(file.records)}

@@ -55,5 +55,5 @@ _NEWER_NAME = re.compile(r"(?=.*gemm).*(a(?!4w4)\d+w\d+|mxscale|mxfp8|batched|gr
 
 
 def is_newer_name(file_name: str) -> bool:
-    """Whether a name without a known stem is made as aiter makes those of its other GEMM tables."""
+    """Tells whether a name without a known stem is made as aiter makes those of its other GEMM tables."""
     return "tuned" in file_name and _NEWER_NAME.match(file_name) is not None

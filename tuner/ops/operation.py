@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # they import torch
 
 @dataclass(frozen=True)
 class Operand:
-    """One of the tensors that an operation takes."""
+    """This is one of the tensors that an operation takes."""
 
     name: str
     size: tuple[int, ...]
@@ -31,7 +31,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Lookup:
-    """A line of a log in which aiter looked for a row."""
+    """This is a line of a log in which aiter looked for a row."""
 
     shape: Shape
     is_hit: bool
@@ -41,7 +41,7 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Launched:
-    """What aiter's public op starts for a row's shape."""
+    """Says what aiter's public op starts for a row's shape."""
 
     launcher: Launcher
     kernel: str
@@ -52,7 +52,7 @@ class Launched:
 
 @dataclass(frozen=True)
 class LogFormat:
-    """How aiter logs the operation's lookups."""
+    """Says how aiter logs the operation's lookups."""
 
     marks: tuple[str, ...]  # how its lines begin, the usual way first
     read: Callable[[str], Lookup | None]  # raises ValueError for a garbled line
@@ -63,7 +63,7 @@ class LogFormat:
 
 @dataclass(frozen=True)
 class ShapeSources:
-    """How the operation's shapes follow from other sources than logs and lists."""
+    """Says how the operation's shapes follow from other sources than logs and lists."""
 
     json_key: str = ""  # under which `shapes --json` lists them, if not under the operation's name
     shipped_lists: Mapping[str, str] = field(default_factory=dict)  # by torch's device type: the default source
@@ -78,7 +78,7 @@ class ShapeSources:
 
 @dataclass(frozen=True)
 class RowRules:
-    """What `check` finds in the operation's table. Spelling and repeated keys are checked for every table."""
+    """Says what `check` finds in the operation's table. Spelling and repeated keys are checked for every table."""
 
     findings: Callable[[Table, AiterTree | None], Iterable[Finding]] = lambda table, tree: ()
     header_findings: Callable[[Collection[str], str], Iterable[Finding]] = lambda columns, origin: ()
@@ -95,7 +95,7 @@ def _has_no_public_op(*_: object) -> NoReturn:
 
 @dataclass(frozen=True)
 class AiterOp:
-    """aiter's side of the operation: its public op, which follows the active table, and its own tuner."""
+    """This is aiter's side of the operation: its public op, which follows the active table, and its own tuner."""
 
     files: tuple[str, ...] = ()  # patterns of all that the operation reads in aiter's tree, besides its tables
     public: Callable[[Any], Launcher] = _has_no_public_op
@@ -111,7 +111,7 @@ class AiterOp:
 
 @dataclass(eq=False)
 class Operation:
-    """One of aiter's tables, with the op that reads it.
+    """This is one of aiter's tables, with the op that reads it.
 
     Only `case` and the launchers may import torch. What depends on the sizes alone, such as the lookup order and the
     work, belongs to the shape.
@@ -136,12 +136,12 @@ class Operation:
 
 
 def imported_on_call(module: str, name: str) -> Callable[..., Any]:
-    """A function or class of a module that imports torch, which a coordinator never calls."""
+    """Returns a function or class of a module that imports torch, which a coordinator never calls."""
     return lambda *args: getattr(import_module(module), name)(*args)
 
 
 def rate_cells(us: float, flops: float, moved_bytes: float) -> dict[str, str]:
-    """A time, with the two rates that aiter's tables give beside it."""
+    """Returns a time, with the two rates that aiter's tables give beside it."""
     return {
         "us": str(round(us, 4)),
         "tflops": str(round(flops / us / 1e6, 2)),

@@ -14,7 +14,7 @@ COLUMNS = ("stage", "err", "kernelName")  # beyond those of the tables
 
 
 class ProfileRow(NamedTuple):
-    """A row of a profile."""
+    """This is a row of a profile."""
 
     key: Key
     name: str
@@ -48,7 +48,7 @@ def profile_rows(
 
 
 def outcome_of(runs: list[ProfileRow], limit: float) -> Outcome:
-    """Of a candidate that is made of these kernels, none of which may have a larger error than `limit`."""
+    """Returns the outcome of a candidate of these kernels, none of which may have a larger error than `limit`."""
     if not all(0 < run.us < math.inf and run.name for run in runs):
         return Failed(Fault.UNSUPPORTED, "it did not run in the recorded sweep")
     error = max(run.error for run in runs)

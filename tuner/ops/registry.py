@@ -44,19 +44,19 @@ def op_of(shape: Shape) -> Operation:
 
 
 def op_named(name: str) -> Operation:
-    """The operation that a user names, or InputError."""
+    """Returns the operation that a user names, or InputError."""
     if name.lower() not in OPERATIONS:
         raise InputError(f"no operation is called {name[:40]}; there are {', '.join(OPERATIONS)}")
     return OPERATIONS[name.lower()]
 
 
 def sole(ops: Collection[Operation]) -> Operation | None:
-    """The operation, where the user has named just one."""
+    """Returns the operation, where the user has named just one."""
     return next(iter(ops)) if len(set(ops)) == 1 else None
 
 
 def bare_operations() -> list[Operation]:
-    """Those that sizes alone stand for."""
+    """Returns those that sizes alone stand for."""
     return [op for op in operations() if op.table.shape_type.IS_BARE]
 
 
@@ -69,7 +69,7 @@ def families_on(machine: Machine, types: Sequence[type[Family]] | None = None) -
 
 
 def shape_columns(shapes: Iterable[Shape] | None = None) -> list[str]:
-    """The columns that our own files need for these shapes, or for any."""
+    """Returns the columns that our own files need for these shapes, or for any."""
     known = dict.fromkeys([OP_COLUMN, *(column for op in operations() for column in op.table.shape_type.COLUMNS)])
     if shapes is None:
         return list(known)
@@ -78,7 +78,7 @@ def shape_columns(shapes: Iterable[Shape] | None = None) -> list[str]:
 
 
 def stored_shape(cells: Cells) -> Shape:
-    """The shape of a row in a file that holds several operations side by side. Raises ValueError."""
+    """Returns the shape of a row in a file that holds several operations side by side. Raises ValueError."""
     if cells.get(OP_COLUMN):
         shape_type = op_named(cells[OP_COLUMN]).table.shape_type
     else:
@@ -92,12 +92,12 @@ def stored_shape(cells: Cells) -> Shape:
 
 
 def stored_key(cells: Cells) -> Key:
-    """The inverse of `Key.stored_cells`. Raises ValueError."""
+    """Is the inverse of `Key.stored_cells`. Raises ValueError."""
     return parse_key(cells, stored_shape(cells))
 
 
 def aiter_files() -> list[str]:
-    """Patterns of all that the operations read in aiter's tree."""
+    """Returns patterns of all that the operations read in aiter's tree."""
     return [
         pattern
         for op in operations()

@@ -18,7 +18,7 @@ _LONGEST = 20
 
 
 def tiles(candidate: Candidate) -> tuple[Tile, Tile]:
-    """A tile for each of two stages. An operation of one stage ignores the second."""
+    """Returns a tile for each of two stages. An operation of one stage ignores the second."""
     stages = [dict.fromkeys("mnk", _UNKNOWN_TILE) | {"splits": 1} for _ in range(2)]
     for name, value in candidate.params:
         own = stages[name.endswith("2")]
@@ -43,7 +43,7 @@ def _tile_in_name(name: str) -> dict[str, int]:
 
 
 def short_name(candidate: Candidate) -> str:
-    """The family, the tile of each stage, and the split count: "aiter_asm 256x256 split 2"."""
+    """Returns the family, the tile of each stage, and the split count: "aiter_asm 256x256 split 2"."""
     if not candidate.params:
         return f"{candidate.family} default"
     stages = tiles(candidate)

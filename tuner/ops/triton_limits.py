@@ -34,19 +34,22 @@ def default_stages(device: Device) -> int:
 
 
 def default_hints(device: Device) -> dict[str, Value]:
-    """On gfx950, the instruction size and waves that most of aiter's shipped configurations have."""
+    """Returns, on gfx950, the instruction size and waves that most of aiter's shipped configurations have."""
     if not has_fp4_units(device):
         return {}
     return {"matrix_instr_nonkdim": 16, "waves_per_eu": 2, "cache_modifier": "none", "NUM_XCDS": 8}
 
 
 def widest_default(device: Device) -> int:
-    """The most weight rows in a default's tile. Decoded, 128 of them fill an LDS of 64 KiB by themselves."""
+    """Returns the most weight rows in a default's tile. Decoded, 128 of them fill an LDS of 64 KiB by themselves."""
     return 64 if LDS_BYTES.get(device.gfx) == 64 * 1024 else 128
 
 
 def split_hints(space: Space) -> tuple[Space, list[dict[str, Value]]]:
-    """The space without its hints, and every combination of those. Where it lists none, that is one empty one."""
+    """Returns the space without its hints, and every combination of those.
+
+    Where it lists none, that is one empty one.
+    """
     names = [name for name in space if name in HINTS]
     hints = [dict(zip(names, values, strict=True)) for values in product(*(space[name] for name in names))]
     return {name: values for name, values in space.items() if name not in HINTS}, hints
@@ -59,13 +62,13 @@ def useful_tiles(choices: Sequence[Value], size: int) -> list[int]:
 
 
 def splits_exactly(k: int, block_k: int, splits: int) -> bool:
-    """Whether every split gets work. If not, the kernel runs as it would with fewer."""
+    """Tells whether every split gets work. If not, the kernel runs as it would with fewer."""
     steps = -(-k // (block_k * splits))
     return (splits - 1) * steps * block_k < k
 
 
 def partials_are_affordable(outputs: int, splits: int) -> bool:
-    """Whether the partial sums of that many outputs cost less than a split can gain."""
+    """Tells whether the partial sums of that many outputs cost less than a split can gain."""
     return (splits - 1) * outputs <= 2**24
 
 
@@ -81,7 +84,10 @@ def fits_registers(device: Device, block_m: int, block_n: int, block_k: int, war
 def is_worth_compiling(
     device: Device, tile: tuple[int, int, int], warps: int, scaled: int, hints: Mapping[str, Value], fused: int = 0
 ) -> bool:
-    """Whether our product runs with this tile as it is given, and may fit in registers. Compiling it tells for sure."""
+    """Tells whether our product runs with this tile as it is given, and may fit in registers.
+
+    Compiling it tells for sure.
+    """
     block_m, block_n, block_k = tile
     if scaled and block_n < 32:  # it would run as 32
         return False

@@ -21,7 +21,7 @@ _weights: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
 @dataclass(frozen=True)
 class Draw:
-    """One of the data sets that a shape is checked on."""
+    """This is one of the data sets that a shape is checked on."""
 
     seed: int
     wide: bool
@@ -33,7 +33,7 @@ class Draw:
         return torch.Generator(self.device).manual_seed((self.seed * 64 + stream) % 2**63)
 
     def shifts(self, k: int) -> Tensor:
-        """The power of two by which each block of a dimension `k` long is raised in the activations."""
+        """Returns the power of two by which each block of a dimension `k` long is raised in the activations."""
         span = self.span * self.wide
         return torch.randint(-span, span + 1, (k // mxfp4.BLOCK,), generator=self.generator(0), device=self.device)
 
@@ -46,7 +46,7 @@ class Draw:
     def weights(
         self, stream: int, rows: int, k: int, std: float, row_shifts: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Shuffled values [rows, k/2] and scales. Shapes that differ only in batch size share them."""
+        """Returns shuffled values [rows, k/2] and scales. Shapes that differ only in batch size share them."""
         key = (self.seed, self.device, self.variant, stream, rows, k, std)
         scales_key = (*key, "scales", self.wide, self.span, row_shifts is None)
         values, scales = _weights.get((*key, "values")), _weights.get(scales_key)
@@ -72,7 +72,7 @@ class Draw:
         return values, scales
 
     def shared(self, key: tuple[object, ...], make: Callable[[], Tensor]) -> Tensor:
-        """What `make` gives, made once for this seed and key while any case holds it."""
+        """Returns what `make` gives, made once for this seed and key while any case holds it."""
         key = (self.seed, self.device, self.variant, *key)
         if (tensor := _weights.get(key)) is None:
             tensor = _weights[key] = make()

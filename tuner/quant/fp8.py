@@ -34,18 +34,18 @@ def dequantise(values: Tensor, scales: Tensor, block: Block) -> Tensor:
 
 
 def round_trip(x: Tensor, dtype: torch.dtype, block: Block) -> Tensor:
-    """The float32 values that `x` has after quantisation."""
+    """Returns the float32 values that `x` has after quantisation."""
     return dequantise(*quantise(x, dtype, block), block)
 
 
 def portable_bytes(values: Tensor) -> Tensor:
-    """The bytes of fn values without negative zeros. Read as fnuz, they are then exactly half as large."""
+    """Returns the bytes of fn values without negative zeros. Read as fnuz, they are then exactly half as large."""
     raw = values.view(torch.uint8)
     return raw.masked_fill(raw == _NEGATIVE_ZERO, 0)
 
 
 def to_column_major(scales: Tensor) -> Tensor:
-    """The same size and strides, with the elements stored column by column: aiter's `transpose_scale`."""
+    """Returns the same size and strides, with the elements stored column by column: aiter's `transpose_scale`."""
     return scales.T.contiguous().view(scales.shape)
 
 
@@ -58,7 +58,7 @@ def _block_size(x: Tensor, block: Block) -> tuple[int, int]:
 
 
 def _spread(scales: Tensor, x: Tensor, block: Block) -> Tensor:
-    """The scales, repeated so that they broadcast against `x`."""
+    """Returns the scales, repeated so that they broadcast against `x`."""
     for dim, size in zip((-2, -1), block, strict=True):
         if size and size > 1:
             scales = scales.repeat_interleave(size, dim).narrow(dim, 0, x.shape[dim])

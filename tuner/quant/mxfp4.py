@@ -24,7 +24,7 @@ RULES = {
 
 
 def quantise(x: Tensor, rule: str = "triton") -> tuple[Tensor, Tensor]:
-    """[..., K] floats to uint8 values [..., K/2] and uint8 scales [..., K/32]."""
+    """Turns [..., K] floats into uint8 values [..., K/2] and uint8 scales [..., K/32]."""
     blocks = x.float().unflatten(-1, (-1, BLOCK))
     largest = blocks.abs().amax(-1)
     exponents = (largest.view(torch.int32) + RULES[rule]) >> 23
@@ -51,18 +51,18 @@ def _pairs(device: torch.device) -> Tensor:
 
 
 def round_trip(x: Tensor, rule: str | None) -> Tensor:
-    """The float32 values that `x` has after quantisation by `rule`; None leaves them as they are."""
+    """Returns the float32 values that `x` has after quantisation by `rule`; None leaves them as they are."""
     return dequantise(*quantise(x, rule)) if rule else x.float()
 
 
 def scale_values(scales: Tensor) -> Tensor:
-    """E8M0 bytes as float32."""
+    """Returns E8M0 bytes as float32."""
     bits = scales.int() << 23
     return torch.where(scales == 255, torch.nan, bits.clamp(min=1 << 22).view(torch.float32))
 
 
 def shuffle_weights(values: Tensor) -> Tensor:
-    """aiter's `shuffle_weight(w, (16, 16))`: tiles of 16 rows by 16 bytes become contiguous."""
+    """Does aiter's `shuffle_weight(w, (16, 16))`: tiles of 16 rows by 16 bytes become contiguous."""
     return values.reshape(-1, 16, values.shape[-1] // 16, 16).transpose(1, 2).reshape(values.shape)
 
 
@@ -71,7 +71,7 @@ def unshuffle_weights(shuffled: Tensor) -> Tensor:
 
 
 def shuffle_scales(scales: Tensor, padding: int = 127) -> Tensor:
-    """aiter's `e8m0_shuffle` of [rows, K/32]. aiter leaves the padding uninitialised."""
+    """Does aiter's `e8m0_shuffle` of [rows, K/32]. aiter leaves the padding uninitialised."""
     rows, columns = scales.shape
     padded = scales.new_full(shuffled_scale_shape(rows, columns * BLOCK), padding)
     padded[:rows, :columns] = scales

@@ -36,7 +36,7 @@ def _step_cells(step: StepGain) -> tuple[object, ...]:
 
 
 def _layer_cells(step: StepGain, layer: LayerGain) -> tuple[object, ...]:
-    """A layer's line. Its share is of the step's time before, since the savings of layers can cancel."""
+    """Returns a layer's line. Its share is of the step's time before, since the savings of layers can cancel."""
     share = layer.count * layer.before_us / sum(other.count * other.before_us for other in step.layers)
     times = micros(layer.before_us), micros(layer.after_us), millis(layer.saved_ms)
     return layer.name, layer.count, layer.shape, *times, f"{share:.0%}"

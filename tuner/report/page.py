@@ -37,7 +37,7 @@ class _Shape:
 
     @property
     def served(self) -> Candidate:
-        """The kernel that env.sh gives it, where that is known, and else the winner."""
+        """Returns the kernel that env.sh gives it, where that is known, and else the winner."""
         assert self.entry
         return Candidate.parse(self.entry.gain.after if self.entry.gain else self.entry.winner)
 
@@ -56,7 +56,7 @@ class _Shape:
         return [trial for trial in self.trials if isinstance(trial.outcome, Failed)]
 
     def progress(self) -> tuple[list[tuple[float, float]], str]:
-        """Each trial, and the line of the best so far, in a box of 100 by 40 with the best at the bottom."""
+        """Returns each trial, and the line of the best so far, in a box of 100 by 40 with the best at the bottom."""
         times = [(i, t.outcome.us) for i, t in enumerate(self.trials) if isinstance(t.outcome, Measured)]
         best = min((us for _, us in times), default=1.0)
         dots = [
@@ -73,7 +73,7 @@ class _Shape:
 
 @dataclass(frozen=True)
 class _Layer:
-    """The shapes that differ only in their batch size."""
+    """These are the shapes that differ only in their batch size."""
 
     name: str
     shapes: list[_Shape]

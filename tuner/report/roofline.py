@@ -36,7 +36,10 @@ class Floor(NamedTuple):
 
 
 def peaks_of(gfx: str, cu_num: int, name: str = "") -> Peaks | None:
-    """Arithmetic scales with the CUs, as on an 80-CU gfx942 or a partition. The memory stays the whole device's."""
+    """Returns arithmetic scales with the CUs, as on an 80-CU gfx942 or a partition.
+
+    The memory stays the whole device's.
+    """
     if not (chip := _CHIPS.get(gfx)):
         return None
     tb_per_s = next((rate for product, rate in _SLOWER_MEMORY.items() if product in name), chip.peaks.tb_per_s)

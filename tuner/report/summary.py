@@ -62,7 +62,7 @@ def summary_text(summary: "Summary") -> str:
 
 
 def _row(result: "Result", mode: str) -> tuple[object, ...]:
-    """What env.sh gives the shape; or where aiter has no sound kernel for it, the winner."""
+    """Returns what env.sh gives the shape; or where aiter has no sound kernel for it, the winner."""
     entry, route = result.entry, result.route
     if not (entry and route):
         return (result.key.shape, *"------", "not tuned")
@@ -142,7 +142,7 @@ def workload_notes(workload: Workload) -> list[str]:
 
 
 def gain_lines(entries: Collection[Entry], is_amd: bool) -> list[str]:
-    """The gain of env.sh first, and then those that need more than that."""
+    """Returns the gain of env.sh first, and then those that need more than that."""
     lines = []
     for status, words in ((Status.UNPROVEN, "Not verified"), (Status.WITHDRAWN, "Withdrawn")):
         if count := sum(entry.status is status for entry in entries):

@@ -22,7 +22,7 @@ def duration(seconds: float) -> str:
 
 
 def caveat(mode: str, gfx: str) -> str:
-    """A warning for results that say nothing about a real GPU, or else nothing."""
+    """Returns a warning for results that say nothing about a real GPU, or else nothing."""
     if mode != "live":
         return "Replayed from a recording: nothing was run or verified."
     return "CPU results: they show that the pipeline works, and say nothing about any GPU." if gfx == "cpu" else ""

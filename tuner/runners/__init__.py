@@ -24,7 +24,7 @@ class Runner(Protocol):
         """Validate and time. Sampling may stop early for a candidate far slower than `best_us`."""
 
     def audit(self, shape: Shape, candidate: Candidate) -> Failed | None:
-        """The further checks that a winner has to pass."""
+        """Makes the further checks that a winner has to pass."""
 
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed:
         """Time the candidates in turns on one device."""

@@ -23,7 +23,7 @@ from tuner.ops.triton_limits import LDS_BYTES
 
 
 def compile_only(device: Device) -> list[Any]:
-    """From now on, a launch compiles its kernel for `device`, present or not, and adds it to this list."""
+    """Makes every later launch compile its kernel for `device`, present or not, and add it to the list."""
     is_amd = device.gfx.startswith("gfx")
     target = GPUTarget("hip" if is_amd else "cuda", device.gfx if is_amd else int(device.gfx[2:]), device.warp_size)
     triton.runtime.driver.set_active(
@@ -36,14 +36,14 @@ def compile_only(device: Device) -> list[Any]:
 
 
 def blank_args(shape: Shape) -> tuple[Tensor, ...]:
-    """A launcher's arguments. Nothing touches their memory, so it costs nothing."""
+    """Returns a launcher's arguments. Nothing touches their memory, so it costs nothing."""
     return tuple(
         torch.empty(operand.size, dtype=getattr(torch, operand.dtype)) for operand in op_of(shape).operands(shape)
     )
 
 
 def _misfit(kernels: Sequence[Any], device: Device, may_spill: bool) -> str | None:
-    """Why kernels that were compiled for an AMD GPU are not worth a trial."""
+    """Says why kernels that were compiled for an AMD GPU are not worth a trial."""
     if device.gfx not in LDS_BYTES:
         return None
     for kernel in kernels:
@@ -64,7 +64,7 @@ class Compiler:
             triton.runtime.cache.triton_key()  # a second of hashing, best spent while the GPU is being opened
 
     def compile(self, machine: Machine, shape: Shape, candidate: Candidate) -> float | Failed:
-        """Seconds taken, or why the kernels do not fit. An error is left for the trial to meet and report."""
+        """Returns seconds taken, or why the kernels do not fit. An error is left for the trial to meet and report."""
         if not self._families:
             self._families, self._compiled = (families_on(machine, self._family_types), compile_only(machine.device))
         family, started = self._families[candidate.family], time.perf_counter()

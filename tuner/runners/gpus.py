@@ -22,7 +22,7 @@ class _CudaCalls(Protocol):
 
 
 def count_gpus() -> int:
-    """Those that torch sees, and 1 where it sees none."""
+    """Returns those that torch sees, and 1 where it sees none."""
     with closing(Worker[_CudaCalls](partial(import_module, "torch.cuda"), os.environ, Event())) as worker:
         count = worker.call(_TIMEOUT_S, _CudaCalls.device_count)
     return 1 if isinstance(count, Failed) else max(count, 1)
@@ -50,7 +50,7 @@ def _set_only(variables: Mapping[str, str]) -> None:
 
 
 def objection_to(gpu: str, node: Mapping[str, str], user: Mapping[str, str]) -> str | None:
-    """Why the GPU that Ray has assigned is not allowed.
+    """Says why the GPU that Ray has assigned is not allowed.
 
     `node` holds the variables of its actor, and `user` those of a coordinator on the same host. Empty ones are how Ray
     itself starts a coordinator, and forbid nothing.

@@ -47,7 +47,7 @@ class _CompilerCalls(Protocol):
 
 @dataclass(frozen=True)
 class RunnerConfig:
-    """What a live runner measures with."""
+    """Says what a live runner measures with."""
 
     settings: Settings = Settings()  # noqa: RUF009 (frozen)
     gpus: int | None = None  # at most this many
@@ -90,7 +90,10 @@ class LocalRunner:
         self.devices, self.slots = len(workers), len(self._compilers.members) + len(workers)
 
     def _open_devices(self) -> tuple[Machine, list[_Device]]:
-        """A worker for each usable GPU, as torch numbers them. It honours HIP_, ROCR_ and CUDA_VISIBLE_DEVICES."""
+        """Returns a worker for each usable GPU, as torch numbers them.
+
+        It honours HIP_, ROCR_ and CUDA_VISIBLE_DEVICES.
+        """
         first = self._config.first_gpu
         opened = [self._open(first)]
         visible = getattr(opened[0][1], "gpus", None) or count_gpus()
@@ -121,7 +124,7 @@ class LocalRunner:
         return worker, description.detail if isinstance(description, Failed) else description
 
     def _compile(self, shape: Shape, candidate: Candidate) -> float | Failed:
-        """The seconds that an idle compiler took over it, if it needs one."""
+        """Returns the seconds that an idle compiler took over it, if it needs one."""
         family = self.families.get(candidate.family)
         if not (self._compilers.members and family and family.needs_compiling(candidate)):
             return 0.0
@@ -154,7 +157,7 @@ class LocalRunner:
         *args: Arguments.args,
         **options: Arguments.kwargs,
     ) -> Result | Failed:
-        """The call's result on the next free GPU.
+        """Returns the call's result on the next free GPU.
 
         A failure on a GPU that then proves sick is not the kernel's, unless it takes a second GPU with it.
         """

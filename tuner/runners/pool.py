@@ -39,7 +39,7 @@ class Pool(Generic[Member]):
                 self._changed.notify_all()
 
     def retire(self, member: Member) -> bool:
-        """False if it was retired already."""
+        """Returns false if it was retired already."""
         with self._changed:
             was_member = member in self.members
             self.members = [other for other in self.members if other != member]

@@ -64,7 +64,7 @@ class RayRunner:
         self.devices, self.slots = len(set(self._actors.members)), len(self._actors.members)
 
     def _enlist(self, config: RunnerConfig) -> tuple[Machine, Pool[Any]]:
-        """The commonest kind of machine, and its actors. Figures from two kinds do not compare."""
+        """Returns the commonest kind of machine, and its actors. Figures from two kinds do not compare."""
         described = {}
         for actor, answer in [
             (actor, actor.open.remote(config, allowance)) for actor, allowance in self._started.items()
@@ -119,7 +119,10 @@ class RayRunner:
         *args: Arguments.args,
         **options: Arguments.kwargs,
     ) -> Result:
-        """The result on the next free actor. Kernels run in its child process, so its loss is never their doing."""
+        """Returns the result on the next free actor.
+
+        Kernels run in its child process, so its loss is never their doing.
+        """
         while True:
             with self._actors.taken() as actor:
                 answer = actor.call.remote(function, *args, **options)
@@ -182,7 +185,7 @@ def _start_actor(**options: object) -> Any:
 
 
 def _start_private_actors(config: RunnerConfig) -> dict[Any, Allowance]:
-    """One for each GPU that a run without Ray would use."""
+    """Starts an actor for each GPU that a run without Ray would use."""
     visible = count_gpus() if may_have_gpu() else 1
     count = min(visible, config.gpus or visible)
     cores = max(len(os.sched_getaffinity(0)) // count, 1)
@@ -190,7 +193,7 @@ def _start_private_actors(config: RunnerConfig) -> dict[Any, Allowance]:
 
 
 def _start_actors(config: RunnerConfig) -> dict[Any, Allowance]:
-    """One for each GPU that Ray knows of. On a cluster without GPUs, one for each node."""
+    """Starts an actor for each GPU that Ray knows of. On a cluster without GPUs, one for each node."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     gpus = Counter({node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in nodes})
     places = []

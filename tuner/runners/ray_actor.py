@@ -22,7 +22,7 @@ Logged = list[tuple[int, str]]  # levels and messages
 
 @dataclass(frozen=True)
 class Allowance:
-    """What an actor may use."""
+    """Says what an actor may use."""
 
     cores: int
     host: str  # the coordinator's
@@ -44,7 +44,7 @@ class Actor:
         return self._runner.machine, self._runner.slots
 
     def logged(self) -> Logged:
-        """What is new since it was last asked."""
+        """Returns what is new since it was last asked."""
         return [(record.levelno, f"{socket.gethostname()}: {record.getMessage()}") for record in self._backlog.take()]
 
     def aiter_snapshot(self) -> dict[str, bytes]:
@@ -52,7 +52,7 @@ class Actor:
         return tree.snapshot(aiter_files()) if tree else {}
 
     def call(self, function: Callable[..., Result], /, *args: object, **options: object) -> tuple[Result, Logged]:
-        """The result of `function` on this actor's runner."""
+        """Returns the result of `function` on this actor's runner."""
         return function(self._runner, *args, **options), self.logged()
 
 

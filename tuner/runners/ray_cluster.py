@@ -52,7 +52,7 @@ def kept_private() -> Iterator[None]:
 
 @contextmanager
 def _group_that_ends_with_us() -> Iterator[int]:
-    """A new process group, whose leader kills it when its pipe from us closes, however that comes about."""
+    """Yields a new process group, whose leader kills it when its pipe from us closes, however that comes about."""
     command = ["sh", "-c", "read nothing; kill -s KILL 0"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, preexec_fn=os.setpgrp) as leader:
         yield leader.pid

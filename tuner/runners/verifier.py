@@ -54,7 +54,7 @@ class Verifier:
         return description.machine.device
 
     def prove(self, place: Place, claims: Sequence[Claim]) -> list[Proof]:
-        """A proof for each claim about this machine's device."""
+        """Returns a proof for each claim about this machine's device."""
         device, proofs = self.device(place), []
         for claim in (claim for claim in claims if claim.key[:2] == (device.gfx, device.cu_num)):
             proof = self._measure(_TRIALS_WORTH, ProverCalls.prove, place, claim)

@@ -30,7 +30,7 @@ _lock = RLock()
 
 
 class Served:
-    """A shape's kernel, ready to call. If it raises, the default takes its place from then on."""
+    """This is a shape's kernel, ready to call. If it raises, the default takes its place from then on."""
 
     def __init__(self, router: Router, shape: Shape) -> None:
         self._router, self._shape = router, shape
@@ -75,7 +75,7 @@ def forget_choices() -> None:
 
 
 def choose(key: object, shape: Shape, device: torch.device) -> Callable[..., Tensor]:
-    """The function that serves `shape`, kept under `key`."""
+    """Returns the function that serves `shape`, kept under `key`."""
     with _lock, torch.cuda.device(device.index if device.type == "cuda" else -1):
         if key in choices:
             return choices[key]

@@ -25,7 +25,7 @@ _OUR_WORDS = {
 
 
 def gemm(a: Tensor, b_shuffled: Tensor, b_scale_shuffled: Tensor) -> Tensor:
-    """bf16 [M, K], quantised to MXFP4, times packed [N, K/2] weights, to a new bf16 [M, N].
+    """Quantises bf16 [M, K] to MXFP4, multiplies it by packed [N, K/2] weights, and returns a new bf16 [M, N].
 
     The weights and their scales are shuffled as aiter shuffles them, and are uint8 or FP4 and E8M0.
     """
@@ -63,7 +63,7 @@ def fused_moe(
     intermediate_pad: int = 0,
     **options: Any,
 ) -> Tensor:
-    """aiter's `fused_moe` on shuffled MXFP4 weights. `activation` defaults to SiLU and `quant_type` to per_1x32.
+    """Does aiter's `fused_moe` on shuffled MXFP4 weights. `activation` defaults to SiLU and `quant_type` to per_1x32.
 
     It also takes Swiglu, `bias1` and `bias2`, `swiglu_limit`, `gate_mode` and `expert_mask`. A call with another type
     or option goes to aiter as it is.
@@ -104,7 +104,7 @@ def fused_moe(
 
 
 def _word(value: Any) -> str:
-    """The last part of a name such as ActivationType.Silu, in lower case."""
+    """Returns the last part of a name such as ActivationType.Silu, in lower case."""
     return str(getattr(value, "name", value)).rpartition(".")[2].lower()
 
 
@@ -141,7 +141,7 @@ def _moe(
     hidden_pad: int,
     intermediate_pad: int,
 ) -> Tensor:
-    """A call without options. It is the commonest, so it looks at no more than it must."""
+    """Makes a call without options. It is the commonest, so it looks at no more than it must."""
     weights = known_weights.get(id(w1))
     pointers = (w1.data_ptr(), w2.data_ptr(), w1_scale.data_ptr(), w2_scale.data_ptr())
     if weights is None or weights.pointers != pointers:
@@ -160,7 +160,7 @@ def _moe(
 
 
 def _choose_moe(tensors: MoeTensors, options: MoeOptions) -> tuple[Callable[..., Tensor] | None, list[Tensor]]:
-    """What serves a call with options, and its arguments.
+    """Returns what serves a call with options, and its arguments.
 
     None leaves the call to aiter as it was made. Where aiter runs, that holds unless our kernels were found faster.
     """

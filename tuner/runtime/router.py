@@ -32,7 +32,7 @@ class Router:
         self.warned: set[tuple[Candidate | None, Shape]] = set()
 
     def tuned(self, shape: Shape) -> tuple[Candidate | None, bool]:
-        """The kernel, or None for aiter's public op; and whether any tuning covers the shape."""
+        """Returns the kernel, or None for aiter's public op; and whether any tuning covers the shape."""
         device, table = self.machine.device, self._table(op_of(shape).table)
         is_covered = False
         for key in (Key(device.gfx, device.cu_num, padded) for padded in shape.lookup_order(self.machine.aiter)):
@@ -47,7 +47,7 @@ class Router:
         return self.default(shape), is_covered
 
     def choice(self, shape: Shape) -> str:
-        """A text that is equal where two routers launch the same for the shape."""
+        """Returns a text that is equal where two routers launch the same for the shape."""
         device, table = self.machine.device, self._table(op_of(shape).table)
         row = table.lookup(device.gfx, device.cu_num, shape, self.machine.aiter)
         return str(self.tuned(shape)[0] or (row and table.format.choice(row.cells)))

@@ -12,7 +12,7 @@ from tuner.search.settings import SEARCH
 
 
 class Observation(NamedTuple):
-    """What a sampler learns from a trial."""
+    """Says what a sampler learns from a trial."""
 
     candidate: Candidate
     us: float | None  # None where it is not sound
@@ -24,7 +24,10 @@ def group_name(family: Family) -> str:
 
 
 class CandidateGroup:
-    """It is searched for its own best, however far another leads. One without candidates is history to learn from."""
+    """Holds candidates that compete for one place, and is searched for its own best, however far another leads.
+
+    One without candidates is history to learn from.
+    """
 
     def __init__(
         self, shape: Shape, candidates: Iterable[Candidate] = (), observations: Iterable[Observation] = ()
@@ -52,7 +55,7 @@ class CandidateGroup:
         return sum(map(self._untried.__getitem__, self.families_left()))
 
     def families_left(self) -> list[str]:
-        """Those that have a candidate to try."""
+        """Returns those that have a candidate to try."""
         return sorted(family for family, count in self._untried.items() if count > 0)
 
     def families_to_try(self) -> list[str]:
@@ -91,11 +94,13 @@ class CandidateGroup:
             self._fruitless += 1
 
     def ranking(self) -> list[Observation]:
-        """Fastest first, and failures last."""
+        """Returns the fastest first, and failures last."""
         return sorted(self.observations.values(), key=lambda seen: seen.us or math.inf)
 
     def is_open(self, patience: int | None) -> bool:
-        """Whether it has candidates left, and a gain within the last `patience` trials for each of their families."""
+        """Tells whether it has candidates left, and a gain within the last `patience` trials for each of their
+        families.
+        """
         families = len(self.families_left())
         is_stuck = patience and self.best and self._fruitless + len(self.pending) >= patience * families
         return bool(families) and not is_stuck

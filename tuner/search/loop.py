@@ -112,7 +112,7 @@ class NeighbourWinners:
             self._pairs += [(study, lender) for lender in nearest if lender is not study]
 
     def offer_winners(self) -> None:
-        """To each borrower, those of the shapes whose sizes are closest."""
+        """Offers each shape the winners of those whose sizes are closest."""
         for study, lender in self._pairs:
             for winner in (group.best.candidate for group in lender.groups.values() if group.best):
                 if (study, lender, winner) not in self._lent:
@@ -120,7 +120,7 @@ class NeighbourWinners:
                     study.offer(self._resplit(winner, lender.shape, study))
 
     def _resplit(self, winner: Candidate, home: Shape, study: ShapeStudy) -> Candidate:
-        """The same kernel, split so that it fills the device as it does at home."""
+        """Returns the same kernel, split so that it fills the device as it does at home."""
         values, wanted = winner.values(), self._fill(winner, home)
         variants = (
             Candidate.of(winner.family, values | {name: splits})

@@ -15,7 +15,7 @@ from tuner.search.study import ShapeStudy, is_final
 
 @dataclass(frozen=True)
 class Incumbents:
-    """What serves a shape before tuning. Each keeps its place unless it is clearly beaten."""
+    """Says what serves a shape before tuning. Each keeps its place unless it is clearly beaten."""
 
     default: Candidate | None = None
     row: Candidate | None = None  # by aiter's table
@@ -63,7 +63,10 @@ def final_race(
     fits_table: Callable[[Candidate], bool],
     places: int = SEARCH.finalists,
 ) -> RaceResult:
-    """The verdict on a shape. A race that these trials and incumbents have been through already is not run again."""
+    """Returns the verdict on a shape.
+
+    A race that these trials and incumbents have been through already is not run again.
+    """
     incumbents = incumbents.as_launched(study.outcomes)
     stored = (study.stored and study.stored.get("race")) or {"trials": None, "results": []}
     earlier = {Candidate.parse(name): outcomes.from_json(outcome) for name, outcome in stored["results"]}
@@ -120,7 +123,7 @@ def _of_family(member: Candidate) -> Callable[[Candidate], bool]:
 
 
 def _race(study: ShapeStudy, runner: Runner, entrants: list[Candidate]) -> dict[Candidate, Outcome]:
-    """The times of all, or else the failures of those at fault."""
+    """Returns the times of all, or else the failures of those at fault."""
     times = runner.race(study.shape, entrants)
     if not isinstance(times, Failed):
         return dict(zip(entrants, times, strict=True))

@@ -60,7 +60,7 @@ class Encoding:
         return Candidate.of(values.pop("family"), {name: value for name, value in values.items() if value is not None})
 
     def find(self, params: Mapping[str, Any]) -> Candidate | None:
-        """The candidate that someone else's parameters name. They may give long lists by index or by value."""
+        """Returns the candidate that someone else's parameters name. They may give long lists by index or by value."""
         values = {
             name: choices[params[name]]
             if len(choices) > _MOST_CHOICES and params[name] in range(len(choices))
@@ -101,14 +101,14 @@ def finish(trial: Trial, candidate: Candidate, outcome: Outcome) -> FrozenTrial:
 
 
 def candidate_of(trial: FrozenTrial, encoding: Encoding) -> Candidate | None:
-    """None for someone else's trial whose parameters make no candidate."""
+    """Returns none for someone else's trial whose parameters make no candidate."""
     if is_ours(trial):
         return Candidate.parse(trial.user_attrs["candidate"])
     return encoding.find(trial.params or trial.system_attrs.get("fixed_params", {}))
 
 
 def in_encoding(trial: FrozenTrial, candidate: Candidate, encoding: Encoding) -> FrozenTrial:
-    """A stored trial with this run's parameters, which depend on the other candidates."""
+    """Returns a stored trial with this run's parameters, which depend on the other candidates."""
     return create_trial(
         state=trial.state,
         value=trial.value,
@@ -120,7 +120,7 @@ def in_encoding(trial: FrozenTrial, candidate: Candidate, encoding: Encoding) ->
 
 
 def is_ours(trial: FrozenTrial) -> bool:
-    """Whether we measured and validated it. Any other trial is a claim."""
+    """Tells whether we measured and validated it. Any other trial is a claim."""
     return trial.user_attrs.keys() >= {"candidate", "outcome"}
 
 

@@ -28,7 +28,7 @@ class CandidateSampler(StudySampler):
 
     @abstractmethod
     def choose(self, study: ShapeStudy, trial: FrozenTrial) -> Candidate:
-        """One of the study's candidates that is new to it."""
+        """Returns one of the study's candidates that is new to it."""
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return self.studies[study.study_name].encoding.distributions
@@ -51,7 +51,10 @@ class RandomSampler(CandidateSampler):
 
 
 class OptunaSampler(CandidateSampler):
-    """One of Optuna's samplers on each shape alone. Its proposal becomes the nearest legal and new candidate."""
+    """This is one of Optuna's samplers on each shape alone.
+
+    Its proposal becomes the nearest legal and new candidate.
+    """
 
     def __init__(self, seed: int, sampler: BaseSampler) -> None:
         super().__init__(seed)

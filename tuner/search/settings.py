@@ -21,7 +21,7 @@ class SearchSettings:
     prefill_weight: float = 0.1  # a server runs far more decode steps than prefills
 
     # What is expected before any trial.
-    # The softened lag that each sign stands for: traffic, idle units, queued blocks, a short K, a large tile, the prior.
+    # The softened lag that each sign means: traffic, idle units, queued blocks, a short K, a large tile, the prior.
     slopes: tuple[float, ...] = (0.45, 0.1, 0.08, 0.2, 0.1, 0.2)
     slopes_weight: float = 4  # of those, against the slopes that the trials show
     resident_blocks: int = 3  # that a compute unit holds at once

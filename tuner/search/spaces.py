@@ -60,7 +60,7 @@ class _SpaceFile(BaseModel):
 
 
 def load_spaces(families: Mapping[str, Family], overrides: Iterable[Path] = ()) -> dict[str, Space]:
-    """The shipped spaces, in which each of the user's files replaces the parameters that it lists."""
+    """Returns the shipped spaces, in which each of the user's files replaces the parameters that it lists."""
     shipped = (bundled(f"search_spaces/{name}.toml") for name in families)
     spaces: dict[str, Space] = {name: {} for name in families}
     for path in (*filter(Path.exists, shipped), *overrides):
@@ -105,7 +105,7 @@ def _require_allowed(family: Family, space: Space) -> None:
 
 @dataclass(frozen=True)
 class Share:
-    """Of some shipped rows."""
+    """Says how many of some shipped rows the search could find."""
 
     total: int
     lacking: list[Row]  # those whose winner is in none of our spaces
@@ -116,7 +116,7 @@ class Share:
 
 
 def shipped_winners(machine: Machine, table: TableFormat) -> list[Row]:
-    """The rows that the machine's aiter ships for its device."""
+    """Returns the rows that the machine's aiter ships for its device."""
     device, rows = machine.device, shipped_table(table, machine.aiter).rows if machine.aiter else ()
     return [row for row in rows if row.key[:2] == (device.gfx, device.cu_num) and not row.key.fallback]
 
@@ -157,7 +157,7 @@ def _layer_and_choice(row: Row, families: Sequence[Family]) -> tuple[object, ...
 
 
 def space_warnings(machine: Machine, families: Iterable[Family]) -> list[str]:
-    """What makes the search with these families smaller on this machine than it should be."""
+    """Returns what makes the search with these families smaller on this machine than it should be."""
     usable = available(table_families(families))
     warnings = [warning for family in usable for warning in family.warnings()]
     for table in dict.fromkeys(family.table for family in usable):

@@ -18,19 +18,19 @@ from tuner.search.records import Encoding
 
 
 def is_final(failure: Failed, candidate: Candidate, incumbents: Collection[Candidate]) -> bool:
-    """Whether a later run goes by this failure. What serves a shape today always gets another trial."""
+    """Tells whether a later run goes by this failure. What serves a shape today always gets another trial."""
     return not failure.fault.may_pass and candidate not in incumbents
 
 
 class StudySampler(BaseSampler):
-    """An Optuna sampler that is told of each shape's study."""
+    """This is an Optuna sampler that is told of each shape's study."""
 
     @abstractmethod
     def enrol(self, study: "ShapeStudy") -> None: ...
 
 
 class ShapeStudy:
-    """A shape's Optuna study. `outcomes` and the groups are views of its trials, and are fed by nothing else.
+    """This is a shape's Optuna study. `outcomes` and the groups are views of its trials, and are fed by nothing else.
 
     It runs in memory, and the journal gets each trial as it ends, so a kill leaves nothing half done.
     """
@@ -137,7 +137,7 @@ class ShapeStudy:
         self._take_stock()
 
     def has(self, candidate: Candidate) -> bool:
-        """Whether it is in the space, and of a family that is still searched."""
+        """Tells whether it is in the space, and of a family that is still searched."""
         group = self.groups.get(self._group_of(candidate.family))
         return group is not None and candidate in group and candidate.family in group.families_left()
 
@@ -160,19 +160,19 @@ class ShapeStudy:
 
     @property
     def is_settled(self) -> bool:
-        """Whether more trials are not allowed, or are unlikely to pay."""
+        """Tells whether more trials are not allowed, or are unlikely to pay."""
         return not self._first and (self.asked >= self.budget or not self._open)
 
     def is_new(self, candidate: Candidate) -> bool:
         return candidate not in self.outcomes and candidate not in self.pending
 
     def ranking(self) -> list[tuple[Candidate, Measured]]:
-        """Those that passed, fastest first."""
+        """Returns those that passed, fastest first."""
         passed = [(c, outcome) for c, outcome in self.outcomes.items() if isinstance(outcome, Measured)]
         return sorted(passed, key=lambda pair: pair[1].us)
 
     def ask(self, stop_early: bool = True) -> tuple[Candidate, float | None]:
-        """The next candidate, and the time that it has to come close to if it is to be timed in full."""
+        """Returns the next candidate, and the time that it has to come close to if it is to be timed in full."""
         self._catch_up()
         if self._first:
             self.study.enqueue_trial(self.encoding.encode(next(iter(self._first))))

@@ -35,7 +35,7 @@ def surroundings() -> dict[str, Any]:
 
 
 def write_archive(path: Path, texts: Mapping[str, str], directory: Path) -> None:
-    """These texts, and the files of the run's directory."""
+    """Archives these texts, and the files of the run's directory."""
     files = {
         str(file.relative_to(directory)): file.read_text(errors="replace")
         for file in sorted(directory.rglob("*"))

@@ -43,7 +43,7 @@ class Sample(NamedTuple):
 
 
 def sample(family: Family, space: Space, taken: Collection[Shape]) -> Sample | None:
-    """The first free shape that the family has candidates for, and a few of them."""
+    """Returns the first free shape that the family has candidates for, and a few of them."""
     for shape in _small_shapes(family):
         if shape in taken or not family.does(shape) or family.refusal(shape):
             continue
@@ -60,7 +60,7 @@ def sample(family: Family, space: Space, taken: Collection[Shape]) -> Sample | N
 
 
 def _small_shapes(family: Family) -> Iterator[Shape]:
-    """The examples of its operation, at batch sizes that can have a row, and at several widths."""
+    """Yields the examples of its operation, at batch sizes that can have a row, and at several widths."""
     machine = family.machine
     widenings = _WIDENINGS if machine.device.kind == "cpu" else (None, *_WIDENINGS)
     for widening, example in product(widenings, OPERATIONS[family.table.op].examples):
@@ -76,7 +76,7 @@ def _small_shapes(family: Family) -> Iterator[Shape]:
 
 
 def confined(family: Family, few: Sequence[Candidate], others: Collection[Shape]) -> Family:
-    """The family with only these candidates, and without the shapes of the other families."""
+    """Returns the family with only these candidates, and without the shapes of the other families."""
 
     class Confined(type(family)):  # type: ignore[misc]
         def does(self, shape: Shape) -> bool:
@@ -89,7 +89,7 @@ def confined(family: Family, few: Sequence[Candidate], others: Collection[Shape]
             """A default's win would leave nothing to deploy and to verify."""
 
         def configured(self, shape: Shape) -> None:
-            """So that only `few` are tried."""
+            """Has none, so that only `few` are tried."""
 
         def offers(self, shape: Shape, space: Space, candidate: Candidate) -> bool:
             return isinstance(family, TableFamily) and family.offers(shape, space, candidate)

@@ -37,7 +37,7 @@ class Report:
         return all(check.verdict in (Verdict.PASS, Verdict.SKIPPED) for check in self.checks)
 
     def text(self) -> str:
-        """Those that were skipped for one reason share a line."""
+        """Returns those that were skipped for one reason share a line."""
         rows = []
         skipped: dict[str, list[str]] = {}
         for check in self.checks:

@@ -17,14 +17,17 @@ Positions = dict[str, tuple[int, str]]  # by inode: the bytes read, and a digest
 
 
 def log_files(pattern: str) -> list[Path]:
-    """The plain files that match, and their rotated forms. Reading a FIFO would block, and take its reader's lines."""
+    """Returns the plain files that match, and their rotated forms.
+
+    Reading a FIFO would block, and take its reader's lines.
+    """
     return [Path(name) for tail in _ROTATED for name in glob(pattern + tail) if os.path.isfile(name)]
 
 
 def new_misses(
     patterns: Collection[str], positions: Positions, is_last: bool
 ) -> tuple[list[Request], Positions, list[str]]:
-    """The misses past `positions`, the new positions, and what could not be read.
+    """Returns the misses past `positions`, the new positions, and what could not be read.
 
     A file that is not what it was is read again, which adds no shape twice. A last line without its newline is read
     only if this look `is_last`.

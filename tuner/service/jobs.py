@@ -45,7 +45,7 @@ _Word = BeforeValidator(_in_lower_case)
 
 
 class _Keys(BaseModel):
-    """What a job file may say."""
+    """Says what a job file may say."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -93,7 +93,7 @@ class JobFile:
 
 
 def read_job_file(path: Path) -> JobFile:
-    """The job. Paths in it are relative to the file, and may begin with ~."""
+    """Returns the job. Paths in it are relative to the file, and may begin with ~."""
     keys, base = read_toml(path, _Keys), path.parent
 
     def placed(name: str) -> Path:

@@ -32,7 +32,7 @@ class Survey:
 
 
 def survey_offline(file: JobFile, workload: Workload) -> Survey:
-    """A survey that opens a GPU only where the job names no device and the machine may have one."""
+    """Returns a survey that opens a GPU only where the job names no device and the machine may have one."""
     if file.job.replay or (not file.device and (file.job.ray or may_have_gpu())):
         with open_runner(file.job) as runner:
             return survey(file, workload, runner)

@@ -38,7 +38,7 @@ def locked(root: Path) -> Iterator[None]:
 
 
 def published(root: Path) -> Tuned:
-    """The current release, or nothing where there has been none. Raises InputError for one that was deleted."""
+    """Returns the current release, or nothing where there has been none. Raises InputError for one that was deleted."""
     release = current_release(root)
     if release and not (root / release / manifest.FILE_NAME).is_file():
         raise InputError(
@@ -49,7 +49,7 @@ def published(root: Path) -> Tuned:
 
 
 def is_held(root: Path) -> bool:
-    """Whether a rollback is in force."""
+    """Tells whether a rollback is in force."""
     return (root / _HOLD).exists()
 
 

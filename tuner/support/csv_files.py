@@ -49,7 +49,7 @@ class CsvFile:
 
 
 class Sheet:
-    """A CSV whose header names some of the `known` columns, in any order and letter case, line by line.
+    """This is a CSV whose header names some of the `known` columns, in any order and letter case, line by line.
 
     Joined, the mark and the lines are the file again. A row that a quoted cell spreads over several lines stands whole
     in the first of them, and leaves the others empty.
@@ -75,11 +75,11 @@ class Sheet:
 
     @property
     def body(self) -> range:
-        """The numbers of the lines below the header."""
+        """Returns the numbers of the lines below the header."""
         return range(self.header_line + 1, len(self.lines) + 1)
 
     def values(self, line: int) -> list[str]:
-        """A line's cells, without quotes or padding."""
+        """Returns a line's cells, without quotes or padding."""
         text = self.lines[line - 1]
         if '"' not in text:
             return list(map(str.strip, text.split(self.separator)))
@@ -87,7 +87,7 @@ class Sheet:
         return list(map(str.strip, next(csv.reader([text], delimiter=self.separator, skipinitialspace=True))))
 
     def record(self, line: int) -> Record | None:
-        """None for an empty row, a comment, or the header again where files were concatenated."""
+        """Returns none for an empty row, a comment, or the header again where files were concatenated."""
         values, header, fault = self.values(line), self.header, ""
         if first := values[0]:
             if first.lower() == self._first_title or is_comment(first):
@@ -104,7 +104,7 @@ class Sheet:
         return Record(line, cells, fault)
 
     def file(self, lines: Iterable[int] | None = None) -> CsvFile:
-        """The records on these lines, or all."""
+        """Returns the records on these lines, or all."""
         records = list(filter(None, map(self.record, self.body if lines is None else lines)))
         return CsvFile(self.path, self.header_line, self.separator, self.columns, records)
 
@@ -140,7 +140,7 @@ def column_finder(known: Collection[str]) -> Callable[[str], str | None]:
 
 
 def _find_header(path: Path, lines: Sequence[str], column_of: Callable[[str], str | None]) -> tuple[int, str]:
-    """The line and separator that yield the most known column names. A comment loses a tie."""
+    """Returns the line and separator that yield the most known column names. A comment loses a tie."""
 
     def merit(place: tuple[int, str]) -> tuple[int, bool]:
         line = lines[place[0] - 1]
@@ -155,7 +155,7 @@ def _find_header(path: Path, lines: Sequence[str], column_of: Callable[[str], st
 
 
 def whole_number(cells: Cells, column: str, minimum: int = 1) -> int:
-    """The cell as an integer, or ValueError. "4.0" is 4, as spreadsheets and pandas write it."""
+    """Returns the cell as an integer, or ValueError. "4.0" is 4, as spreadsheets and pandas write it."""
     text = cells[column]
     if text.isdecimal() and text.isascii() and len(text) < 19 and (value := int(text)) >= minimum:
         return value
@@ -167,7 +167,7 @@ def whole_number(cells: Cells, column: str, minimum: int = 1) -> int:
 
 
 def number(cells: Cells, column: str) -> float:
-    """The cell as a float, or ValueError. "1.6%" is 0.016."""
+    """Returns the cell as a float, or ValueError. "1.6%" is 0.016."""
     text = cells[column]
     try:
         return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
@@ -180,7 +180,7 @@ def render_csv(columns: Sequence[str], rows: Iterable[Cells]) -> str:
 
 
 def render_rows(rows: Iterable[Iterable[str]]) -> str:
-    """The cells as they are, for those that come from a CSV."""
+    """Renders the cells as they are, for those that come from a CSV."""
     out = io.StringIO()
     csv.writer(out, lineterminator="\n").writerows(rows)
     return out.getvalue()

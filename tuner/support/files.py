@@ -24,7 +24,7 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(path: Path, most: int | None = None) -> list[str]:
-    """The lines as they are, with their endings and any byte order mark."""
+    """Returns the lines as they are, with their endings and any byte order mark."""
     with _reading(path), path.open(encoding="utf-8", newline="") as file:
         return list(islice(file, most))
 
@@ -120,6 +120,6 @@ def _encoded(text: str) -> bytes:
 
 
 def bundled(relative: str) -> Path:
-    """A file under search_spaces/ or configs/shapes/: inside the wheel, or at the top of a checkout."""
+    """Returns a file under search_spaces/ or configs/shapes/: inside the wheel, or at the top of a checkout."""
     package = Path(__file__).parents[1]
     return (package / "data" if (package / "data").is_dir() else package.parent) / relative

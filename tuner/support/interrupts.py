@@ -16,7 +16,7 @@ def _handle_with(handler: Callable[[int, FrameType | None], object]) -> None:
 
 
 def exit_at_once() -> None:
-    """For while there is nothing to save."""
+    """Makes them end the program at once, for while there is nothing to save."""
     _handle_with(lambda *_: os._exit(STATUS))
 
 

@@ -84,7 +84,7 @@ def run_log(directory: Path) -> Iterator[None]:
 
 
 def _is_foreign(path: Path) -> bool:
-    """Whether something else has this name, such as a server's log that the run reads."""
+    """Tells whether something else has this name, such as a server's log that the run reads."""
     if not path.is_file():
         return path.exists()
     with path.open("rb") as file:

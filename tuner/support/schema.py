@@ -17,7 +17,7 @@ Stored = TypeVar("Stored")
 
 
 def read_toml(path: Path, model: type[Model]) -> Model:
-    """A file that people type. A field's description says what its value must be."""
+    """Reads a file that people type. A field's description says what its value must be."""
     text = read_text(path)
     try:
         values = tomli.loads(text)
@@ -32,7 +32,7 @@ def read_toml(path: Path, model: type[Model]) -> Model:
 
 
 def read_json(path: Path, kind: type[Stored], version: int, remedy: str) -> Stored:
-    """A file that we stored, in this version of its format."""
+    """Reads a file that we stored, in this version of its format."""
     text = read_text(path)
     try:
         stored = json.loads(text)

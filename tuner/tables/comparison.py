@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class LayerGain:
-    """One call of a layer, which a step makes `count` times."""
+    """This is one call of a layer, which a step makes `count` times."""
 
     name: str
     count: PositiveInt
@@ -32,7 +32,7 @@ class LayerGain:
 
 @dataclass(frozen=True)
 class StepGain:
-    """The tuned layers of one forward step."""
+    """These are the tuned layers of one forward step."""
 
     batch: PositiveInt
     before_ms: NonNegativeFloat
@@ -65,7 +65,7 @@ def results_digest(directory: Path) -> str:
 
 
 def read_comparison(directory: Path) -> Comparison | None:
-    """The stored one, unless the results have changed since."""
+    """Returns the stored one, unless the results have changed since."""
     path = directory / FILE_NAME
     stored = read_json(path, Comparison, FORMAT_VERSION, "delete it, and run compare") if path.exists() else None
     return stored if stored and stored.tables == results_digest(directory) else None

@@ -37,12 +37,12 @@ def cover(table: Table, gfx: str, cu_num: int, shapes: Iterable[Shape], tree: Ai
 
 
 def missing_buckets(table: Table, gfx: str, cu_num: int, shape: Shape, tree: AiterTree | None) -> list[int]:
-    """The padded batch sizes at which this layer has no row."""
+    """Returns the padded batch sizes at which this layer has no row."""
     return [batch for batch in shape.buckets(tree) if not table.lookup(gfx, cu_num, shape.with_batch(batch), tree)]
 
 
 def _nearest(rows: list[Row], asked: list[Key]) -> tuple[Key, Row]:
-    """Of one layer's rows, and of the keys that aiter tries."""
+    """Returns the nearest of one layer's rows to the keys that aiter tries."""
     for key in asked:
         if row := next((row for row in rows if row.key.shape.batch == key.shape.batch), None):
             return key, row

@@ -23,7 +23,7 @@ NewRow = tuple[Key, str]  # and the kernels that it names
 
 
 def directory_of(out: Path) -> Path:
-    """Where a run keeps its files: `out` itself, or beside a table that is updated in place."""
+    """Says where a run keeps its files: `out` itself, or beside a table that is updated in place."""
     return out.with_suffix(TUNING_SUFFIX) if out.suffix.lower() == ".csv" else out
 
 

@@ -27,12 +27,12 @@ class Route:
 
     @property
     def runtime_kernel(self) -> Candidate | None:
-        """The kernel to run instead of the table's."""
+        """Returns the kernel to run instead of the table's."""
         return Candidate.parse(self.kernel) if self.kernel != self.table_kernel else None
 
 
 def read_dispatch(path: Path) -> dict[Key, Route]:
-    """The first row under each key."""
+    """Returns the first row under each key."""
     routes: dict[Key, Route] = {}
     for _, key, route in dispatch_rows(dispatch_sheet(path)):
         routes.setdefault(key, route)
@@ -44,7 +44,7 @@ def dispatch_sheet(path: Path, lines: list[str] | None = None) -> Sheet:
 
 
 def dispatch_rows(sheet: Sheet) -> Iterator[tuple[int, Key, Route]]:
-    """Each row, after its line. Raises InputError."""
+    """Yields each row, after its line. Raises InputError."""
     file = sheet.file()
     file.require(("cu_num", "kernel"))
     for record in file.records:

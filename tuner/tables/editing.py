@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class Editor:
-    """A copy of a sheet's lines. They keep their numbers, whatever is deleted."""
+    """This is a copy of a sheet's lines. They keep their numbers, whatever is deleted."""
 
     def __init__(self, sheet: Sheet) -> None:
         self.sheet, self.header, self._lines = sheet, list(sheet.header), list(sheet.lines)
@@ -71,7 +71,7 @@ class Editor:
         return value.replace(",", ".") if DECIMAL_COMMA.fullmatch(value) else self._quoted(value)
 
     def _fields(self, line: int) -> list[str]:
-        """The text between a line's separators."""
+        """Returns the text between a line's separators."""
         separator = re.escape(self._separator)
         field = f'((?: *"(?:[^"]|"")*")?[^{separator}]*){separator}'
         return re.findall(field, self._lines[line - 1].rstrip("\r\n") + self._separator)
@@ -97,7 +97,10 @@ class Editor:
 
     @cached_property
     def _truth_spellings(self) -> dict[str, dict[str, str]]:
-        """For the columns of truth values. One that mixed True with 1 would be text to pandas, and match nothing."""
+        """Finds how the columns of truth values are spelt.
+
+        One that mixed True with 1 would be text to pandas, and match nothing.
+        """
         open_columns = {column: set[str]() for column in self.sheet.columns}
         for record in filter(None, map(self.sheet.record, self.sheet.body)):
             for column, seen in list(open_columns.items()):
@@ -114,7 +117,7 @@ def _ending(text: str) -> str:
 
 
 def changed(before: Mapping[Key, Cells], after: Mapping[Key, Cells]) -> dict[Key, Cells | None]:
-    """What `after` has under each key where the two differ."""
+    """Returns what `after` has under each key where the two differ."""
     return {key: after.get(key) for key in {**after, **before} if before.get(key) != after.get(key)}
 
 

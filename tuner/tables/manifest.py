@@ -29,7 +29,7 @@ _Interval = Annotated[list[NonNegativeFloat], Field(min_length=3, max_length=3)]
 
 @dataclass(frozen=True)
 class Gain:
-    """One kernel against the one that ran before, from the final race."""
+    """This is one kernel against the one that ran before, from the final race."""
 
     source: str  # what chose the earlier one
     before: str
@@ -44,7 +44,7 @@ class Gain:
 
 
 class Status(str, Enum):
-    """What has become of a shape. A replay proves nothing, so its shapes are only ever done or unfinished."""
+    """Says what has become of a shape. A replay proves nothing, so its shapes are only ever done or unfinished."""
 
     DONE = "done"  # its search has ended, and its result is proven
     UNFINISHED = "unfinished"  # its result is proven, and its search stopped for want of time
@@ -58,7 +58,7 @@ class Status(str, Enum):
 
 @dataclass(frozen=True)
 class Entry:
-    """A shape's result."""
+    """This is a shape's result."""
 
     conditions: dict[str, str]  # the row is stale once one of these changes
     trials: int
@@ -83,7 +83,7 @@ class Entry:
     cause: str = ""  # why it does not ship
 
     def described(self) -> dict[str, object]:
-        """Its fields, with the status spelt as the manifest has it."""
+        """Returns its fields, with the status spelt as the manifest has it."""
         cells = {
             _STORED_AS.get(name, name): value for name, value in asdict(self).items() if name not in ("status", "cause")
         }
@@ -114,7 +114,7 @@ class RunSettings(Settings):
 
 @dataclass(frozen=True)
 class RunRecord:
-    """How a directory's last run was made."""
+    """Says how a directory's last run was made."""
 
     mode: str
     device: RunDevice
@@ -127,13 +127,13 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The record of a directory. It holds no time or path, so that an unchanged result is an unchanged file."""
+    """This is the record of a directory. It holds no time or path, so that an unchanged result is an unchanged file."""
 
     run: RunRecord | None = None
     entries: dict[Key, Entry] = field(default_factory=dict)
 
     def as_called(self, key: Key) -> Key:
-        """The key, with the call that it was tuned for."""
+        """Returns the key, with the call that it was tuned for."""
         return key._replace(shape=key.shape.with_call(self.entries[key].call if key in self.entries else {}))
 
     def render(self) -> str:

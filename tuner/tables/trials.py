@@ -23,7 +23,7 @@ _STATUSES = ("ok", *(fault.value for fault in Fault))
 
 
 def own_columns() -> tuple[str, ...]:
-    """The columns of the format. Any other is a parameter."""
+    """Returns the columns of the format. Any other is a parameter."""
     return ("gfx", "cu_num", *shape_columns(), "family", *_RESULTS)
 
 
@@ -99,7 +99,10 @@ def _outcome(cells: Cells) -> Outcome:
 
 
 def read_recording(path: Path, err_ratio: float, named: Operation | None = None) -> list[Trial]:
-    """Its trials. Where a candidate was recorded twice, as when aiter appends a second sweep, the later one counts."""
+    """Returns its trials.
+
+    Where a candidate was recorded twice, as when aiter appends a second sweep, the later one counts.
+    """
     file = read_csv(path, own_columns())
     if "family" in file.columns:
         found = parse_trials(file)

@@ -50,7 +50,7 @@ def _updated(sheet: Sheet, table: Table, before: Table | None) -> str:
     blank |= {column: "" for row in table.rows if not row.origin for column in row.cells if column not in blank}
 
     def ours(row: Row) -> Cells:
-        """The cells that a tuner writes. The others are the user's."""
+        """Returns the cells that a tuner writes. The others are the user's."""
         cells = row.escaped_cells()
         return {column: cells.get(column, default) for column, default in blank.items()}
 
@@ -78,7 +78,7 @@ def _updated(sheet: Sheet, table: Table, before: Table | None) -> str:
 
 
 def _needs(fmt: TableFormat, key: Key, cells: Cells, column: str) -> bool:
-    """Whether the row would mean something else without this column. Its measurements can be left out."""
+    """Tells whether the row would mean something else without this column. Its measurements can be left out."""
     if column == "gfx":
         return GFX_BY_CU_NUM.get(key.cu_num) != key.gfx
     is_choice = column in (*fmt.choice_columns, *fmt.integer_columns, *fmt.kernel_columns) or column not in fmt.columns
@@ -90,7 +90,10 @@ def parse_text(path: Path, text: str, fmt: TableFormat) -> Table:
 
 
 def require_no_worse(sheet: Sheet, before: Table, text: str, after: Table) -> str | None:
-    """How aiter would misread the edited `text` of a sheet. Raises InputError if it reads the sheet itself well."""
+    """Says how aiter would misread the edited `text` of a sheet.
+
+    Raises InputError if it reads the sheet itself well.
+    """
     misreading = _misreading(text, after, is_users=True)
     if misreading and not _misreading("".join(sheet.lines), before, is_users=True):
         raise InputError(f"{sheet.path}: left as it was, since aiter would {misreading}")
@@ -98,7 +101,7 @@ def require_no_worse(sheet: Sheet, before: Table, text: str, after: Table) -> st
 
 
 def _misreading(text: str, table: Table, is_users: bool = False) -> str | None:
-    """How pandas' reading of `text` differs from the table's keys and integers, in value or in type.
+    """Says how pandas' reading of `text` differs from the table's keys and integers, in value or in type.
 
     In a user's table, what aiter copes with passes: 4.0 in a key, and anything as the kernel's number.
     """
@@ -126,7 +129,7 @@ def _misreading(text: str, table: Table, is_users: bool = False) -> str | None:
 
 
 def _meant(table: Table, columns: Collection[str]) -> Iterable[tuple[str, Sequence[object]]]:
-    """The values that aiter has to find, by column."""
+    """Yields the values that aiter has to find, by column."""
     fmt, keys = table.format, [row.key for row in table.rows]
     yield "cu_num", [key.cu_num for key in keys]
     for column, values in zip(

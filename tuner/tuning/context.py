@@ -28,7 +28,7 @@ Watcher = Callable[[Progress], None]
 
 
 class Run:
-    """One job on one runner, into one output. The caller holds the output directory."""
+    """This is one job on one runner, into one output. The caller holds the output directory."""
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ _CPU_FLOPS, _CPU_WEIGHTS_PER_S = 5e10, 2e8
 
 
 def too_large(shape: Shape, device: Device) -> str | None:
-    """Why the shape does not fit the device."""
+    """Says why the shape does not fit the device."""
     work = shape.work()
     if _is_interpreted(shape, device) and work.weights + 4 * work.activations > _INTERPRETER_LIMIT:
         return f"too large for the CPU interpreter, whose limit is about {_INTERPRETER_LIMIT:,} weights; it needs a GPU"
@@ -40,7 +40,10 @@ def call_seconds(shape: Shape, device: Device) -> float:
 
 
 def held_bytes(shapes: Collection[Shape]) -> float:
-    """Of the operands and references of these shapes' trials and audits. A layer's shapes share its weights."""
+    """Returns the size of the operands and references of these shapes' trials and audits.
+
+    A layer's shapes share its weights.
+    """
     layers = [shape.work() for shape in {shape.with_batch(1) for shape in shapes}]
     return sum(work.weights * work.operand_bits / 4 for work in layers) + sum(
         14 * shape.work().activation_bytes for shape in shapes
@@ -48,18 +51,21 @@ def held_bytes(shapes: Collection[Shape]) -> float:
 
 
 def share_compiled(shapes: int) -> float:
-    """Of the trials of so many shapes that share their kernels, the part that needs a new one."""
+    """Returns the share of trials that need a new kernel, among so many shapes that share their kernels."""
     return min(2 / math.sqrt(shapes), 1.0)
 
 
 def trial_seconds(shape: Shape, device: Device, devices: int, compile_s: float) -> float:
-    """From one trial to the next. `compile_s` is the time between compiled candidates, with all compilers at work."""
+    """Returns the time from one trial to the next.
+
+    `compile_s` is the time between compiled candidates, with all compilers at work.
+    """
     call_s = call_seconds(shape, device)
     return max((5 * call_s if device.kind == "cpu" else _TRIAL_S + 12 * call_s) / devices, compile_s)
 
 
 def race_seconds(shape: Shape, device: Device, places: int, call_s: float) -> float:
-    """The audits and the race, with this many finalists and the default."""
+    """Returns the time of the audits and the race, with this many finalists and the default."""
     entrants = places + 1
     if device.kind == "cpu":
         return 10 * entrants * call_s
@@ -76,7 +82,7 @@ def _case_seconds(shape: Shape) -> float:
 
 @lru_cache(maxsize=2**14)
 def _is_interpreted(shape: Shape, device: Device) -> bool:
-    """Whether Triton's interpreter runs some of its candidates. torch is hundreds of times faster."""
+    """Tells whether Triton's interpreter runs some of its candidates. torch is hundreds of times faster."""
     if device.kind != "cpu":
         return False
     families = available(families_on(Machine(device), op_of(shape).families).values())

@@ -25,7 +25,10 @@ class History:
     own: Sequence[Trial] = ()  # of the output directory
 
     def lessons(self, device: Device, resumed: Collection[Key] = ()) -> tuple[list[CandidateGroup], dict[str, Prior]]:
-        """The earlier groups, and a prior for each operation. The `resumed` have their trials in their studies."""
+        """Returns the earlier groups, and a prior for each operation.
+
+        The `resumed` have their trials in their studies.
+        """
         groups = self._groups([*self.earlier, *(trial for trial in self.own if trial.key not in resumed)])
         winners = [winner for table in self.tables for winner in winners_in(table, self.families)]
         for key, group in groups:
@@ -48,12 +51,12 @@ class History:
 
 
 def winners_in(table: Table, families: Collection[Family]) -> list[tuple[Key, Candidate]]:
-    """What its rows choose, where that is of one of these families."""
+    """Returns what its rows choose, where that is of one of these families."""
     rows = (row for row in table.rows if not row.key.fallback and not row.key.shape.unsupported())
     return [(row.key, candidate) for row in rows if (candidate := chosen_by(families, row))]
 
 
 def read_earlier(paths: Iterable[Path], err_ratio: float) -> list[Trial]:
-    """Recordings, or directories that hold one."""
+    """Reads recordings, or directories that hold one."""
     files = (path / trials.FILE_NAME if path.is_dir() else path for path in paths)
     return [trial for path in files for trial in read_recording(path, err_ratio)]

@@ -40,7 +40,7 @@ class Job:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in "90", "90s", "10m" or "1h30m". Raises ValueError."""
+    """Returns seconds in "90", "90s", "10m" or "1h30m". Raises ValueError."""
     match = _DURATION.fullmatch(text.lower().replace(" ", ""))
     parts = match.groups("0") if match and text.count(".") < 2 else ("0",) * 3
     seconds = sum(unit * float("0" + part) for unit, part in zip((3600, 60, 1), parts, strict=True))

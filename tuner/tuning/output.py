@@ -77,7 +77,7 @@ def require_harmless_outputs(job: Job) -> None:
 
 
 class Output:
-    """A directory; or, as aiter's tuner has it, one table, with everything else in a directory beside it."""
+    """This is a directory; or, as aiter's tuner has it, one table, with everything else in a directory beside it."""
 
     directory_of = staticmethod(directory_of)
 
@@ -99,7 +99,7 @@ class Output:
         return read_trials_in(self.directory)
 
     def is_settled(self, key: Key) -> bool:
-        """Whether a table that is updated in place has this row, from a run that finished."""
+        """Tells whether a table that is updated in place has this row, from a run that finished."""
         entry = self.tuned.manifest.entries.get(key)
         row = self.tuned.table(op_of(key.shape)).by_key.get(key)
         is_done = entry is None or entry.status in (Status.DONE, Status.WITHDRAWN)
@@ -160,7 +160,10 @@ class Output:
         return overlay if written.tables and not needs_aiter(written, server) else None
 
     def _sparing_live_rows(self, replayed: Tuned) -> Tuned:
-        """A replay's results, but for the keys of rows that no replay wrote. It cannot time those, nor beat them."""
+        """Returns a replay's results, but for the keys of rows that no replay wrote.
+
+        It cannot time those, nor beat them.
+        """
         before = self.tuned
         live = {
             key: row
@@ -182,7 +185,7 @@ class Output:
 
 
 def _is_replayed(row: Row, tuned: Tuned) -> bool:
-    """Whether the row still holds the time that an earlier replay gave it."""
+    """Tells whether the row still holds the time that an earlier replay gave it."""
     if not row.origin:
         return True
     try:

@@ -68,7 +68,7 @@ class Plan:
 
     @property
     def weight(self) -> float:
-        """How much a second saved in this shape counts: by its calls in a step, and decode before prefill."""
+        """Says how much a second saved in this shape counts: by its calls in a step, and decode before prefill."""
         return max(self.request.per_step, 1) * (
             SEARCH.prefill_weight if self.request.per_step and not self.request.is_decode else 1
         )
@@ -125,7 +125,7 @@ def patience_among(shapes: int) -> int:
 
 
 def _paced(plan: Plan, job: Job, runner: Runner, shapes: int) -> Plan:
-    """The plan with its patience, and the cost of a trial."""
+    """Returns the plan with its patience, and the cost of a trial."""
     if not (job.trials or job.exhaustive):
         plan = replace(plan, patience=patience_among(shapes))
     if job.replay:
@@ -177,7 +177,7 @@ def _incumbents(key: Key, scope: Scope, tuned: Tuned, serving: Table, had: Row |
 def _search(
     job: Job, request: Request, scope: Scope, incumbents: Incumbents
 ) -> tuple[list[Candidate], int, Incumbents, list[Candidate]]:
-    """The candidates, the most trials, the incumbents that can take part, and the candidates to try first."""
+    """Returns the candidates, the most trials, the incumbents that can take part, and the candidates to try first."""
     by_family = scope.candidates(request.shape)
     candidates = [candidate for members in by_family.values() for candidate in members]
     if job.replay:  # only what was recorded can take part

@@ -23,7 +23,7 @@ _LONGEST_WHOLE_US = 50_000
 
 
 class ModelSteps(NamedTuple):
-    """A model's steps, as they are with the rows that stay."""
+    """These are a model's steps, as they are with the rows that stay."""
 
     model: TunedModel
     gains: list[StepGain]
@@ -90,7 +90,7 @@ class StepCheck:
         self._measured: dict[object, StepGain | Failed | None] = {}
 
     def run(self, models: Sequence[TunedModel]) -> list[list[StepGain]]:
-        """Each model's steps, as they are with the rows that stay."""
+        """Returns each model's steps, as they are with the rows that stay."""
         steps = [(model, batch) for model in models for batch in model.every_batch()]
         withdrawn: frozenset[Key] = frozenset()
         done = 0
@@ -117,7 +117,7 @@ class StepCheck:
         return result if result and result.ships else stored_result(self._tuned, key)
 
     def _serving(self, model: TunedModel, layer: Calls, withdrawn: frozenset[Key]) -> list[Key]:
-        """The results that decide what the layer runs: those up to the first that has a row."""
+        """Returns the results that decide what the layer runs: those up to the first that has a row."""
         keys = []
         for key in model.keys(layer.shape):
             if key in self._tuned.routes and key not in withdrawn and key not in self._left_out:
@@ -127,7 +127,9 @@ class StepCheck:
         return keys
 
     def _changed(self, model: TunedModel, batch: int, withdrawn: frozenset[Key]) -> list[Key]:
-        """The results in this step that can be withdrawn, which excludes those that only confirm a user's row."""
+        """Returns the results in this step that can be withdrawn, which excludes those that only confirm a
+        user's row.
+        """
         layers = self._layers(model, batch)[0]
         keys = dict.fromkeys(key for layer in layers for key in self._serving(model, layer, withdrawn))
         without = self._applied(held_back(self._result(key), Status.WITHDRAWN, "") for key in keys)

@@ -135,7 +135,7 @@ def _is_untimed(verdict: RaceResult, candidate: Candidate | None) -> bool:
 
 
 def _gain(source: str, before: Candidate | None, after: Candidate | None, verdict: RaceResult) -> Gain | None:
-    """None unless both are sound here."""
+    """Returns none unless both are sound here."""
     old, new = verdict.time_of(before), verdict.time_of(after)
     if not (old and new):
         return None
@@ -147,7 +147,7 @@ def _interval(new: Measured, old: Measured) -> list[float]:
 
 
 def held_back(result: Result, status: Status, cause: str) -> Result:
-    """The result as one that does not ship."""
+    """Returns the result as one that does not ship."""
     return replace(result, entry=_held_back(result.entry, status, cause)) if result.entry else result
 
 
@@ -170,7 +170,10 @@ def _why_nothing(outcomes: Mapping[Candidate, Outcome]) -> str:
 def trials_of(
     plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: RaceResult | None, scope: Scope
 ) -> list[Trial]:
-    """A shape's rows for trials.csv. A candidate that passed its trial and then failed an audit counts as failed."""
+    """Returns a shape's rows for trials.csv.
+
+    A candidate that passed its trial and then failed an audit counts as failed.
+    """
     key, trials = scope.key(plan.shape), []
     failures = {c: o for c, o in verdict.results.items() if isinstance(o, Failed)} if verdict else {}
     for candidate, outcome in {**outcomes, **failures}.items():
@@ -183,7 +186,7 @@ def trials_of(
 
 
 def applied(run: Run, results: Iterable[Result]) -> Tuned:
-    """The directory as these results leave it. This is the one place where a result becomes a row.
+    """Returns the directory as these results leave it. This is the one place where a result becomes a row.
 
     A result that does not ship writes none. An earlier row stays, unless it is ours and the result speaks against it.
     """
@@ -213,7 +216,7 @@ def applied(run: Run, results: Iterable[Result]) -> Tuned:
 
 
 def stored_result(tuned: Tuned, key: Key) -> Result:
-    """The result of an earlier run."""
+    """Returns the result of an earlier run."""
     return Result(
         key, tuned.manifest.entries[key], tuned.table(op_of(key.shape)).by_key.get(key), tuned.routes[key], []
     )

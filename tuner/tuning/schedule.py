@@ -51,7 +51,7 @@ class Schedule:
         self._race([study for study in self._plans if study.best_us and study not in self.verdicts], 1, "racing")
 
     def _next_wave(self, waiting: Sequence[ShapeStudy]) -> list[ShapeStudy]:
-        """The first that fit the memory and the time together. A run with no verdict yet gets at least one."""
+        """Returns the first that fit the memory and the time together. A run with no verdict yet gets at least one."""
         seconds = self._spare_seconds()
         if self._seconds(waiting) > seconds:
             seconds = max(_WAVE_SHARE * seconds, min(seconds, _LEAST_WAVE_S))
@@ -66,7 +66,7 @@ class Schedule:
         return wave
 
     def _share(self, wave: Sequence[ShapeStudy], waiting: Sequence[ShapeStudy]) -> float | None:
-        """The part of the time left that the wave may use up, where there is more than all shapes need."""
+        """Returns the part of the time left that the wave may use up, where there is more than all shapes need."""
         if not self._deadline or self._job.trials:
             return None
         if len(wave) == len(waiting):
@@ -97,7 +97,7 @@ class Schedule:
             self._search_pace = (time.monotonic() - began) / (trials * sum(map(self._trial_seconds, wave)) / len(wave))
 
     def _race(self, studies: Sequence[ShapeStudy], places: int, phase: str) -> None:
-        """Many shapes at once, since an audit's other batch sizes can need compiling."""
+        """Races many shapes at once, since an audit's other batch sizes can need compiling."""
         began, expected = time.monotonic(), sum(self._race_seconds(study, places) for study in studies)
         self._tell(phase)
         with ThreadPoolExecutor(self._runner.slots) as threads:
@@ -137,7 +137,7 @@ class Schedule:
         return max(self._plans[study].expected_trials - len(study.outcomes), len(study.pending))
 
     def _at_stake(self, study: ShapeStudy) -> float:
-        """The seconds that the shape takes in a step of the model, by the weight of such steps."""
+        """Returns the seconds that the shape takes in a step of the model, by the weight of such steps."""
         return self._plans[study].weight * self._call_seconds(study)
 
     def _call_seconds(self, study: ShapeStudy) -> float:
@@ -161,12 +161,12 @@ class Schedule:
         )
 
     def _seconds(self, studies: Sequence[ShapeStudy]) -> float:
-        """To settle, race and verify them."""
+        """Returns the time to settle, race and verify them."""
         searching = sum(self._trials_to_come(study) * self._trial_seconds(study) for study in studies)
         return self._search_pace * searching + self._finishing_seconds(studies, costs.USUAL_FINALISTS)
 
     def _spare_seconds(self) -> float:
-        """What is left once the shapes that are decided have been verified."""
+        """Returns what is left once the shapes that are decided have been verified."""
         if not self._deadline:
             return math.inf
         verifying = self._race_pace * sum(map(self._proof_seconds, self.verdicts)) + (
@@ -175,6 +175,6 @@ class Schedule:
         return self._deadline - time.monotonic() - verifying
 
     def _places(self, wave: Sequence[ShapeStudy]) -> int:
-        """How many finalists race. A short budget is better spent on trials."""
+        """Says how many finalists race. A short budget is better spent on trials."""
         budget = self._job.time_budget_s
         return 1 if budget and self._finishing_seconds(wave, SEARCH.finalists) > budget / 3 else SEARCH.finalists

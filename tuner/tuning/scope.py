@@ -20,7 +20,7 @@ _STALE_WITH = ("aiter", "rocm", "cuda", "triton", "flydsl", "recording")
 
 
 class Scope:
-    """The families and search spaces of a job on one machine."""
+    """These are the families and search spaces of a job on one machine."""
 
     def __init__(self, job: Job, machine: Machine, families: Mapping[str, Family]) -> None:
         self.machine, self.families, self.is_replay = machine, families, bool(job.replay)
@@ -33,7 +33,7 @@ class Scope:
         return Key(self.machine.device.gfx, self.machine.device.cu_num, shape)
 
     def screen(self, requests: Iterable[Request]) -> tuple[list[Request], list[Refusal]]:
-        """Those that can be tuned here, and the others."""
+        """Returns those that can be tuned here, and the others."""
         usable, refusals, refused_types = [], [], set()
         for request in requests:
             shape = request.shape
@@ -56,7 +56,7 @@ class Scope:
         return {f: list(f.candidates(shape, self.spaces[f.name])) for f in self.searched if f.does(shape)}
 
     def fits_table(self, candidate: Candidate) -> bool:
-        """Whether a row may name it. On AMD, aiter has to launch it; elsewhere our runtime reads the tables."""
+        """Tells whether a row may name it. On AMD, aiter has to launch it; elsewhere our runtime reads the tables."""
         family = self.families.get(candidate.family)
         return bool(family and candidate.params and (family.in_aiter or not self.machine.device.is_amd))
 
@@ -75,7 +75,7 @@ class Scope:
 
 
 def _chosen(job: Job, families: Mapping[str, Family]) -> list[Family]:
-    """The families that the job names; or else all that can run, the opt-in ones only with --aiter-triton."""
+    """Returns the families that the job names; or else all that can run, the opt-in ones only with --aiter-triton."""
     chosen = [] if job.families else [f for f in available(families.values()) if not f.is_opt_in]
     for pattern in job.families or (["aiter_triton_*"] if job.aiter_triton else []):
         named = [family for name, family in families.items() if fnmatchcase(name, pattern.lower())]

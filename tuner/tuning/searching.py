@@ -34,7 +34,7 @@ _UNBEATABLE_US = 1e-9  # so that a trial takes its fewest samples
 
 
 class Search:
-    """The search for all of a run's shapes. It keeps what it has decided, for a run that is cut off."""
+    """This is the search for all of a run's shapes. It keeps what it has decided, for a run that is cut off."""
 
     def __init__(self, run: Run, plans: Sequence[Plan]) -> None:
         self._run, self._plans = run, _studies(run, plans)
@@ -137,7 +137,7 @@ def _one_of_each_kind(studies: Iterable[ShapeStudy], runner: Runner) -> list[tup
 
 
 def one_of_each_source(candidates: Iterable[Candidate]) -> list[Candidate]:
-    """The first that name a kernel from a new source, such as CK or FlyDSL, or are of a new family."""
+    """Returns the first that name a kernel from a new source, such as CK or FlyDSL, or are of a new family."""
     chosen = []
     seen: set[tuple[str, str]] = set()
     for candidate in candidates:

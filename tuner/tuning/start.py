@@ -49,7 +49,7 @@ def open_runner(job: Job) -> Iterator[Runner]:
 
 
 def read_job_sources(job: Job) -> Workload:
-    """The job's shapes. Call it before any worker starts, so that bad input is refused at once."""
+    """Returns the job's shapes. Call it before any worker starts, so that bad input is refused at once."""
     workload = read_sources(job.sources, job.serving, job.ops)
     if job.sources and not workload.requests:
         causes = "".join(f"\n{refusal}" for refusal in workload.refusals)
@@ -63,7 +63,10 @@ def read_job_sources(job: Job) -> Workload:
 def wanted_rows(
     job: Job, workload: Workload, machine: Machine, runner: Runner | None = None
 ) -> tuple[list[Request], list[Refusal]]:
-    """The rows to tune. Without sources: those of the recording, or else the shipped ones that suit the device."""
+    """Returns the rows to tune.
+
+    Without sources: those of the recording, or else the shipped ones that suit the device.
+    """
     if isinstance(runner, ReplayRunner) and not job.sources:
         return [
             Request(shape, str(job.replay)) for shape in runner.shapes if not job.ops or op_of(shape) in job.ops

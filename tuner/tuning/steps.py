@@ -33,7 +33,7 @@ _NOT_TUNED = "not tuned for this batch size"
 
 @dataclass(frozen=True)
 class TunedModel:
-    """A model as one engine serves it, beside a directory's results for one device."""
+    """This is a model as one engine serves it, beside a directory's results for one device."""
 
     model: Model
     serving: Serving  # its first engine counts
@@ -42,7 +42,7 @@ class TunedModel:
     device: RunDevice
 
     def step(self, batch: int) -> tuple[list[Calls], dict[str, str]]:
-        """The layers whose kernel env.sh chooses, in order; and the others, with the reason."""
+        """Returns the layers whose kernel env.sh chooses, in order; and the others, with the reason."""
         tuned, left_out = [], {}
         for layer in model_step(self.model, self._serving_here, batch, self.server):
             if layer.shape is None:
@@ -61,18 +61,18 @@ class TunedModel:
         return replace(self.serving, device=device) if device.is_amd else self.serving
 
     def keys(self, shape: Shape) -> list[Key]:
-        """Those of the results that can serve a call, in the order in which aiter looks for them."""
+        """Returns those of the results that can serve a call, in the order in which aiter looks for them."""
         keys = (Key(self.device.gfx, self.device.cu_num, padded) for padded in shape.lookup_order(self.server.tree))
         return [key for key in keys if key in self.entries]
 
     def batches(self) -> list[int]:
-        """A spread of batch sizes: those at which the fewest layers lack tuning, so that the steps compare."""
+        """Returns a spread of batch sizes: those at which the fewest layers lack tuning, so that the steps compare."""
         steps = {batch: self.step(batch) for batch in BATCHES if batch <= self.serving.max_tokens}
         gaps = {batch: list(left_out.values()).count(_NOT_TUNED) for batch, (tuned, left_out) in steps.items() if tuned}
         return [batch for batch, count in gaps.items() if count == min(gaps.values())]
 
     def every_batch(self) -> list[int]:
-        """The spread, and the batch size of each row that serves the model."""
+        """Returns the spread, and the batch size of each row that serves the model."""
         spread = {batch for batch in BATCHES if batch <= self.serving.max_tokens}
         own = {key.shape.batch for key in self.entries if key.shape.batch <= self.serving.max_tokens}
         return [
@@ -90,7 +90,7 @@ class TunedModel:
 
 
 def step_gain(batch: int, times: StepTimes, left_out: Mapping[str, str]) -> StepGain | None:
-    """The step as it was measured, or None where none of its layers could be."""
+    """Returns the step as it was measured, or None where none of its layers could be."""
     if not times.layers:
         return None
     unsound = {

@@ -25,10 +25,10 @@ _METHOD = "0.1.0"  # stands for our version: it changes only when earlier measur
 def open_study(
     journal: "Journal", shape: Shape, run: RunRecord, conditions: Mapping[str, str], seen: Mapping[Shape, set[str]]
 ) -> "StoredStudy":
-    """The shape's study on this device.
+    """Returns the shape's study on this device.
 
-    A name holds the device's name alone, which a partitioned GPU shares with a whole one. So a study also notes its
-    gfx and CU count. One that lacks the note is taken for this device's, unless the directory has `seen` another.
+    A name holds the device's name alone, which a partitioned GPU shares with a whole one. So a study also notes its gfx
+    and CU count. One that lacks the note is taken for this device's, unless the directory has `seen` another.
     """
     name, device = study_name(shape, run, conditions), f"{run.device.gfx} {run.device.cu_num}"
     study = journal.open(name)

@@ -58,7 +58,7 @@ def export_upstream(tuned: Tuned, tree: AiterTree, name: str) -> Exported:
 
 
 def _objection(row: Row, entry: Entry | None, shipped: Table, tree: AiterTree) -> str | None:
-    """Why the row is not known to beat what this aiter runs for its shape."""
+    """Says why the row is not known to beat what this aiter runs for its shape."""
     key = row.key
     device = Device(key.gfx, key.cu_num)
     if not device.is_amd:

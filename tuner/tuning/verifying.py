@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 def verify_directory(
     directory: Path, tuned: Tuned, server: Server, timeout_s: float
 ) -> tuple[list[Proof], list[Finding]]:
-    """The proofs of the rows for this device, and what else is amiss with the deployment."""
+    """Returns the proofs of the rows for this device, and what else is amiss with the deployment."""
     overlay, run, fresh = make_overlay(tuned, server), tuned.manifest.run, Settings()
     outdated = list(deployment_findings(directory, tuned, server))
     keys = {*tuned.routes, *(key for table in tuned.tables.values() for key in table.by_key)} - overlay.left_out.keys()

@@ -145,7 +145,7 @@ class LogReader:
             self.unread, self.first_unread = self.unread + 1, self.first_unread or origin
 
     def _lookup(self, message: str, ops: list[Operation]) -> Lookup | None:
-        """An operation's own, or else one that says whose it is."""
+        """Returns an operation's own, or else one that says whose it is."""
         found = None
         with suppress(ValueError):  # a garbled message
             for op in ops:
@@ -177,7 +177,7 @@ def _is_text(block: bytes) -> bool:
 
 
 def _blocks(file: BufferedIOBase, to_the_end: bool, is_whole: bool) -> Iterator[bytes]:
-    """Whole lines, many at a time."""
+    """Yields whole lines, many at a time."""
     rest = b""
     with nullcontext() if is_whole else suppress(EOFError):  # an archive that is still being written
         while chunk := file.read1(_CHUNK):

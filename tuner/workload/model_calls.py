@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StepLayer:
-    """One kind of layer in a forward step."""
+    """This is one kind of layer in a forward step."""
 
     name: str
     count: int  # how often it runs in the step
@@ -41,7 +41,7 @@ class StepLayer:
 
 
 def model_step(model: Model, serving: Serving, batch: int, server: Server) -> list[StepLayer]:
-    """The layers of one step, in the order of their first use, for the first of `serving.engines`.
+    """Returns the layers of one step, in the order of their first use, for the first of `serving.engines`.
 
     Up to LARGEST_DECODE tokens it is a decode step, and above that a prefill.
     """
@@ -88,7 +88,10 @@ def _is_tuned(server: Server, device: Device, layer: Linear) -> bool:
 
 
 def _batches(layer: Layer, engine: Engine, max_tokens: int) -> dict[int, bool]:
-    """The sizes that the layer is called with, and whether each is a decode size. Powers of two stand for prefill."""
+    """Returns the sizes that the layer is called with, and whether each is a decode size.
+
+    Powers of two stand for prefill.
+    """
     ladder = [2**power for power in range(next_power_of_two(max_tokens).bit_length())]
     decode = [size for size in RULES[engine].graph_sizes if size <= ladder[-1]]
     phase = layer.phase if isinstance(layer, Linear) else Phase.ALL
@@ -97,7 +100,7 @@ def _batches(layer: Layer, engine: Engine, max_tokens: int) -> dict[int, bool]:
 
 
 def _requests(model: Model, serving: Serving, server: Server | None = None) -> list[Request]:
-    """Each call once. Where engines differ in how often they make it, the highest count holds."""
+    """Returns each call once. Where engines differ in how often they make it, the highest count holds."""
     requests: dict[tuple[Shape, str], Request] = {}
     for engine, layers in model.layers.items():
         counts: Counter[Shape] = Counter()
@@ -130,7 +133,10 @@ def add_model(path: Path, workload: Workload) -> None:
 
 
 def on_device(workload: Workload, device: Device, ops: Collection[Operation], server: Server) -> Workload:
-    """The reading, with its models' calls as they are on this device. One that is not AMD's takes them as they were."""
+    """Returns the workload with its models' calls as they are on this device.
+
+    One that is not AMD's takes them as they were.
+    """
     serving = replace(workload.serving, device=device)
     if not (workload.models and device.is_amd):
         return replace(workload, is_for_amd=device.is_amd)
@@ -145,7 +151,7 @@ def on_device(workload: Workload, device: Device, ops: Collection[Operation], se
 
 
 def model_notes(workload: Workload, tree: AiterTree | None) -> list[str]:
-    """What depends on the device and on the aiter: layers without a shape, and where the sources disagree."""
+    """Returns what depends on the device and on the aiter: layers without a shape, and where the sources disagree."""
     if not workload.models:
         return []
     notes = [f"{model.path}: {note}" for model in workload.models for note in _unread(model, workload)]
@@ -170,7 +176,7 @@ def _listed(layers: Iterable[Shape]) -> str:
 
 
 def _unread(model: Model, workload: Workload) -> list[str]:
-    """Of several engines, only the layers for which none reads a table."""
+    """Says which layers read no table, under any of the engines in question."""
     names: dict[str, dict[str, None]] = {}
     serving, tabled = workload.serving, set()
     for engine, layers in model.layers.items():
@@ -187,7 +193,9 @@ def _unread(model: Model, workload: Workload) -> list[str]:
 
 
 def engine_steps(engine: Engine | None, ops: Collection[Operation]) -> list[str]:
-    """The lines that end a run: what this engine, or else each, needs in order to use these operations' results."""
+    """Returns the lines that end a run: what this engine, or else each, needs in order to use these operations'
+    results.
+    """
     lines = [] if engine else ["No --engine was named, so the shapes of vLLM, SGLang and ATOM are all covered."]
     for rules in (RULES[engine],) if engine else RULES.values():
         steps = [f"set {rules.switch}"] if rules.switch else []

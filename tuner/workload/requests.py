@@ -37,7 +37,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Refusal:
-    """A shape that was asked for and cannot be tuned."""
+    """This is a shape that was asked for and cannot be tuned."""
 
     origin: str
     cause: str
@@ -58,7 +58,7 @@ class Workload:
     is_for_amd: bool = True  # else no row of aiter's own is ever found before ours
 
     def as_looked_up(self, tree: AiterTree | None) -> list[Request]:
-        """The requests as this aiter looks them up, each with its call."""
+        """Returns the requests as this aiter looks them up, each with its call."""
         return [
             request if shape is request.shape else replace(request, shape=shape)
             for request in self.requests
@@ -68,7 +68,10 @@ class Workload:
         ]
 
     def settled(self, tree: AiterTree | None) -> list[Request]:
-        """The same, less a model's layers that a log contradicts. A model's first call holds for its whole layer."""
+        """Returns the same, less a model's layers that a log contradicts.
+
+        A model's first call holds for its whole layer.
+        """
         requests = self.as_looked_up(tree)
         if not (modelled := [request for request in requests if request.is_model]):
             return requests
@@ -82,7 +85,7 @@ class Workload:
         ]
 
     def rows(self, tree: AiterTree | None) -> list[Request]:
-        """The rows to tune, each once, and each one that aiter can reach."""
+        """Returns the rows to tune, each once, and each one that aiter can reach."""
         wanted = [request for request in self.settled(tree) if not request.is_served]
         rows: dict[Shape, str] = {}
         for request in (request for request in wanted if not request.is_call):
@@ -102,7 +105,7 @@ class Workload:
         return [_row(shape, origin, served[shape]) for shape, origin in rows.items()]
 
     def _decode_rows(self, calls: list[Request], rows: Collection[Shape], tree: AiterTree | None) -> dict[Shape, str]:
-        """The further rows that these calls need, with their origins."""
+        """Returns the further rows that these calls need, with their origins."""
         origins = {key: call.origin for call in calls for key in call.shape.lookup_order(tree)}
         closer = closer_rows((call.shape for call in calls if not call.via_triton), rows, self.serving.device, tree)
         ranges = (call.shape for call in calls if call.via_triton and call.shape.batch in TRITON_RANGES)
@@ -110,7 +113,7 @@ class Workload:
 
 
 def _one_of_each(calls: list[Request], tree: AiterTree | None) -> list[Request]:
-    """The first of the calls that are padded alike. A log can hold thousands for one layer."""
+    """Returns the first of the calls that are padded alike. A log can hold thousands for one layer."""
     first: dict[object, Request] = {}
     for call in calls:
         first.setdefault((call.shape.with_batch(1), call.shape.row_batches(tree)), call)
@@ -128,7 +131,10 @@ def _row(shape: Shape, origin: str, calls: list[Request]) -> Request:
 
 
 def closer_rows(calls: Iterable[Shape], ours: Collection[Shape], device: Device, tree: AiterTree | None) -> list[Shape]:
-    """The rows that aiter ships and finds before ours for these calls. Without an aiter to look at, the usual ones."""
+    """Returns the rows that aiter ships and finds before ours for these calls.
+
+    Without an aiter to look at, the usual ones.
+    """
     closer: dict[Shape, None] = {}
     shipped: dict[str, Collection[Key]] = {}
     for call in calls:
@@ -144,7 +150,7 @@ def closer_rows(calls: Iterable[Shape], ours: Collection[Shape], device: Device,
 
 
 def contradicted(modelled: Iterable[tuple[Shape, bool]], logged: Collection[Shape]) -> set[Shape]:
-    """The model's layers that the log lacks, though it has other lookups in their table or of their sizes.
+    """Returns the model's layers that the log lacks, though it has other lookups in their table or of their sizes.
 
     Layers are shapes with a batch of 1. Each of the model's calls comes with whether it goes to Triton, which logs
     nothing and so is not missed.

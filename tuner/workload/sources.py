@@ -27,7 +27,9 @@ _TYPED = re.compile(
 
 
 def read_sources(sources: Iterable[str], serving: Serving | None = None, ops: Collection[Operation] = ()) -> Workload:
-    """The shapes of these operations, or of all. A file's kind is told by its extension, and an unknown one is a log.
+    """Returns the shapes of these operations, or of all.
+
+    A file's kind is told by its extension, and an unknown one is a log.
 
     A single operation also settles what a source leaves open, such as which GEMM a list of M, N and K is for.
     """
@@ -101,7 +103,7 @@ def _read_csv(path: Path, named: Operation | None, workload: Workload) -> None:
 
 
 def _read_task(path: Path, named: Operation | None, workload: Workload) -> None:
-    """The benchmark cases of a GPU MODE task, which are what it is ranked on; else its tests."""
+    """Returns the benchmark cases of a GPU MODE task, which are what it is ranked on; else its tests."""
     try:
         task = yaml.safe_load(read_text(path))
     except (yaml.YAMLError, RecursionError, ValueError) as error:  # a date such as 2026-02-30 gives the last
@@ -128,7 +130,7 @@ def _task_shape(case: object, named: Operation | None) -> Shape:
 
 
 def typed_shape(text: str, named: Operation | None = None) -> Shape | None:
-    """The shape, or None if the text is not meant as one. Raises ValueError.
+    """Returns the shape, or None if the text is not meant as one. Raises ValueError.
 
     Without a prefix it is of the `named` operation if the sizes fit that, and else of the one that they stand for.
     """

@@ -44,22 +44,22 @@ ALLOWED: Space = {
 
 @dataclass(frozen=True)
 class TritonOp:
-    """A function of aiter's that takes a configuration, or else looks for one in the files of `config_name`."""
+    """This is a function of aiter's that takes a configuration, or else looks for one in the files of `config_name`."""
 
     module: str
     function: str
     config_name: str
 
     def bounds(self, tree: AiterTree) -> Sequence[int]:
-        """The values of M that a file may name. aiter ignores any other."""
+        """Returns the values of M that a file may name. aiter ignores any other."""
         return BOUNDS
 
     def fitted(self, config: Config, m: int) -> Config:
-        """A copy that aiter accepts at this M."""
+        """Returns a copy that aiter accepts at this M."""
         return dict(config)
 
     def file_for(self, tree: AiterTree, n: int, k: int, gfx: str = BORROWED_GFX) -> str:
-        """Where this aiter looks for the layer's file, under its configs directory."""
+        """Says where this aiter looks for the layer's file, under its configs directory."""
         stem = self._default_file(tree, gfx).removesuffix(".json").replace("DEFAULT", self.config_name)
         return f"{stem}-N={n}-K={k}.json"
 
@@ -68,7 +68,7 @@ class TritonOp:
         return nested if tree.path(f"{TRITON_CONFIGS}/{nested}").is_file() else f"gemm/{gfx}-{self.config_name}.json"
 
     def installed_config(self, tree: AiterTree, shape: GemmShape, gfx: str = BORROWED_GFX) -> Config | None:
-        """What aiter uses when it is given no configuration."""
+        """Returns what aiter uses when it is given no configuration."""
         return self._installed(tree, shape.m, shape.n, shape.k, gfx)
 
     def _installed(self, tree: AiterTree, m: int, n: int, k: int, gfx: str) -> Config | None:
@@ -134,7 +134,7 @@ class AiterTriton(FileFamily[Gemm]):
 
     @abstractmethod
     def takes(self, shape: Gemm) -> bool:
-        """Whether the kernel is right for these sizes in any configuration."""
+        """Tells whether the kernel is right for these sizes in any configuration."""
 
     def configured(self, shape: Gemm) -> Candidate | None:
         """aiter has no files for NVIDIA, where those of gfx950 stand for its stock."""
@@ -148,7 +148,7 @@ class AiterTriton(FileFamily[Gemm]):
 
     @classmethod
     def config_of(cls, candidate: Candidate, tree: AiterTree) -> Config:
-        """As this aiter's files hold it."""
+        """Returns the configuration as this aiter's files hold it."""
         return to_config(candidate, cls.parameters)
 
     @classmethod
@@ -180,11 +180,13 @@ class Fp4Op(TritonOp):
 
     @property
     def switches_at_32(self) -> bool:
-        """Whether it wants plain scales and 16-row tiles below M = 32, and shuffled scales and larger tiles above."""
+        """Tells whether it wants plain scales and 16-row tiles below M = 32, and shuffled scales and larger tiles
+        above.
+        """
         return self.preshuffled and not self.quantises
 
     def normalise(self, tree: AiterTree, k: int, block_k: int, splits: int) -> tuple[int, int]:
-        """The K tile and split count that aiter really launches."""
+        """Returns the K tile and split count that aiter really launches."""
         if splits > 1:
             in_elements = self.switches_at_32 and self.module in tree.capabilities.triton.split_by_elements
             _, block_k, splits = _get_splitk(tree)(k if in_elements else k // 2, block_k, splits)
@@ -194,7 +196,7 @@ class Fp4Op(TritonOp):
         return sorted({*BOUNDS, 31}) if self.switches_at_32 else BOUNDS
 
     def fitted(self, config: Config, m: int) -> Config:
-        """A copy that aiter accepts at this M."""
+        """Returns a copy that aiter accepts at this M."""
         if not self.switches_at_32:
             return dict(config)
         block_m = config["BLOCK_SIZE_M"]

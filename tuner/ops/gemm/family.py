@@ -37,11 +37,11 @@ class CatalogueFamily(TableFamily[ShapeType]):
 
     @abstractmethod
     def splits(self, kernel: GemmKernel, shape: ShapeType) -> Collection[int]:
-        """The values of splitK that are worth a trial; none where the kernel does not fit the shape."""
+        """Returns the values of splitK that are worth a trial; none where the kernel does not fit the shape."""
 
     @abstractmethod
     def chosen(self, cells: Cells) -> tuple[str, int]:
-        """The kernel and the splitK that aiter takes from a row of this family."""
+        """Returns the kernel and the splitK that aiter takes from a row of this family."""
 
     def warnings(self) -> list[str]:
         self._fitting(self.table.shape_type.from_cells(_SAMPLE_SIZES), self.listing.kernels)
@@ -85,7 +85,7 @@ class CatalogueFamily(TableFamily[ShapeType]):
 
     @cached_property
     def shipped(self) -> list[Row]:
-        """aiter's own rows of this family for the device. A build leaves out those of another CU count."""
+        """Returns aiter's own rows of this family for the device. A build leaves out those of another CU count."""
         device = (self.machine.device.gfx, self.machine.device.cu_num)
         rows = (row for row in _shipped(self.table, self.tree) if row.key[:2] == device)
         return [row for row in rows if row.cells.get("libtype", self.libtype) == self.libtype]
@@ -119,7 +119,7 @@ def _shipped(fmt: TableFormat, tree: AiterTree) -> tuple[Row, ...]:
 
 
 class TorchFamily(Family[Gemm]):
-    """A GEMM in plain torch, with which the whole pipeline runs on any device and without aiter."""
+    """This is a GEMM in plain torch, with which the whole pipeline runs on any device and without aiter."""
 
     parameters = ()
 

@@ -13,7 +13,7 @@ Call = Callable[[], Any]
 
 
 def kernel_names(call: Call) -> frozenset[str]:
-    """Of all that the call runs on the GPU."""
+    """Returns the names of all that the call runs on the GPU."""
     if not torch.cuda.is_available():
         return frozenset()
     call()  # whatever it builds or sets up once stays out of the profile
@@ -25,14 +25,14 @@ def kernel_names(call: Call) -> frozenset[str]:
 
 
 def identified(claimed: Launched, public: Call, wanted: str, known: Mapping[str, Call], rebuild: str) -> Launched:
-    """What Python claims of the public op, confirmed, refuted or put in doubt by the device.
+    """Returns what Python claims of the public op, confirmed, refuted or put in doubt by the device.
 
     `known` launches each kernel by name through the tuning module, which holds them all.
     """
     seen = kernel_names(public)
 
     def is_seen(name: str) -> bool | None:
-        """None for a kernel that does not run."""
+        """Returns none for a kernel that does not run."""
         try:
             names = kernel_names(known[name])
         except RuntimeError:

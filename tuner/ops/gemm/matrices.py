@@ -23,7 +23,10 @@ def activations(draw: Draw, m: int, k: int, shifts_k: bool) -> Tensor:
 
 
 def weight_parts(draw: Draw, n: int, k: int, shifts_k: bool, rows_alike: int = 1) -> Iterator[Tensor]:
-    """Float32 weights [n, k], some whole blocks of rows at a time. `rows_alike` rows share their power of two."""
+    """Yields float32 weights [n, k], some whole blocks of rows at a time.
+
+    `rows_alike` rows share their power of two.
+    """
     generator, columns = draw.generator(8), k**-0.5 / (_k_factors(draw, k) if shifts_k else 1)
     for rows in _factors(draw, 9, n, _ROW_SPAN, rows_alike).split(rows_per_part(k)):
         yield torch.randn((len(rows), k), generator=generator, device=draw.device) * rows[:, None] * columns
@@ -38,13 +41,13 @@ def rows_per_part(k: int) -> int:
 
 
 def quantised_bytes(x: Tensor, is_int8: bool, block: fp8.Block) -> tuple[Tensor, Tensor]:
-    """uint8 values and their scales. FP8 bytes are sound both as fn and as fnuz."""
+    """Returns uint8 values and their scales. FP8 bytes are sound both as fn and as fnuz."""
     values, scales = fp8.quantise(x, torch.int8 if is_int8 else torch.float8_e4m3fn, block)
     return values.view(torch.uint8) if is_int8 else fp8.portable_bytes(values), scales
 
 
 def shuffled(weights: Tensor) -> Tensor:
-    """aiter's `shuffle_weight(w, (16, 16))`, which moves bytes alike whatever their type."""
+    """Does aiter's `shuffle_weight(w, (16, 16))`, which moves bytes alike whatever their type."""
     return mxfp4.shuffle_weights(weights.view(torch.uint8)).view(weights.dtype)
 
 
@@ -62,7 +65,10 @@ def _k_factors(draw: Draw, k: int) -> Tensor:
 
 
 def _factors(draw: Draw, stream: int, size: int, span: int, run: int = 1) -> Tensor:
-    """A power of two for each run of places; all are 1 unless the data is wide. No two neighbouring runs are alike."""
+    """Returns a power of two for each run of places; all are 1 unless the data is wide.
+
+    No two neighbouring runs are alike.
+    """
     if not draw.wide:
         return torch.ones(size, device=draw.device)
     choices = 2 * span + 1

@@ -36,7 +36,7 @@ HANDLED = ("bf16", *_WITH_Q_DTYPE, *_SIZES_ALONE)
 
 
 class GemmLine(NamedTuple):
-    """A lookup. `tables` are those that it can be in: several where the file's name does not tell."""
+    """This is a lookup. `tables` are those that it can be in: several where the file's name does not tell."""
 
     cells: dict[str, str]
     is_hit: bool
@@ -60,7 +60,7 @@ def read_line(text: str) -> GemmLine | None:
 
 @lru_cache(maxsize=256)
 def _tables(worded_so: tuple[str, ...], rest: str) -> tuple[str, ...]:
-    """Of the tables whose lines are `worded_so`, those that the end of the line leaves possible; or else another."""
+    """Returns those of the tables `worded_so` that the end of the line leaves possible, or else another."""
     name = next(iter(_FILE.findall(rest)), "").lower()
     if any(kind.stem in name for kind in UNHANDLED) or (is_newer_name(name) and not _STEM.search(name)):
         return (name.partition("_tuned")[0],)
@@ -127,7 +127,10 @@ def under_row(
     row: Row,
     tree: AiterTree | None,
 ) -> Launcher:
-    """The public op under this row. aiter's own rows stay in the table, since aiter may build a module from it."""
+    """Returns the public op under this row.
+
+    aiter's own rows stay in the table, since aiter may build a module from it.
+    """
     launcher = public(row.key.shape)
     file = tempfile.NamedTemporaryFile("w", suffix=".csv")  # noqa: SIM115 (it lives as long as `run`)
     file.write(merge_over_shipped([Table(table, (row,))], tree).table.render())

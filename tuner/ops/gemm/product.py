@@ -32,7 +32,7 @@ class ExactProduct(NamedTuple):
 
 
 def product_of(x: Tensor, weight_parts: Iterable[Tensor]) -> ExactProduct:
-    """Of float32 activations, and float32 weights that come some rows at a time."""
+    """Multiplies float32 activations by float32 weights that come some rows at a time."""
     values, squares = [], []
     for weights in weight_parts:
         values.append(x @ weights.T)
@@ -41,7 +41,7 @@ def product_of(x: Tensor, weight_parts: Iterable[Tensor]) -> ExactProduct:
 
 
 class ProductCase(Case[ExactProduct]):
-    """A case whose reference is one matrix product."""
+    """This is a case whose reference is one matrix product."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class ProductCase(Case[ExactProduct]):
 
     @abstractmethod
     def product(self, rule: str | None) -> ExactProduct:
-        """The exact result under the first entry of an arithmetic."""
+        """Returns the exact result under the first entry of an arithmetic."""
 
     def reference(self, arithmetic: Arithmetic) -> ExactProduct:
         rule = arithmetic[0]
@@ -80,17 +80,17 @@ class ProductCase(Case[ExactProduct]):
 
 
 def with_atomic_adds(arithmetic: Arithmetic, slices: int) -> Arithmetic:
-    """The same arithmetic, for a kernel that adds this many slices into its output."""
+    """Returns the same arithmetic, for a kernel that adds this many slices into its output."""
     return (*arithmetic, f"{_ATOMIC}{slices}") if slices > 1 else arithmetic
 
 
 def atomic_adds(arithmetic: Arithmetic) -> int:
-    """How many slices are added into the output; 1 for a kernel that rounds once."""
+    """Says how many slices are added into the output; 1 for a kernel that rounds once."""
     return next((int(rule.removeprefix(_ATOMIC)) for rule in arithmetic if rule and rule.startswith(_ATOMIC)), 1)
 
 
 def err_ratio_fault(err_ratio: float, rel_err: float, slices: int, settings: Settings) -> str:
-    """Empty where errRatio is within its limit, or where the atomic adds explain the whole error.
+    """Returns no fault where errRatio is within its limit, or where the atomic adds explain the whole error.
 
     A limit that the user gave binds either way.
     """

@@ -21,7 +21,7 @@ def rebuild_advice(tree: AiterTree, module: str, then: str = TUNE_AGAIN) -> str:
 
 
 def unbuilt_finding(first: Row, count: int, effect: str, advice: str) -> Finding:
-    """One warning for all the rows that wait for a module."""
+    """Returns one warning for all the rows that wait for a module."""
     rows = "this row" if count == 1 else f"this and {count - 1:,} more rows"
     return Finding(
         first.origin, f"for {rows}, aiter {effect} until it is rebuilt", advice, is_error=False, is_about_a_build=True

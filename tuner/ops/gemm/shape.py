@@ -39,14 +39,14 @@ class GemmShape(Shape):
     @property
     @abstractmethod
     def element_bytes(self) -> tuple[float, float, float]:
-        """Of the activations as a launcher takes them, of the weights with their scales, and of the output."""
+        """Returns the bytes of an activation as a launcher takes it, of a weight with its scale, and of an output."""
 
     @abstractmethod
     def dtype_on(self, gfx: str) -> str:
-        """The type that it multiplies in on this device."""
+        """Returns the type that it multiplies in on this device."""
 
     def refusal_on(self, device: Device) -> str | None:
-        """Why aiter never looks for a key of these types on the device."""
+        """Says why aiter never looks for a key of these types on the device."""
         ours, theirs = self.dtype_on(device.gfx), f"torch.{fp8_of(device.gfx)}"
         if device.is_amd and ours in (FP8, FP8_FNUZ) and ours != theirs:
             return f"{self.OP} shapes of {ours} are left out: on {device.gfx}, aiter's FP8 is {theirs}"
@@ -76,7 +76,7 @@ class GemmShape(Shape):
         return {column: cell.removeprefix("torch.") for column, cell in super().unusual_cells().items()}
 
     def _padded(self) -> tuple[int, int]:
-        """aiter's fine rounding of M, and its coarse one."""
+        """Returns aiter's fine rounding of M, and its coarse one."""
         m = self.m
         step = (16, 32, 64, 128)[bisect_left((256, 1024, 4096), m)]
         return round_up(m, step), 8192 if m > 8192 and self.n > 4096 else next_power_of_two(m)
@@ -86,7 +86,7 @@ Gemm = TypeVar("Gemm", bound=GemmShape)
 
 
 def dtype_cell(cells: Cells, column: str, default: str) -> str:
-    """A type as aiter's keys spell it, or ValueError. "bf16" and "bfloat16" are torch.bfloat16."""
+    """Returns a type as aiter's keys spell it, or ValueError. "bf16" and "bfloat16" are torch.bfloat16."""
     if column not in cells:
         return default
     if not (name := _dtype_named(cells[column])):
@@ -102,7 +102,7 @@ def _dtype_named(text: str) -> str | None:
 
 
 def flag_cell(cells: Cells, column: str) -> bool:
-    """A boolean, False where the column is absent, or ValueError."""
+    """Returns a boolean, False where the column is absent, or ValueError."""
     word = cells.get(column, "false").lower()
     if word not in ("true", "false", "1", "0", "1.0", "0.0"):
         raise ValueError(f"{column} must be True or False, not {cells[column][:40]!r}")

@@ -29,12 +29,12 @@ class UnpackedOp(TritonOp):
         return (1, *BOUNDS) if tree.capabilities.triton.has_bound_of_one else BOUNDS
 
     def lacks(self, tree: AiterTree) -> list[str]:
-        """The keys that this release's kernel does not take."""
+        """Returns the keys that this release's kernel does not take."""
         return [key for key in _LATER_KEYS if key not in tree.capabilities.triton.keys.get(self.module, ())]
 
     @property
     def files(self) -> tuple[str, ...]:
-        """Patterns of what is read of it in aiter's tree."""
+        """Returns patterns of what is read of it in aiter's tree."""
         return (
             TRITON_CONFIG_READER,
             f"aiter/ops/triton/**/basic/{self.module}.py",
@@ -85,7 +85,7 @@ class UnpackedTriton(AiterTriton[Gemm]):
         return list(found)
 
     def _tiles(self, shape: Gemm, space: Space) -> Iterator[dict[str, int]]:
-        """The tiles, splits, warps and stages that fit the shape and the device."""
+        """Yields the tiles, splits, warps and stages that fit the shape and the device."""
         device = self.machine.device
         tiles_k = sorted(map(int, space["BLOCK_SIZE_K"]))
         choices = {
@@ -116,7 +116,7 @@ class UnpackedTriton(AiterTriton[Gemm]):
         return {key: value for key, value in config.items() if key not in lacking and (key, value) != ("kpack", 1)}
 
     def configured_call(self, shape: Gemm, candidate: Candidate) -> Callable[..., Any]:
-        """aiter's function, with the configuration as its own lookup would pass it on."""
+        """Returns aiter's function, with the configuration as its own lookup would pass it on."""
         device, config = self.machine.device, self.config_of(candidate, self.tree)
         function = import_function(self.triton_op, device)
         if not device.is_amd:

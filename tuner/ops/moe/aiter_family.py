@@ -124,7 +124,7 @@ class AiterMoe(TableFamily[MoeShape]):
         return self._launchables[key]
 
     def always_tried(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        """The one-stage kernels, and mxmoe's pairs without their finer variants."""
+        """Returns the one-stage kernels, and mxmoe's pairs without their finer variants."""
 
         def is_few(values: dict[str, Any]) -> bool:
             names = (values["kernelName1"], values["kernelName2"])

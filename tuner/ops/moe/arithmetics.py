@@ -14,15 +14,24 @@ UNQUANTISED: tuple[Arithmetic, ...] = ((None, None),)
 
 
 def two_stage(shape: MoeShape) -> tuple[Arithmetic, ...]:
-    """With a quantiser before each stage. Which one runs depends on the release, the token count and the kernel."""
+    """Returns those with a quantiser before each stage.
+
+    Which one runs depends on the release, the token count and the kernel.
+    """
     return tuple(sorted(product(shape.format.rules, repeat=2), key=lambda rules: rules[0] != rules[1]))
 
 
 def fused(shape: MoeShape) -> tuple[Arithmetic, ...]:
-    """With a first stage that quantises its own output. Swiglu saturates just below a tie, where that matters."""
+    """Returns those with a first stage that quantises its own output.
+
+    Swiglu saturates just below a tie, where that matters.
+    """
     return tuple((*rules, FUSED) for rules in two_stage(shape))
 
 
 def one_stage(shape: MoeShape) -> tuple[Arithmetic, ...]:
-    """In one kernel. It scales FP8 activations by tiles of its own, which is closest to not rounding them at all."""
+    """Returns those of a single kernel.
+
+    It scales FP8 activations by tiles of its own, which is closest to not rounding them at all.
+    """
     return (*fused(shape), *((rule, None, FUSED) for rule in shape.format.rules if rule and rule.startswith("fp8")))

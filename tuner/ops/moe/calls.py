@@ -37,26 +37,29 @@ _INTERFERING = ("AITER_BYPASS_TUNE_CONFIG", "AITER_KSPLIT", "AITER_ONLINE_TUNE",
 
 
 def fused_moe(*args: Any, **options: Any) -> Tensor:
-    """aiter's own, with SiLU and MXFP4 as the defaults."""
+    """Calls aiter's own, with SiLU and MXFP4 as the defaults."""
     defaults = {"activation": aiter.ActivationType.Silu, "quant_type": aiter.QuantType.per_1x32}
     out: Tensor = _moe.fused_moe(*args, **defaults | options)
     return out
 
 
 def public(shape: MoeShape) -> Launcher:
-    """Whatever aiter's active table chooses."""
+    """Launches whatever aiter's active table chooses."""
     return Launcher(_Call(shape, needed_variables(shape, _moe.get_gfx(), _tree)), _arithmetics(shape, None))
 
 
 def pinned(shape: MoeShape, row: Row | None) -> Launcher:
-    """Under a table that holds this one row, or none. A call raises Unsupported if aiter launches something else."""
+    """Launches it under a table that holds this one row, or none.
+
+    A call raises Unsupported if aiter launches something else.
+    """
     choice = Choice.of(row.cells) if row else None
     call = _PinnedCall(shape, Table(MOE_TABLE, (row,) if row else ()).render(), {}, choice)
     return Launcher(call, _arithmetics(shape, choice))
 
 
 def under_row(row: Row, tree: AiterTree | None) -> Launcher:
-    """Under a table that holds this one row, whatever aiter makes of it."""
+    """Launches it under a table that holds this one row, whatever aiter makes of it."""
     assert isinstance(row.key.shape, MoeShape)
     return Launcher(
         _PinnedCall(row.key.shape, Table(MOE_TABLE, (row,)).render(), {}), _arithmetics(row.key.shape, None)
@@ -64,7 +67,7 @@ def under_row(row: Row, tree: AiterTree | None) -> Launcher:
 
 
 def launched(row: Row, args: Sequence[Tensor], environment: Mapping[str, str], families: Sequence[Family]) -> Launched:
-    """What a real call starts under these variables."""
+    """Returns what a real call starts under these variables."""
     shape = row.key.shape
     assert isinstance(shape, MoeShape)
     choice, table = Choice.of(row.cells), Path(environment[MOE_TABLE.variable]).read_text()
@@ -74,7 +77,7 @@ def launched(row: Row, args: Sequence[Tensor], environment: Mapping[str, str], f
 
 
 class _Call:
-    """`fused_moe` with the options of a shape's call, on a launcher's arguments."""
+    """This is `fused_moe` with the options of a shape's call, on a launcher's arguments."""
 
     def __init__(self, shape: MoeShape, selecting: Mapping[str, str]) -> None:
         self._named, self._options, self._selecting = ArgumentNamer(shape), _options(shape), selecting
@@ -93,7 +96,7 @@ class _Call:
 
 
 class _PinnedCall:
-    """The same under one table and one set of variables, whatever else has run in between."""
+    """Makes the same call under one table and one set of variables, whatever else has run in between."""
 
     def __init__(self, shape: MoeShape, table: str, variables: Mapping[str, str], choice: Choice | None = None) -> None:
         self._call, self._table, self._variables = _Call(shape, selecting_variables(shape)), table, variables
@@ -170,7 +173,7 @@ def _selected(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def _options(shape: MoeShape) -> dict[str, Any]:
-    """Only those that the call needs, since older releases lack most."""
+    """Returns only the options that the call needs, since older releases lack most."""
     call = shape.call
     options: dict[str, Any] = {
         "activation": getattr(aiter.ActivationType, shape.activation),
@@ -190,7 +193,7 @@ def _options(shape: MoeShape) -> dict[str, Any]:
 
 
 def _arithmetics(shape: MoeShape, choice: Choice | None) -> tuple[Arithmetic, ...]:
-    """Those in which the choice may be right. Without one, aiter may run any kind of kernel."""
+    """Returns those in which the choice may be right. Without one, aiter may run any kind of kernel."""
     # With split-K, CKTile leaves FP4 activations unquantised.
     unquantised = arithmetics.UNQUANTISED if (shape.q_dtype_a, shape.q_type) == (FP4, PER_32) else ()
     if choice is None or choice.first.startswith(WHOLE_IMPLEMENTATION):

@@ -60,12 +60,15 @@ def draw_tensors(shape: MoeShape, draw: Draw, settings: Settings) -> MoeTensors:
 
 
 def _size_of_sums(shape: MoeShape) -> float:
-    """How large gate and up have to be to reach the activation's limits. Wide data stays near 1, where it bends."""
+    """Says how large gate and up have to be to reach the activation's limits.
+
+    Wide data stays near 1, where it bends.
+    """
     return shape.call.linear_beta / 2 if shape.activation == "Situv2" else shape.clamp or 1.0
 
 
 def routing(draw: Draw, shape: MoeShape, settings: Settings) -> tuple[Tensor, Tensor]:
-    """Softmax top-k weights and ids, then the shared experts, which come last and have weight 1.
+    """Returns softmax top-k weights and ids, then the shared experts, which come last and have weight 1.
 
     Under a mask, tokens choose among the experts of all ranks.
     """
@@ -131,7 +134,7 @@ class MoeCase(Case[Mixture]):
 
 
 def _with_ties_as_in(out: Tensor, reference: Mixture) -> Tensor:
-    """The reference, with each tie rounded the other way where that is closer to `out`.
+    """Returns the reference, with each tie rounded the other way where that is closer to `out`.
 
     Among few tokens, one large activation that rounds the other way can outweigh all the other noise.
     """
@@ -152,7 +155,7 @@ def _misweighted_parts(error: Tensor, parts: Tensor) -> int:
 
 
 class MoeOptions(NamedTuple):
-    """The arguments of a call that are no tensors."""
+    """These are the arguments of a call that are no tensors."""
 
     hidden_pad: int
     intermediate_pad: int
@@ -162,7 +165,7 @@ class MoeOptions(NamedTuple):
 
 
 def moe_shape(tensors: MoeTensors, options: MoeOptions, tree: AiterTree | None) -> MoeShape:
-    """The key that this aiter would look up for a call on MXFP4 weights, with the call."""
+    """Returns the key that this aiter would look up for a call on MXFP4 weights, with the call."""
     hidden, w1, w2, w1_scale, w2_scale, topk_weight, topk_ids, bias1, bias2, mask = tensors
     assert w1_scale is not None and w2_scale is not None
     require_activations("hidden_states", hidden, *(tensor for tensor in tensors if tensor is not None))

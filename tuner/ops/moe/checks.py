@@ -53,7 +53,7 @@ def _shipped(tree: AiterTree) -> set[tuple[Key, Choice]]:
 
 
 def _shadowed_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
-    """Rows that differ from an earlier one only in their activation."""
+    """Yields rows that differ from an earlier one only in their activation."""
     if tree and not tree.capabilities.moe.ignores_activation:
         return
     firsts: dict[Key, Row] = {}
@@ -67,7 +67,7 @@ def _shadowed_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding
 
 
 def _unreachable_findings(row: Row, table: Table, tree: AiterTree | None) -> Iterator[Finding]:
-    """A row that padding never reaches. Beside the padded row, it only warns."""
+    """Yields a row that padding never reaches. Beside the padded row, it only warns."""
     shape = row.key.shape
     assert isinstance(shape, MoeShape)
     if (padded := pad_tokens(shape.token, tree)) != shape.token:
@@ -171,7 +171,7 @@ def _block_findings(origin: str, stage: int, name: str, block_m: int) -> Iterato
 
 
 def _name_findings(origin: str, shape: MoeShape, stage: int, name: str) -> Iterator[Finding]:
-    """What can be told without an aiter. Each backend but ASM and CKTile has a tile in its names."""
+    """Yields what can be told without an aiter. Each backend but ASM and CKTile has a tile in its names."""
     has_tile = name.startswith(("_ZN", "cktile_")) or re.search(r"\d+x\d+", name)
     if not name.startswith(PREFIXES) or not has_tile:
         yield Finding(origin, f"aiter has no kernel {name} for these types", RETUNE)

@@ -34,7 +34,7 @@ class Choice(NamedTuple):
 
     @classmethod
     def of(cls, cells: Cells) -> "Choice":
-        """The choice of a row, spelt as we spell it wherever aiter ignores the difference."""
+        """Returns the choice of a row, spelt as we spell it wherever aiter ignores the difference."""
         block_m, ksplit = int(cells["block_m"]), int(cells.get("ksplit", 0))
         first, second = cells["kernelName1"], cells["kernelName2"]
         if cells.get("run_1stage", "0") != "0":
@@ -66,12 +66,12 @@ class Choice(NamedTuple):
 
     @property
     def is_final(self) -> bool:
-        """Whether aiter launches it before it comes to its own rules for MX types."""
+        """Tells whether aiter launches it before it comes to its own rules for MX types."""
         return self.is_one_stage or self.names_flydsl or self.first.startswith(("opus_", WHOLE_IMPLEMENTATION))
 
     @property
     def mask_fault(self) -> str | None:
-        """What goes wrong in a call with an expert mask."""
+        """Returns what goes wrong in a call with an expert mask."""
         if self.first.startswith("flydsl_mxmoe_"):
             return "aiter raises on mxmoe kernels, or in later releases drops the row"
         if self.second.startswith("opus_") or self.first.startswith(WHOLE_IMPLEMENTATION):
@@ -82,14 +82,16 @@ class Choice(NamedTuple):
 
 
 def takes_cktile_path(choice: Choice, types: MoeTypes) -> bool:
-    """Whether the row asks for CKTile in both stages. Its names and block_m then count for nothing."""
+    """Tells whether the row asks for CKTile in both stages. Its names and block_m then count for nothing."""
     if choice.is_final or not types.is_mx or types.w != "fp4":
         return False
     return choice.ksplit > 1 or (types.activation == "swiglu" and types.a != "fp4")
 
 
 def is_replaced(choice: Choice, types: MoeTypes, tree: AiterTree | None) -> bool:
-    """Whether this aiter, or else a current one, logs the row and then runs FlyDSL kernels of its own choosing."""
+    """Tells whether this aiter, or else a current one, logs the row and then runs FlyDSL kernels of its own
+    choosing.
+    """
     if choice.is_final or not types.is_mx:
         return False
     if types.w == "int4" or types.activation == "situv2":
@@ -100,7 +102,7 @@ def is_replaced(choice: Choice, types: MoeTypes, tree: AiterTree | None) -> bool
 
 
 def can_be_pinned(choice: Choice, types: MoeTypes) -> bool:
-    """Whether a current aiter replaces it, and AITER_FLYDSL_FORCE=0 would bring sound kernels back.
+    """Tells whether a current aiter replaces it, and AITER_FLYDSL_FORCE=0 would bring sound kernels back.
 
     It would bring CKTile's back too, but those misread the usual layout of the weights.
     """
@@ -110,7 +112,7 @@ def can_be_pinned(choice: Choice, types: MoeTypes) -> bool:
 
 @cache
 def shipped_choices(tree: AiterTree) -> dict[MoeTypes, dict[Choice, list[MoeShape]]]:
-    """What the rows that come with this aiter choose, and for which shapes."""
+    """Returns what the rows that come with this aiter choose, and for which shapes."""
     found: dict[MoeTypes, dict[Choice, list[MoeShape]]] = {}
     for row in shipped_table(MOE_TABLE, tree).rows:
         shape = row.key.shape
@@ -129,7 +131,7 @@ class Stages:
 
     @classmethod
     def of(cls, metadata: Any, is_built: Callable[[str], bool] = lambda name: True) -> "Stages":
-        """From a result of aiter's `get_2stage_cfgs`."""
+        """Reads a result of aiter's `get_2stage_cfgs`."""
         numbers = (int(metadata.block_m), int(metadata.ksplit))
         if getattr(metadata, "full_impl", None):
             return cls(*numbers, WHOLE_IMPLEMENTATION, "")

@@ -32,13 +32,13 @@ _ALLOWED: Space = {
 
 
 def has_triton_kernels(shape: MoeShape) -> bool:
-    """Whether it is SiLU or Swiglu on MXFP4 weights, with MXFP4 or bf16 activations. Any call will do."""
+    """Tells whether it is SiLU or Swiglu on MXFP4 weights, with MXFP4 or bf16 activations. Any call will do."""
     is_ours = not shape.unsupported() and shape.format in (A4W4, A16W4)
     return is_ours and shape.activation in ("Silu", "Swiglu") and not shape.doweight_stage1
 
 
 class TritonMoe(Family[MoeShape]):
-    """Our own two-stage MoE."""
+    """This is our own two-stage MoE."""
 
     name = "triton_moe"
     table = MOE_TABLE
@@ -118,7 +118,7 @@ class TritonMoe(Family[MoeShape]):
 
 
 class TorchMoe(Family[MoeShape]):
-    """Plain PyTorch, for the types that our Triton MoE lacks."""
+    """This is plain PyTorch, for the types that our Triton MoE lacks."""
 
     name = "torch_moe"
     table = MOE_TABLE

@@ -16,7 +16,10 @@ Size = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Storage:
-    """How the experts' matrices are held. The values are [experts, rows, k], shuffled in tiles of 16 by 16 bytes."""
+    """Says how the experts' matrices are held.
+
+    The values are [experts, rows, k], shuffled in tiles of 16 by 16 bytes.
+    """
 
     name: str
     label: str
@@ -44,7 +47,7 @@ _UNSCALED = Storage("unscaled", "bf16", 32, 2)
 
 @dataclass(frozen=True)
 class MoeFormat:
-    """The cells `q_dtype_a`, `q_dtype_w` and `q_type` of a key, and what follows from them."""
+    """These are the cells `q_dtype_a`, `q_dtype_w` and `q_type` of a key, and what follows from them."""
 
     label: str
     q_dtype_a: str

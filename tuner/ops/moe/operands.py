@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class MoeTensors(NamedTuple):
-    """All that a call can have. A launcher gets those that are not None, in this order."""
+    """This is all that a call can have. A launcher gets those that are not None, in this order."""
 
     hidden: "Tensor"
     w1: "Tensor"

@@ -51,7 +51,7 @@ _GPT_OSS = MoeCall(bias=True, swiglu_limit=7.0, intermediate_pad=64)
 
 
 def profile_trials(file: CsvFile) -> Iterator[Trial]:
-    """The trials of a profile. A candidate is a kernel of each stage with one block_m, or a one-stage kernel."""
+    """Yields the trials of a profile. A candidate is a kernel of each stage with one block_m, or a one-stage kernel."""
     file.require(("stage", "cu_num", *MoeShape.SIZES, "block_m", "ksplit", "us", "kernelName"))
     groups: dict[tuple[Key, int], dict[str, dict[object, ProfileRow]]] = {}
     for run in profile_rows(file, MoeShape, ("block_m", "ksplit"), "err", optional=("flat",)):

@@ -15,7 +15,7 @@ BLOCKS = (16, 32, 64, 128)
 
 
 def can_follow(first: MoeKernel, second: MoeKernel) -> bool:
-    """Whether the second stage reads what the first writes, and aiter has a path that calls the two."""
+    """Tells whether the second stage reads what the first writes, and aiter has a path that calls the two."""
     if first.block_m != second.block_m:
         return False
     if first.kind == "mxmoe":
@@ -44,7 +44,7 @@ class LaunchableChoices:
         self._borrowed = [c for c, shapes in shipped.items() if not self._is_listed(c) and self._may_borrow(c, shapes)]
 
     def choices(self) -> Iterator[Choice]:
-        """All but those of `cktile_choices`."""
+        """Yields all but those of `cktile_choices`."""
         made = (self._whole(kernel) for kernel in self._stages[WHOLE].values())
         yield from filter(self._is_launched, made)
         for first, second in product(self._stages[1].values(), self._stages[2].values()):
@@ -53,7 +53,7 @@ class LaunchableChoices:
         yield from self._borrowed
 
     def cktile_choices(self, token: int) -> list[Choice]:
-        """The path on which only ksplit counts. Its block_m is what aiter takes for this token count."""
+        """Returns the path on which only ksplit counts. Its block_m is what aiter takes for this token count."""
         types, shape = self._types, self._shape
         if shape.inter_dim % 256 or (types.gfx != "gfx950" and types.a != "bf16"):  # it would read the wrong scales
             return []

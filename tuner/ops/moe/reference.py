@@ -41,12 +41,14 @@ def activate(shape: MoeShape, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def without_padding(x: Tensor, pad: int) -> Tensor:
-    """With zeros in its last `pad` columns."""
+    """Returns it with zeros in its last `pad` columns."""
     return torch.nn.functional.pad(x[..., :-pad], (0, pad)) if pad else x
 
 
 def quantised(shape: MoeShape, x: Tensor, rule: str | None) -> Tensor:
-    """The float32 values that the activations [rows, k] have after quantisation by one of the format's rules."""
+    """Returns the float32 values that the activations [rows, k] have after quantisation by one of the
+    format's rules.
+    """
     if rule is None or rule in mxfp4.RULES:
         return mxfp4.round_trip(x, rule)
     dtype = getattr(torch, shape.q_dtype_a.removeprefix("torch."))
@@ -60,7 +62,7 @@ def quantised(shape: MoeShape, x: Tensor, rule: str | None) -> Tensor:
 
 
 def local_ids(tensors: MoeTensors) -> Tensor:
-    """For each route its expert's place in the weights, or -1 where no expert here takes it."""
+    """Returns for each route its expert's place in the weights, or -1 where no expert here takes it."""
     ids, mask = tensors.topk_ids.long(), tensors.expert_mask
     count = len(tensors.w1 if mask is None else mask)
     is_known = (ids >= 0) & (ids < count)
@@ -78,7 +80,7 @@ class Mixture(NamedTuple):
 
 
 def mixture(shape: MoeShape, tensors: MoeTensors, arithmetic: Arithmetic) -> Mixture:
-    """The result for the tensors' own token count. Padding counts as zero."""
+    """Returns the result for the tensors' own token count. Padding counts as zero."""
     ids, hidden_pad = local_ids(tensors), shape.call.hidden_pad
     routes = {expert: torch.where(ids == expert) for expert in ids.unique().tolist() if expert >= 0}
     activated = _first_stage(shape, tensors, routes, arithmetic)
@@ -107,7 +109,7 @@ def mixture(shape: MoeShape, tensors: MoeTensors, arithmetic: Arithmetic) -> Mix
 def _first_stage(
     shape: MoeShape, tensors: MoeTensors, routes: dict[int, tuple[Tensor, ...]], arithmetic: Arithmetic
 ) -> Tensor:
-    """The activations [token, choices, inter_dim], which are zero for routes that go elsewhere."""
+    """Returns the activations [token, choices, inter_dim], which are zero for routes that go elsewhere."""
     x = quantised(shape, without_padding(tensors.hidden, shape.call.hidden_pad), arithmetic[0])
     w1 = Matrices(shape, tensors.w1, tensors.w1_scale)
     activated = x.new_zeros((*tensors.topk_ids.shape, shape.inter_dim))
@@ -125,7 +127,9 @@ def _first_stage(
 
 
 def _flips(activated: Tensor, rounded: Tensor, rule: str | None) -> Tensor:
-    """[token, choices, _TIES, inter_dim]: the largest changes that nudging one activation makes to its FP4 block."""
+    """Returns [token, choices, _TIES, inter_dim]: the largest changes that nudging one activation makes to its FP4
+    block.
+    """
     blocks = activated.unflatten(2, (-1, mxfp4.BLOCK))
     largest = torch.nn.functional.one_hot(blocks.abs().topk(_NUDGED).indices, mxfp4.BLOCK).movedim(3, 2)
     nudged = blocks[:, :, None] * (1 + _NUDGE * torch.cat([largest, -largest], 2))

@@ -21,7 +21,7 @@ _NEVER = str(2**31)
 
 
 def layer_shape(layer: Experts) -> MoeShape:
-    """The call for one token, with the model's own topk."""
+    """Returns the call for one token, with the model's own topk."""
     beta, linear_beta = layer.betas or (PLAIN.beta, PLAIN.linear_beta)
     call = MoeCall(
         gate_mode=INTERLEAVE if layer.is_interleaved else PLAIN.gate_mode,
@@ -49,7 +49,7 @@ def layer_shape(layer: Experts) -> MoeShape:
 
 
 def settled(shape: MoeShape, options: CallOptions, is_model: bool, tree: AiterTree | None) -> list[MoeShape]:
-    """The keys, each with its call. A log or a list gives the key itself, and a model gives the call."""
+    """Returns the keys, each with its call. A log or a list gives the key itself, and a model gives the call."""
     if shape.q_type == "QuantType.per_128x128":
         shape = replace(shape, q_type="QuantType.per_1x128")  # as aiter looks it up
     if shape.unsupported():
@@ -102,7 +102,7 @@ def _with_mask(shape: MoeShape, options: CallOptions, is_model: bool, tree: Aite
 
 
 def masked_topk(choices: int, tree: AiterTree | None) -> int:
-    """The key's topk for a masked call with this many columns of ids."""
+    """Returns the key's topk for a masked call with this many columns of ids."""
     return choices - int(_lowers_topk(tree))
 
 
@@ -111,7 +111,7 @@ def _lowers_topk(tree: AiterTree | None) -> bool:
 
 
 def activation_format(shape: MoeShape, tree: AiterTree | None) -> str:
-    """The `q_dtype_a` that aiter on a gfx950 chooses for MXFP4 weights, under this process's variables."""
+    """Returns the `q_dtype_a` that aiter on a gfx950 chooses for MXFP4 weights, under this process's variables."""
 
     def switch(name: str, default: int) -> int:
         value = os.environ.get(name, "").strip()
@@ -129,7 +129,7 @@ def activation_format(shape: MoeShape, tree: AiterTree | None) -> str:
 
 
 def call_remarks(shape: MoeShape, options: CallOptions, is_model: bool) -> list[str]:
-    """Where the call may not be the server's. Raises InputError for an option that no call has."""
+    """Says where the call may not be the server's. Raises InputError for an option that no call has."""
     call, given, remarks = _given(shape.call, options), dict(options.call), []
     is_masked = options.ep > 1 or bool(call.global_experts)
     if is_model and is_masked:
@@ -162,7 +162,7 @@ def looks_parallel(shape: MoeShape) -> bool:
 
 
 def selecting_variables(shape: MoeShape) -> dict[str, str]:
-    """Those under which aiter takes the shape's `q_dtype_a` at every token count."""
+    """Returns those under which aiter takes the shape's `q_dtype_a` at every token count."""
     if shape.q_dtype_w != FP4:
         return {}
     is_bf16, is_fp4 = shape.q_dtype_a == BF16, shape.q_dtype_a == FP4
@@ -175,7 +175,7 @@ def selecting_variables(shape: MoeShape) -> dict[str, str]:
 
 
 def needed_variables(shape: MoeShape, gfx: str, tree: AiterTree | None) -> dict[str, str]:
-    """The same, or none where aiter takes that format by itself for some call that the row serves."""
+    """Returns the same, or none where aiter takes that format by itself for some call that the row serves."""
     variables = selecting_variables(shape)
     if not variables or (gfx != "gfx950" and shape.q_dtype_a == BF16):
         return {}
@@ -187,7 +187,7 @@ def needed_variables(shape: MoeShape, gfx: str, tree: AiterTree | None) -> dict[
 
 
 def is_selectable(shape: MoeShape, gfx: str, tree: AiterTree) -> bool:
-    """Whether any call and variables make this aiter take the shape's `q_dtype_a`."""
+    """Tells whether any call and variables make this aiter take the shape's `q_dtype_a`."""
     needs_layout = shape.q_dtype_w == FP4 and shape.gate_mode == INTERLEAVE and shape.activation != "Swiglu"
     needs = [*needed_variables(shape, gfx, tree), *(["gate_mode"] if needs_layout else [])]
     return set(needs) <= tree.capabilities.moe.switches | tree.capabilities.moe.options

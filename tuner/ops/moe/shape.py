@@ -41,7 +41,7 @@ _SPELLING = {name.lower(): name for name in _NAMES} | _SHORT
 
 @dataclass(frozen=True)
 class MoeCall:
-    """The options of a call. None of them is in aiter's key or its log, and each can make a kernel wrong."""
+    """These are the options of a call. None of them is in aiter's key or its log, and each can make a kernel wrong."""
 
     gate_mode: str = SEPARATED  # see MoeShape.gate_mode, since some formats have only one layout
     bias: bool = False  # in both stages
@@ -57,12 +57,12 @@ class MoeCall:
     spare_slot: bool = False  # whether the last column names a further expert that is always masked
 
     def cells(self) -> dict[str, str]:
-        """The options that differ from a plain call's."""
+        """Returns the options that differ from a plain call's."""
         given = {field.name: value for field in fields(self) if (value := getattr(self, field.name)) != field.default}
         return {name: str(int(value) if isinstance(value, bool) else value) for name, value in given.items()}
 
     def updated(self, cells: Cells) -> Self:
-        """With those of the cells that name an option. Raises ValueError."""
+        """Returns it with the options that these cells name. Raises ValueError."""
         values: dict[str, object] = {}
         for name in cells.keys() & OPTIONS:
             word, default = cells[name].lower(), getattr(PLAIN, name)
@@ -89,7 +89,10 @@ OPTIONS = tuple(field.name for field in fields(MoeCall))
 
 @dataclass(frozen=True, order=True)
 class MoeShape(Shape):
-    """The key of aiter's MoE table, with the call that is made under it. Shapes that differ only in that are equal."""
+    """This is the key of aiter's MoE table, with the call that is made under it.
+
+    Shapes that differ only in that are equal.
+    """
 
     OP: ClassVar[str] = "fmoe"
     IS_BARE: ClassVar[bool] = True
@@ -112,7 +115,7 @@ class MoeShape(Shape):
 
     @classmethod
     def from_cells(cls, cells: Cells) -> Self:
-        """The shape of a row, or ValueError. A column that is absent after `topk` takes its default."""
+        """Returns the shape of a row, or ValueError. A column that is absent after `topk` takes its default."""
         values: dict[str, int | str] = {column: whole_number(cells, column) for column in _SIZES}
         for column in cells.keys() & TYPES:
             if not cells[column]:
@@ -137,7 +140,7 @@ class MoeShape(Shape):
 
     @property
     def format(self) -> MoeFormat:
-        """The record of its number formats. A shape that is `unsupported` may have none."""
+        """Returns the record of its number formats. A shape that is `unsupported` may have none."""
         return FORMATS[self.q_dtype_a, self.q_dtype_w, self.q_type]
 
     @property
@@ -146,14 +149,14 @@ class MoeShape(Shape):
 
     @property
     def gate_mode(self) -> str:
-        """The layout of w1: the call's, unless aiter reaches this key with only one."""
+        """Returns the layout of w1: the call's, unless aiter reaches this key with only one."""
         if self.format is A16W4 and self.activation in ("Silu", "Gelu"):
             return INTERLEAVE
         return self.call.gate_mode if self.call.gate_mode in self.format.gate_modes else self.format.gate_modes[0]
 
     @property
     def clamp(self) -> float:
-        """The limit on gate and up, or 0 for none."""
+        """Returns the limit on gate and up, or 0 for none."""
         if self.activation == "Situv2":
             return 0.0
         return self.call.swiglu_limit or (_SWIGLU_LIMIT if self.activation == "Swiglu" else 0.0)
@@ -164,12 +167,12 @@ class MoeShape(Shape):
 
     @property
     def choices(self) -> int:
-        """The columns of topk_ids."""
+        """Returns the columns of topk_ids."""
         return self.call.choices or self.topk
 
     @property
     def local_choices(self) -> float:
-        """How many of a token's experts this rank runs, on average."""
+        """Says how many of a token's experts this rank runs, on average."""
         call = self.call
         if not self.is_masked:
             return self.topk
@@ -204,7 +207,7 @@ class MoeShape(Shape):
 
     @property
     def active_experts(self) -> float:
-        """How many get a token when routing is even."""
+        """Says how many get a token when routing is even."""
         return self.expert * (1 - max(1 - self.local_choices / self.expert, 0) ** self.token)
 
     def unsupported(self) -> str | None:
@@ -240,7 +243,7 @@ class MoeShape(Shape):
 
 
 def pad_tokens(tokens: int, tree: AiterTree | None) -> int:
-    """The token count that this aiter looks up, or where none is at hand, a current release."""
+    """Returns the token count that this aiter looks up, or where none is at hand, a current release."""
     if tree:
         return _rule_of(tree)(tokens)
     low, high = _TOKEN_TIERS

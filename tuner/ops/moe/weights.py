@@ -17,14 +17,14 @@ _FP8_STD, _INT4_STD = 32.0, 2.5  # of the stored values
 
 @dataclass(frozen=True)
 class Matrices:
-    """w1 or w2 of a shape, with its scales."""
+    """This is w1 or w2 of a shape, with its scales."""
 
     shape: MoeShape
     values: Tensor
     scales: Tensor | None
 
     def dequantised(self, first: int, count: int = 1) -> Tensor:
-        """float32 [count, rows, k], in the stored order of rows."""
+        """Returns float32 [count, rows, k], in the stored order of rows."""
         values = self.values[first : first + count]
         if self.scales is None:
             return _unshuffled(values).float()
@@ -33,7 +33,7 @@ class Matrices:
 
 
 def _of_experts(scales: Tensor, values: Tensor, first: int, count: int, storage: Storage) -> Tensor:
-    """[count, all scales of one expert]."""
+    """Returns [count, all scales of one expert]."""
     experts, rows, width = values.shape
     if storage in (MXFP4, MXFP8):  # rows of padding follow the last expert's
         columns = shuffled_scale_shape(rows, width * storage.per_byte)[1]
@@ -90,14 +90,14 @@ _READERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def split_gate_up(shape: MoeShape, sums: Tensor) -> tuple[Tensor, Tensor]:
-    """Gate and up, from [..., 2 * inter_dim] in the order of w1's rows."""
+    """Returns gate and up, from [..., 2 * inter_dim] in the order of w1's rows."""
     rows = 16 if shape.gate_mode == INTERLEAVE else shape.inter_dim
     gate, up = sums.unflatten(-1, (-1, 2, rows)).unbind(-2)
     return gate.flatten(-2), up.flatten(-2)
 
 
 def join_gate_up(shape: MoeShape, gate: Tensor, up: Tensor) -> Tensor:
-    """The inverse of `split_gate_up`."""
+    """Is the inverse of `split_gate_up`."""
     rows = 16 if shape.gate_mode == INTERLEAVE else shape.inter_dim
     return torch.stack([gate.unflatten(-1, (-1, rows)), up.unflatten(-1, (-1, rows))], -2).flatten(-3)
 
@@ -105,7 +105,10 @@ def join_gate_up(shape: MoeShape, gate: Tensor, up: Tensor) -> Tensor:
 def draw_matrices(
     shape: MoeShape, draw: Draw, stream: int, used: tuple[Tensor, Tensor], row_shifts: Tensor | None = None
 ) -> Matrices:
-    """Gaussian matrices that keep the size of their input. `used` marks the rows and columns before the padding."""
+    """Returns Gaussian matrices that keep the size of their input.
+
+    `used` marks the rows and columns before the padding.
+    """
     storage, (rows, k) = shape.format.storage, map(len, used)
     pads = (shape.call.hidden_pad, shape.call.intermediate_pad)
     if any(pads):
@@ -124,7 +127,7 @@ def draw_matrices(
 
 
 def _draw_values(shape: MoeShape, draw: Draw, stream: int, rows: int, k: int) -> Tensor:
-    """Independent values, which therefore need no shuffling."""
+    """Returns independent values, which therefore need no shuffling."""
     storage, generator = shape.format.storage, draw.generator(stream)
     dtype = torch.uint8 if storage.per_byte > 1 else getattr(torch, shape.q_dtype_w.removeprefix("torch."))
     values = torch.empty((rows, k // storage.per_byte), dtype=dtype, device=draw.device)

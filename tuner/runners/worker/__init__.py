@@ -43,7 +43,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class LazyFactory:
-    """A class or function, named so that only the worker has to import its module."""
+    """This is a class or function, named so that only the worker has to import its module."""
 
     module: str
     name: str
@@ -53,7 +53,10 @@ class LazyFactory:
 
 
 class Worker(Generic[Served]):
-    """A process that holds one object. `Served` is a protocol of that object, which the caller need not import."""
+    """This is a process that holds one object.
+
+    `Served` is a protocol of that object, which the caller need not import.
+    """
 
     # Set anew for each process.
     _is_ready: bool
@@ -79,7 +82,7 @@ class Worker(Generic[Served]):
         *args: Arguments.args,
         **options: Arguments.kwargs,
     ) -> Result | Failed:
-        """The result of the object's method of that name, or Failed if the process dies or hangs over it."""
+        """Returns the result of the object's method of that name, or Failed if the process dies or hangs over it."""
         try:
             if self._process is None or self._process.poll() is not None:
                 self.spawn()
@@ -161,7 +164,7 @@ class Worker(Generic[Served]):
         return RestartNeeded(Failed(Fault.CRASHED, self._last_words()))
 
     def _await_message(self, timeout: float) -> Failed | None:
-        """None once there is one. Time that goes into building or compiling is no hang."""
+        """Returns none once there is one. Time that goes into building or compiling is no hang."""
         assert self._process
         started = time.monotonic()
         deadline, compiled_s = started + timeout, 0.0

@@ -18,7 +18,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def serve() -> None:
-    """The process's main function. It is sent a factory, and then calls of the object that this makes."""
+    """Is the process's main function. It is sent a factory, and then calls of the object that this makes."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(sys.argv[2]):
         return

@@ -37,12 +37,12 @@ class LockEvent(NamedTuple):
 
 
 def module_of(lock: Path) -> str:
-    """The module that is built under this lock. Empty for aiter's other locks."""
+    """Returns the module that is built under this lock. Empty for aiter's other locks."""
     return lock.name.removeprefix("lock_") if lock.name.startswith("lock_") else ""
 
 
 def owner_of(lock: Path) -> int | None:
-    """The process that has signed the lock, if that was on this host."""
+    """Returns the process that has signed the lock, if that was on this host."""
     with suppress(OSError, ValueError):
         pid, host = lock.read_text().split()
         return int(pid) if host == socket.gethostname() else None
@@ -50,7 +50,7 @@ def owner_of(lock: Path) -> int | None:
 
 
 class LockWatcher:
-    """An import hook that makes aiter's FileBaton report each step, and keeps it from waiting for the dead."""
+    """This is an import hook that makes aiter's FileBaton report each step, and keeps it from waiting for the dead."""
 
     def __init__(self, tell: Callable[[LockEvent], None]) -> None:
         self._tell = tell
@@ -112,7 +112,7 @@ class LockWatcher:
 
 
 def _cause(error: BaseException) -> str:
-    """The compiler's first complaint, or else the error's first line."""
+    """Returns the compiler's first complaint, or else the error's first line."""
     complaint = re.search(r"\berror: .*", f"{error}\n{error.__cause__ or ''}")
     return complaint[0] if complaint else f"{type(error).__name__}: {error}".splitlines()[0]
 

@@ -17,7 +17,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class Builds:
-    """One worker's locks. Workers that share `failures` try a build that fails only once."""
+    """These are one worker's locks. Workers that share `failures` try a build that fails only once."""
 
     def __init__(self, failures: dict[Path, str]) -> None:
         self.failures = failures
@@ -25,7 +25,7 @@ class Builds:
 
     @property
     def seconds(self) -> float | None:
-        """For how long the worker has been at its present lock, if it is at one."""
+        """Says for how long the worker has been at its present lock, if it is at one."""
         return max((time.monotonic() - since for _, since in self._open.values()), default=None)
 
     def note(self, event: LockEvent) -> None:
@@ -51,7 +51,7 @@ class Builds:
         return self.failures[lock]
 
     def remove_locks(self, pid: int) -> None:
-        """Those that a worker held when it died. Until v0.1.18 they block every later process, servers too."""
+        """Returns those that a worker held when it died. Until v0.1.18 they block every later process, servers too."""
         for lock in self._open:
             if owner_of(lock) == pid:
                 with suppress(OSError):

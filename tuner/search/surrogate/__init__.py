@@ -26,7 +26,7 @@ class SurrogateSampler(CandidateSampler):
         self._models: dict[str, TimeModel] = {}
 
     def _abridged(self, group: CandidateGroup) -> CandidateGroup:
-        """Its best trials and a sample of the rest, so that the model can consult several shapes."""
+        """Returns its best trials and a sample of the rest, so that the model can consult several shapes."""
         ranked = group.ranking()
         rest = self.rng.permutation(np.arange(SEARCH.history, len(ranked)))[: SEARCH.history]
         return CandidateGroup(group.shape, observations=[*ranked[: SEARCH.history], *(ranked[index] for index in rest)])

@@ -45,13 +45,15 @@ def _scaled(value: int) -> float:
 
 
 def stage_kernels(candidate: Candidate) -> tuple[Candidate, Candidate]:
-    """The parts that are compiled apart. A parameter whose name ends in 1 or 2 belongs to that stage alone."""
+    """Returns the parts that are compiled apart. A parameter whose name ends in 1 or 2 belongs to that stage alone."""
     first, second = (tuple(pair for pair in candidate.params if not pair[0].endswith(other)) for other in "21")
     return Candidate(candidate.family, first), Candidate(candidate.family, second)
 
 
 def division(products: ArrayLike, tile_sizes: Floats, cu_num: ArrayLike) -> Floats:
-    """How each tile divides a product: blocks for a compute unit, steps along K, and padded rows over real ones."""
+    """Says how each tile divides a product: blocks for a compute unit, steps along K, and padded rows over
+    real ones.
+    """
     m, n, k, groups = np.transpose(products)
     tile_m, tile_n, tile_k, splits = tile_sizes.T
     rows = np.ceil(m / tile_m)
@@ -86,7 +88,9 @@ class Features:
         return np.fromiter(map(self._index.__getitem__, candidates), np.intp)
 
     def traffic(self, shape: Shape, indices: Indices) -> Floats:
-        """The logarithm of the operand elements that the busiest compute unit reads: a first guess at the time."""
+        """Returns the logarithm of the operand elements that the busiest compute unit reads: a first guess at
+        the time.
+        """
         total = np.zeros(len(indices))
         for product, stage_tiles in zip(shape.work().products, self._tiles, strict=True):
             per_unit, steps, _ = division(product, stage_tiles[indices], self._cu_num).T
@@ -110,7 +114,7 @@ class Features:
         return total
 
     def on(self, shape: Shape, indices: Indices) -> Floats:
-        """A row for each of these candidates."""
+        """Returns a row for each of these candidates."""
         products = shape.work().products
         columns: list[Floats] = []
         for product, stage_tiles in zip(products, self._tiles, strict=True):
@@ -123,7 +127,7 @@ class Features:
 
 
 def _ranks(kernels: list[Candidate]) -> Floats:
-    """A column for each field that varies, with the rank of each kernel's value."""
+    """Returns a column for each field that varies, with the rank of each kernel's value."""
     described = [fields(kernel) for kernel in kernels]
     columns = {name: column for column, name in enumerate(sorted({name for found in described for name in found}))}
     matrix = np.zeros((len(described), len(columns)), np.float32)

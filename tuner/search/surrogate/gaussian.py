@@ -34,7 +34,7 @@ class GaussianProcess:
         return np.exp(self._logs[:-3])
 
     def fit(self, points: Points, y: Floats) -> None:
-        """A few steps up the posterior, from where the last fit ended."""
+        """Takes a few steps up the posterior, from where the last fit ended."""
         bounds = [(centre - _REACH, centre + _REACH) for centre in self._prior]
         self._logs = minimize(
             self.loss, self._logs, (points, y), jac=True, bounds=bounds, options={"maxiter": _FIT_STEPS}
@@ -59,7 +59,7 @@ class GaussianProcess:
         return value, np.concatenate([lengths, variances]) + moved / _PRIOR_VARIANCE
 
     def predict(self, known: Points, y: Floats, asked: Points) -> tuple[Floats, Floats]:
-        """Means and deviations. Known points past the end of `y` are being measured: they only remove doubt."""
+        """Returns means and deviations. Known points past the end of `y` are being measured: they only remove doubt."""
         signal, noise, offset = np.exp(self._logs[-3:])
 
         def covariance(other: Points) -> Floats:

@@ -88,7 +88,7 @@ class TimeModel:
         return x
 
     def _observed(self, number: int) -> tuple[Floats, Floats, Floats]:
-        """The features of a group's trials, their guesses, and their softened lags."""
+        """Returns the features of a group's trials, their guesses, and their softened lags."""
         group = self._groups[number]
         if self._seen_at[number] != group.changes:
             self._seen_at[number], observations = group.changes, group.observations.values()
@@ -127,20 +127,23 @@ class TimeModel:
         self._process.fit(Points(points.x[kept], points.shapes[kept]), (y[kept] - self._level) / self._unit)
 
     def _by_likeness(self, number: int) -> list[int]:
-        """All the groups, this one first."""
+        """Returns all the groups, this one first."""
         apart = (((self._centres - self._centres[number]) * self._process.weights) ** 2).sum(1)
         apart[number] = -1
         return list(map(int, np.argsort(apart, kind="stable")))
 
     def _borrowed(self, number: int, pool: Indices) -> Candidate | None:
-        """The best of a similar shape. Where all that a shape has tried is poor, the model takes it for good."""
+        """Returns the best of a similar shape.
+
+        Where all that a shape has tried is poor, the model takes it for good.
+        """
         similar = (self._groups[other].best for other in self._by_likeness(number)[1 : 1 + 4])
         return next(
             (best.candidate for best in similar if best and self._features.indices([best.candidate])[0] in pool), None
         )
 
     def _consulted(self, number: int) -> tuple[Points, Floats]:
-        """The trials of this group and of those most like it, and then their trials in flight."""
+        """Returns the trials of this group and of those most like it, and then their trials in flight."""
         by_likeness, nearest, count = self._by_likeness(number), [], 0
         for other in by_likeness:
             if count >= SEARCH.consulted_trials:
@@ -164,7 +167,7 @@ class TimeModel:
         return Points(np.vstack(xs), np.concatenate(shapes)), (unexplained - self._level) / self._unit
 
     def _pool(self, number: int) -> Indices:
-        """The untried candidates to choose from."""
+        """Returns the untried candidates to choose from."""
         group, features, members = self._groups[number], self._features, self._members[number]
         asked, families = [*group.observations, *group.pending], group.families_to_try()
         pool: Indices = members[
@@ -181,12 +184,12 @@ class TimeModel:
         return pool[chosen]
 
     def _unexplored(self, pool: Indices, flying: Indices) -> Indices:
-        """Those that differ in two fields from all that any shape has tried, or else in as many as they can."""
+        """Returns those that differ in two fields from all that any shape has tried, or else in as many as they can."""
         differences = self._differences(pool, np.union1d(np.flatnonzero(self._tried), flying))
         return np.compress(differences >= min(2, differences.max()), pool)
 
     def _differences(self, pool: Indices, others: Indices) -> Indices:
-        """In how many fields each differs from the closest of the others."""
+        """Returns in how many fields each differs from the closest of the others."""
         fields = self._features.fields
         counts: Indices = (fields[pool, None] != fields[others]).sum(2).min(1)
         return counts
@@ -217,20 +220,20 @@ class Expectation:
         return bool(self._surprises)
 
     def surprise(self, indices: Indices) -> Floats:
-        """The logarithm of how much likelier the prior's favourite is to win."""
+        """Returns the logarithm of how much likelier the prior's favourite is to win."""
         total = np.zeros(len(indices))
         for surprises, kernel_of in zip(self._surprises, self._features.kernel_of, strict=False):
             total += surprises[kernel_of[indices]]
         return total
 
     def signs(self, indices: Indices) -> Floats:
-        """A column for each, which is zero for the most promising."""
+        """Returns a column for each, which is zero for the most promising."""
         traffic = np.maximum(self._features.traffic(self._shape, indices) - self._least_traffic, 0)
         misfits = self._features.misfits(self._shape, indices)
         return np.column_stack([np.log1p(traffic), misfits, np.log1p(self.surprise(indices))])
 
     def draw(self, pool: Indices, rng: np.random.Generator) -> int:
-        """One of the pool, and most likely a promising one."""
+        """Returns one of the pool, and most likely a promising one."""
         odds = -SEARCH.sharpness * self.signs(pool)[:, :-1] @ np.array(SEARCH.slopes)[:-1] - self.surprise(pool)
         return int(rng.choice(pool, p=softmax(odds)))
 
@@ -252,7 +255,10 @@ class CompileCosts:
             compiled[program_of[indices]] = True
 
     def of(self, pool: Indices, flying: Indices, counts_trials: bool) -> Floats:
-        """In trials, for each candidate of the pool. It matters less to a search that has a set number of them."""
+        """Returns the cost of each candidate of the pool, in trials.
+
+        It matters less to a search that has a set number of them.
+        """
         new = SEARCH.compile_cost_in_trials if counts_trials else SEARCH.compile_cost
         stages = [
             ~compiled[program_of[pool]]

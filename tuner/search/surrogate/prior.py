@@ -20,14 +20,14 @@ from tuner.search.surrogate.features import Floats, Indices, division, fields, s
 
 
 class Kernels(NamedTuple):
-    """Of one stage."""
+    """Describes the kernels of one stage."""
 
     fields: csr_array  # a column for each value that a field has in some winner, and one that counts all other values
     tiles: Floats
 
 
 class Prior:
-    """For the shapes of one operation, on one device."""
+    """Says which kernels are likely to win, for the shapes of one operation on one device."""
 
     def __init__(self, winners: Sequence[tuple[Key, Candidate]], gfx: str, cu_num: int) -> None:
         keys, self._cu_num = [key for key, _ in winners], cu_num
@@ -54,14 +54,14 @@ class Prior:
         return Kernels(matrix, np.array([tiles(kernel)[stage] for kernel in kernels], float))
 
     def voters(self, shape: Shape, families: Collection[str], leave_out: bool = False) -> Indices:
-        """The winners of these families; with `leave_out`, only those of other layers than the shape's."""
+        """Returns the winners of these families; with `leave_out`, only those of other layers than the shape's."""
         may_vote = np.isin(self._families, list(families))[self._won]
         if leave_out:
             may_vote &= (self._sizes[:, 1:] != np.log2(shape.sizes[1:])).any(1)
         return np.flatnonzero(may_vote)
 
     def log_odds(self, shape: Shape, stage: int, kernels: Kernels, voters: Indices) -> Floats:
-        """That each kernel is the shape's best, but for a constant."""
+        """Returns the log odds that each kernel is the shape's best, but for a constant."""
         product, winners = np.array(shape.work().products[stage]), self._winners[stage]
         distances = (
             SEARCH.size_distance * np.abs(self._sizes[voters] - np.log2(shape.sizes)).sum(1)

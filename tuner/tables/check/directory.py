@@ -22,7 +22,7 @@ _RESTORE = "mend it, or restore it"
 
 
 def directory_findings(directory: Path, tree: AiterTree | None) -> list[Finding]:
-    """The errors and warnings in its tables and in dispatch.csv.
+    """Returns the errors and warnings in its tables and in dispatch.csv.
 
     How a table is spelled does not count, since aiter reads only the copy in deploy/.
     """
@@ -41,7 +41,7 @@ def directory_findings(directory: Path, tree: AiterTree | None) -> list[Finding]
 
 
 def record_findings(directory: Path, tree: AiterTree | None) -> list[Finding]:
-    """Those in dispatch.csv and the manifest, and those that show only beside them."""
+    """Returns those in dispatch.csv and the manifest, and those that show only beside them."""
     if not (directory / dispatch.FILE_NAME).exists():
         return []
     findings: list[Finding] = []

@@ -63,7 +63,7 @@ class Names:
 
     @cached_property
     def _recorded_families(self) -> set[str]:
-        """Those that the directory was tuned with and that we do not have, such as a recording's."""
+        """Returns those that the directory was tuned with and that we do not have, such as a recording's."""
         record = self._record
         winners = {Candidate.parse(entry.winner).family for entry in record.entries.values()}
         return {*winners, *(record.run.search_spaces if record.run else ())} - {each.name for each in family_types()}
@@ -88,7 +88,7 @@ def _parameter_fault(family: type[Family], candidate: Candidate, may_lack: bool 
 
 
 def name_findings(op: Operation, table: Table, tree: AiterTree | None, directory: Path) -> Iterator[Finding]:
-    """For the rows that an operation cannot look up in aiter: those of other devices, or all where there is none."""
+    """Judges the rows that an operation cannot look up in aiter: those of other devices, and all without an aiter."""
     names = Names(directory)
 
     @cache

@@ -36,7 +36,7 @@ class Repeats:
         self._source = _Source(places, lru_cache(maxsize=8)(self._read_fields))
 
     def row_on(self, line: int) -> Row | None:
-        """The row on a line that is such a repeat."""
+        """Returns the row on a line that is such a repeat."""
         if not (fields := self._plain_fields(line)) or not (pattern := self._patterns.get(self._steady_fields(fields))):
             return None
         sizes = tuple(map(_plain_size, self._size_fields(fields)))
@@ -47,7 +47,7 @@ class Repeats:
         return Row(key, _LineCells(steady, self._source, line), f"{self._prefix}{line}")
 
     def compacted(self, line: int, row: Row, respelled: Cells, is_pattern: bool) -> Row:
-        """A row that was read in full, as one that keeps only its line."""
+        """Returns a row that was read in full, as one that keeps only its line."""
         known = respelled
         if is_pattern and (fields := self._plain_fields(line)) and all(map(_plain_size, self._size_fields(fields))):
             known = {**{column: row.cells[column] for column in self._steady}, **respelled}
@@ -70,7 +70,7 @@ class Repeats:
 
 @lru_cache(maxsize=4096)
 def _plain_size(text: str) -> int:
-    """Zero for anything but a positive number as we write it."""
+    """Returns zero for anything but a positive number as we write it."""
     return int(text) if _SIZE.fullmatch(text) else 0
 
 
@@ -80,7 +80,9 @@ class _Source(NamedTuple):
 
 
 class _LineCells(Mapping[str, str]):
-    """A row's cells: some that it shares with other rows, and the rest split from its line when they are asked for."""
+    """These are a row's cells: some that it shares with other rows, and the rest split from its line when they are
+    asked for.
+    """
 
     __slots__ = ("_known", "_line", "_source")
 

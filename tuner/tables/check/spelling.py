@@ -47,7 +47,7 @@ class Spelling:
                 yield _fixable(origin, f"aiter does not know the column {found!r}", f"write {wanted}")
 
     def other_line_findings(self, line: int) -> Iterator[Finding]:
-        """For a line below the header that is no row to us."""
+        """Judges a line below the header that is no row to us."""
         sheet, origin = self._sheet, f"{self._sheet.path}:{line}"
         values = self._as_pandas(line)
         if len(values) <= 1 and not "".join(values).strip():
@@ -102,7 +102,7 @@ class Spelling:
                 yield _fixable(row.origin, harm, remedy)
 
     def column_findings(self, rows: Sequence[Row]) -> Iterator[Finding]:
-        """For what only the whole of a column shows, once every row has been seen."""
+        """Finds what only the whole of a column shows, once every row has been seen."""
         for column in (column for column, seen in self._has_words.items() if len(seen) > 1):
             cause = f"{column} mixes True and False with digits, so aiter reads the whole column as text"
             for row in rows:

@@ -18,7 +18,7 @@ from tuner.tables.directory import directory_of
 
 
 def check_table(path: Path, tree: AiterTree | None, named: Operation | None = None) -> tuple[list[Finding], int]:
-    """For a file that aiter is to read as it stands: the findings in order of line, and how many rows there are."""
+    """Checks a file that aiter is to read as it stands, and returns the findings in order of line, and the table."""
     if path.is_file() and not path.stat().st_size:
         return [Finding(f"{path}:1", "aiter raises on an empty file", "write the header, or delete the file")], 0
     with collector_paused():
@@ -45,7 +45,7 @@ def _check_sheet(sheet: Sheet, tree: AiterTree | None, named: Operation | None) 
 
 
 def row_findings(op: Operation, table: Table, tree: AiterTree | None, path: Path) -> list[Finding]:
-    """What is wrong with the rows of the table at `path`, whichever file aiter gets them from."""
+    """Returns what is wrong with the rows of the table at `path`, whichever file aiter gets them from."""
     findings = list(op.rules.findings(table, tree))
     faulty = {finding.origin for finding in findings if finding.is_error}
     directory = directory_of(path) if directory_of(path).is_dir() else path.parent
@@ -53,7 +53,7 @@ def row_findings(op: Operation, table: Table, tree: AiterTree | None, path: Path
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    """Those of one file, by line."""
+    """Returns those of one file, by line."""
     return sorted(findings, key=lambda finding: finding.line)
 
 

@@ -71,7 +71,7 @@ def _implied_head_dim(hidden: int, heads: int) -> int:
 
 
 def _latent(block: Block) -> Iterator[Linear]:
-    """DeepSeek-V3's. The first projections are not sharded."""
+    """Returns DeepSeek-V3's projections. The first projections are not sharded."""
     config, hidden, heads = block.config, block.hidden, _heads(block)
     q_rank, kv_rank = config.get("q_lora_rank"), config.need("kv_lora_rank")
     rope, plain, value = config.need("qk_rope_head_dim"), config.need("qk_nope_head_dim"), config.need("v_head_dim")
@@ -99,7 +99,7 @@ def _latent(block: Block) -> Iterator[Linear]:
 
 
 def _low_rank(block: Block) -> Iterator[Linear]:
-    """DeepSeek-V4's: one key and value head, and an output of low rank in groups."""
+    """Returns DeepSeek-V4's projections: one key and value head, and an output of low rank in groups."""
     config, hidden, heads = block.config, block.hidden, _heads(block)
     head, q_rank = config.need("head_dim"), config.need("q_lora_rank")
     groups = block.share(config.need("o_groups"), "o_groups")
@@ -121,7 +121,7 @@ def _low_rank(block: Block) -> Iterator[Linear]:
 
 
 def _gated_delta(block: Block) -> Iterator[Linear]:
-    """The linear attention of Qwen3-Next and Qwen3.5."""
+    """Yields the linear attention of Qwen3-Next and Qwen3.5."""
     config, hidden, module = block.config, block.hidden, "linear_attn"
     value_heads = block.share(config.need("linear_num_value_heads"), "linear_num_value_heads")
     key_heads = block.share(config.need("linear_num_key_heads"), "linear_num_key_heads")

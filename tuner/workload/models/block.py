@@ -41,7 +41,7 @@ class Block:
         return str(self.config.entry("hybrid_override_pattern", self.index) or "")
 
     def share(self, size: int, what: str) -> int:
-        """One rank's part under tensor parallelism."""
+        """Returns one rank's part under tensor parallelism."""
         return share(size, self.serving.tp, what)
 
     def quant(self, module: str, parts: Sequence[str]) -> Quant:
@@ -50,13 +50,16 @@ class Block:
     def linear(
         self, module: str, name: str, n: int, k: int, *parts: str, bias: bool = False, phase: Phase = Phase.ALL
     ) -> Linear:
-        """A layer in the checkpoint's format. `parts` are the checkpoint's names, where the engine fuses several."""
+        """Returns a layer in the checkpoint's format.
+
+        `parts` are the checkpoint's names, where the engine fuses several.
+        """
         label = f"{module.rpartition('.')[2]}.{name}"
         quant = self.quant(module, parts or [name])
         return Linear(label, n, k, quant, bias, phase, self._dtype)
 
     def plain(self, name: str, n: int, k: int, bias: bool = False, phase: Phase = Phase.ALL) -> Linear:
-        """A layer that the engines never quantise."""
+        """Returns a layer that the engines never quantise."""
         return Linear(name, n, k, Quant.BF16, bias, phase, self._dtype)
 
     @property

@@ -32,7 +32,7 @@ _HARMLESS = re.compile(
 
 @dataclass(frozen=True)
 class Serving:
-    """How the user says that the model is served."""
+    """Holds how the user says that the model is served."""
 
     tp: int = 1
     ep: int = 1
@@ -48,12 +48,12 @@ class Serving:
 
     @property
     def engines(self) -> list[Engine]:
-        """The named one, or else all."""
+        """Returns the named one, or else all."""
         return [self.engine] if self.engine else list(Engine)
 
 
 def call_options(pairs: Iterable[str] | None = None, **named: object) -> tuple[tuple[str, str], ...]:
-    """`Serving.call` from texts NAME=VALUE, and from the named options that are not None."""
+    """Returns `Serving.call` from texts NAME=VALUE, and from the named options that are not None."""
     options = {name: str(value) for name, value in named.items() if value is not None}
     for pair in pairs or ():
         name, _, value = (part.strip() for part in pair.partition("="))
@@ -68,14 +68,17 @@ class Unknown(Exception):
 
 
 class Config:
-    """The fields of a config.json. It remembers which were asked for. A field of the wrong type raises ValueError."""
+    """These are the fields of a config.json.
+
+    It remembers which were asked for. A field of the wrong type raises ValueError.
+    """
 
     def __init__(self, values: Mapping[str, Any], architecture: str = "") -> None:
         self._values, self._asked, self.architecture = values, set[str](), architecture
 
     @classmethod
     def read(cls, path: Path) -> "Config":
-        """Of the language model, where the file wraps one."""
+        """Reads the file, and takes the language model where it wraps one."""
         text = read_text(path)
         try:
             values = json.loads(text)
@@ -94,7 +97,7 @@ class Config:
         return cls(values, str(named[0]) if named and isinstance(named, list) else "")
 
     def value(self, *names: str) -> Any:
-        """The first of them that is set, or None."""
+        """Returns the first of them that is set, or None."""
         self._asked.update(names)
         return next((self._values[name] for name in names if self._values.get(name)), None)
 
@@ -107,7 +110,7 @@ class Config:
         return value
 
     def get(self, *names: str) -> int:
-        """A size, or 0."""
+        """Returns a size, or 0."""
         size: int = self._typed(names, (int,), "a positive whole number") or 0
         if size > _LARGEST:
             raise ValueError(f"{names[0]} is larger than the limit of {_LARGEST:,}")
@@ -131,7 +134,7 @@ class Config:
         return Config(self._typed(names, (dict,), "an object") or {})
 
     def entry(self, name: str, index: int) -> Any:
-        """What a list with an entry for each block says of this one, or None if there is no such list."""
+        """Returns what a list with an entry for each block says of this one, or None if there is no such list."""
         entries = self.value(name)
         if not isinstance(entries, list | str):
             return None
@@ -143,6 +146,6 @@ class Config:
         return list(self._values)
 
     def unread(self) -> list[str]:
-        """The fields that nobody asked for, though they seem to decide a size or a type."""
+        """Returns the fields that nobody asked for, though they seem to decide a size or a type."""
         rest = (name for name, value in self._values.items() if value and name not in self._asked)
         return [name for name in rest if _DECISIVE.fullmatch(name) and not _HARMLESS.fullmatch(name)]

@@ -25,7 +25,7 @@ class Engine(str, Enum):
 
 @dataclass(frozen=True)
 class EngineRoute:
-    """Where dense layers of one format go: to an operation, or else to the engine's `own` kernel."""
+    """Says where dense layers of one format go: to an operation, or else to the engine's `own` kernel."""
 
     quant: Quant
     op: str = ""
@@ -57,7 +57,7 @@ class Rules:
     def routed(
         self, layer: Layer, batch: int, device: Device, is_tuned: Callable[[Linear], bool] | None = None
     ) -> Layer:
-        """The layer as it is called for this batch, or with the reason why no table is read for it.
+        """Returns the layer as it is called for this batch, or with the reason why no table is read for it.
 
         `is_tuned` tells whether aiter has the rows or the file on which the engine would send a layer that way.
         """
@@ -91,7 +91,7 @@ def _is_vllm_skinny(layer: Linear, batch: int, device: Device) -> bool:
 
 
 def _is_vllm_split_k(layer: Linear, batch: int, device: Device) -> bool:
-    """Whether all the tiles of 64 x 512 weights get a CU at once, and the partial sums fit the workspace."""
+    """Tells whether all the tiles of 64 x 512 weights get a CU at once, and the partial sums fit the workspace."""
     if not (10 <= batch <= 128 and layer.k > 512 and layer.k % 8 == 0 and layer.n % 16 == 0):
         return False
     rows, slices = next_power_of_two(batch), round_up(layer.k, 512) // 512

@@ -29,7 +29,7 @@ def has_experts(config: Config) -> bool:
 
 
 def _is_sparse(block: Block) -> bool:
-    """Whether this block has experts."""
+    """Tells whether this block has experts."""
     config, index = block.config, block.index
     kind, marked = config.entry("mlp_layer_types", index), config.entry("moe_layer_freq", index)
     if not has_experts(config) or block.letter:
@@ -70,7 +70,7 @@ def mlp(block: Block) -> Iterator[Linear]:
 
 
 def around_experts(block: Block) -> Iterator[Linear]:
-    """The router, and the projections into and out of latent experts."""
+    """Yields the router, and the projections into and out of latent experts."""
     if not _is_sparse(block):
         return
     config, hidden = block.config, block.hidden
@@ -86,7 +86,7 @@ def around_experts(block: Block) -> Iterator[Linear]:
 
 
 def shared_experts(block: Block) -> Iterator[Linear]:
-    """Where they run on their own."""
+    """Returns the shared experts where they run on their own."""
     if _is_sparse(block) and (width := _shared_width(block)) and not _fused_count(block):
         yield from _projections(block, _shared_module(block), width)
 
@@ -132,7 +132,7 @@ def experts(block: Block) -> Iterator[Layer]:
 
 
 def _activation(block: Block) -> str:
-    """aiter's name for it, or blank."""
+    """Returns aiter's name for it, or blank."""
     name = _activation_name(block.config)
     if block.model_type == "gpt_oss":  # whose config says silu
         return "Swiglu"
@@ -169,7 +169,7 @@ def _shared_width(block: Block) -> int:
 
 
 def _fused_count(block: Block) -> int:
-    """How many shared experts run as further routed ones. A call's `shared_experts` overrules the engine."""
+    """Says how many shared experts run as further routed ones. A call's `shared_experts` overrules the engine."""
     count, rest = divmod(_shared_width(block), _width(block.config))
     asked = dict(block.serving.call).get("shared_experts")
     by_default = block.rules.fuses_shared and block.model_type not in block.rules.never_fused

@@ -65,7 +65,7 @@ _PARTS = (_ATTENTION, _MLP, _ROUTER, _SHARED, _EXPERTS, _HEAD)
 
 
 def read_model(path: Path, serving: Serving) -> Model:
-    """The layers that we are sure of. `path` is a config.json, or its directory."""
+    """Returns the layers that we are sure of. `path` is a config.json, or its directory."""
     path = path / "config.json" if path.is_dir() else path
     config = Config.read(path)
     try:
@@ -82,7 +82,7 @@ def read_model(path: Path, serving: Serving) -> Model:
 
 
 def model_name(path: Path) -> str:
-    """What to call the model: after its file, its directory, or its entry in Hugging Face's cache."""
+    """Returns what to call the model: after its file, its directory, or its entry in Hugging Face's cache."""
     path = path.absolute() / "config.json" if path.is_dir() else path.absolute()
     if path.stem != "config":
         return re.sub(r"[._-]config$", "", path.stem)

@@ -16,7 +16,7 @@ _Format = Quant | str  # or what we do not understand about it
 
 
 class _Names:
-    """A list of modules: whole names or parts of them, globs, and regular expressions after "re:"."""
+    """This is a list of modules: whole names or parts of them, globs, and regular expressions after "re:"."""
 
     def __init__(self, entries: Iterable[object]) -> None:
         self._exact: set[str] = set()
@@ -47,7 +47,7 @@ class _Names:
 
 
 class Quantisation:
-    """Which format each module of a checkpoint has. Raises ValueError for a config that is malformed."""
+    """Says which format each module of a checkpoint has. Raises ValueError for a config that is malformed."""
 
     def __init__(self, config: Config, override: Quant | None) -> None:
         given = config.part("quantization_config")
@@ -88,7 +88,10 @@ class Quantisation:
                 self._rest = found
 
     def of(self, modules: Sequence[str]) -> Quant:
-        """The format of modules that run as one layer, such as layers.0.mlp.gate_proj and up_proj. Raises Unknown."""
+        """Returns the format of modules that run as one layer, such as layers.0.mlp.gate_proj and up_proj.
+
+        Raises Unknown.
+        """
         formats = set(map(self._format, modules))
         if len(formats) > 1:
             parts = " and ".join(module.rpartition(".")[2] for module in modules)
@@ -141,7 +144,7 @@ def _quark_format(rule: Config) -> _Format:
 
 
 def _group_format(group: Config) -> _Format:
-    """Of a group of compressed-tensors."""
+    """Returns the format of a group of compressed-tensors."""
     weights, inputs = group.part("weights"), group.part("input_activations")
     kind, strategy = f"{weights.text('type')[:20]}{weights.get('num_bits')}", weights.text("strategy")
     input_kind = f"{inputs.text('type')[:20]}{inputs.get('num_bits')}" if inputs.names() else ""

@@ -44,7 +44,7 @@ class _Fp4Triton(AiterTriton[A4w4Shape]):
         return list(found)
 
     def _k_splits(self, shape: A4w4Shape, space: Space) -> list[tuple[int, int]]:
-        """One request for each K tile and split count that aiter can be made to launch."""
+        """Returns one request for each K tile and split count that aiter can be made to launch."""
         requests: dict[tuple[int, int], tuple[int, int]] = {}
         for request in product(sorted(map(int, space["BLOCK_SIZE_K"])), sorted(map(int, space["NUM_KSPLIT"]))):
             block_k, splits = launched = self.triton_op.normalise(self.tree, shape.k, *request)

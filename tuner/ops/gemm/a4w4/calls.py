@@ -43,7 +43,7 @@ def ck_gemm(a: Quantised, b: Tensor, b_scale: Tensor, kernel_id: int, log2_split
 
 
 def public_gemm(a: Quantised, b: Tensor, b_scale: Tensor) -> Tensor:
-    """Whatever aiter's active table chooses."""
+    """Runs whatever aiter's active table chooses."""
     out: Tensor = aiter.gemm_a4w4(*_operands(a, b, b_scale), dtype=torch.bfloat16, bpreshuffle=True)
     return out
 

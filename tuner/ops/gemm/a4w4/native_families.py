@@ -27,7 +27,7 @@ _MISSING = re.compile(r"is out of range|not find kernel|failed to open|No such f
 
 
 class A4w4Tile(NamedTuple):
-    """The traits of a kernel."""
+    """This is the traits of a kernel."""
 
     m: int
     n: int
@@ -51,7 +51,7 @@ def _ck_kernels(source: Source) -> Iterator[GemmKernel]:
 
 
 def _asm_kernels(source: Source) -> Iterator[GemmKernel]:
-    """Those for preshuffled weights. An id is only a label, numbered on from the CK kernels as aiter does."""
+    """Yields those for preshuffled weights. An id is only a label, numbered on from the CK kernels as aiter does."""
     rows = source.rows(_ASM) if source.tree.path(_ASM).is_file() else []
     listed = sorted(
         (int(row["tilem"]), int(row["tilen"]), row["knlname"], row["splitk"] == "1")
@@ -134,7 +134,7 @@ class AiterCk(_A4w4Family):
 
 
 def listing_for(kernel_name: str, tree: AiterTree) -> Listing[GemmKernel]:
-    """The catalogue that would hold the name."""
+    """Returns the catalogue that would hold the name."""
     return (AiterAsm if is_asm(kernel_name) else AiterCk).catalogue.of(Source(tree, "gfx950"))
 
 
@@ -143,7 +143,7 @@ def ck_goes_by_name(tree: AiterTree) -> bool:
 
 
 def unbuilt_effect(row: Row, tree: AiterTree) -> str | None:
-    """What aiter does with a CK row until it is rebuilt: it builds only the kernels that its table names."""
+    """Returns what aiter does with a CK row until it is rebuilt: it builds only the kernels that its table names."""
     name, (by_key, names) = row.cells["kernelName"], _shipped_names(tree)
     if ck_goes_by_name(tree):
         return None if (*row.key[:2], name) in names else "raises an error"

@@ -46,7 +46,7 @@ def launched(
 
 
 def _launched_cells(a: Quantised, b: Tensor, b_scale: Tensor) -> dict[str, str] | None:
-    """The table cells of the kernel that the public op starts, seen from its call into native code."""
+    """Returns the table cells of the kernel that the public op starts, seen from its call into native code."""
     module = import_module("aiter.ops.gemm_op_a4w4")
     with watched(module, "gemm_a4w4_asm") as asm, watched(module, "gemm_a4w4_blockscale") as ck:
         public_gemm(a, b, b_scale)

@@ -10,7 +10,7 @@ from tuner.quant.sizes import MXFP4_BYTES
 
 @dataclass(frozen=True, order=True)
 class A4w4Shape(GemmShape):
-    """bf16 [m, k], quantised to MXFP4, times MXFP4 [n, k], to bf16 [m, n]."""
+    """This is bf16 [m, k], quantised to MXFP4, times MXFP4 [n, k], to bf16 [m, n]."""
 
     OP: ClassVar[str] = "a4w4"
     IS_BARE: ClassVar[bool] = True

@@ -20,7 +20,7 @@ _ALLOWED: Space = {
 
 
 class TritonGemm(Family[A4w4Shape]):
-    """Our own GEMM."""
+    """This is our own GEMM."""
 
     name = "triton_gemm"
     table = A4W4_TABLE

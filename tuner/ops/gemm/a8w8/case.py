@@ -58,7 +58,7 @@ def dequantised_activations(shape: EightBitShape, x: Tensor, scales: Tensor) -> 
 
 
 def dequantised_weights(shape: EightBitShape, w: Tensor, scales: Tensor) -> Iterator[Tensor]:
-    """Some rows at a time."""
+    """Yields the weights some rows at a time."""
     block, rows = _blocks(shape)[1], matrices.rows_per_part(shape.k)
     for part, part_scales in zip(w.split(rows), scales.split(rows // (block[0] or 1)), strict=True):
         yield fp8.dequantise(matrices.unshuffled(part) if shape.IS_SHUFFLED else part, part_scales, block)

@@ -16,13 +16,13 @@ _LOADER = "aiter/ops/gemm_op_a8w8.py"
 
 @dataclass(frozen=True, order=True)
 class EightBitShape(GemmShape):
-    """8-bit [m, k] times 8-bit [n, k], each with scales, to bf16 [m, n]."""
+    """This is 8-bit [m, k] times 8-bit [n, k], each with scales, to bf16 [m, n]."""
 
     HAS_BLOCKS: ClassVar[bool] = False  # else a scale for each token and each channel
     IS_SHUFFLED: ClassVar[bool] = False
 
     def dtype_on(self, gfx: str) -> str:
-        """Of both matrices. Where the key does not say, it is the device's FP8."""
+        """Returns the type of both matrices. Where the key does not say, it is the device's FP8."""
         return f"torch.{fp8_of(gfx)}"
 
     @property
@@ -36,7 +36,7 @@ class EightBitShape(GemmShape):
 
     @property
     def scale_sizes(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        """Of the activations and of the weights."""
+        """Returns the sizes of the activations' scales and of the weights'."""
         if not self.HAS_BLOCKS:
             return (self.m, 1), (self.n, 1)
         across = -(-self.k // SCALE_BLOCK)
@@ -54,7 +54,7 @@ class EightBitShape(GemmShape):
 
 @dataclass(frozen=True, order=True)
 class RowScaledShape(EightBitShape):
-    """With a scale for each token and each channel. Its key names its type."""
+    """Has a scale for each token and each channel. Its key names its type."""
 
     COLUMNS: ClassVar[tuple[str, ...]] = (*GemmShape.SIZES, "q_dtype_w")
 

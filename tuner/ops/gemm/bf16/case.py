@@ -54,7 +54,7 @@ def _per_tensor(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 class Bf16Arguments(NamedTuple):
-    """The arguments of aiter's `tgemm.mm`, in its order."""
+    """These are the arguments of aiter's `tgemm.mm`, in its order."""
 
     x: Tensor
     w: Tensor
@@ -79,7 +79,10 @@ def launcher(shape: Bf16Shape, run: Callable[[Bf16Arguments], Any]) -> Launcher:
 
 
 def torch_launcher(shape: Bf16Shape) -> Launcher:
-    """What aiter runs for the library type `torch`. It has none for shuffled weights, which are put back first."""
+    """Returns what aiter runs for the library type `torch`.
+
+    It has none for shuffled weights, which are put back first.
+    """
     plain = launcher(shape, _scaled_product if shape.is_fp8 else _linear)
     if not shape.shuffled:
         return plain

@@ -12,7 +12,7 @@ _LINEAR = Candidate.of("torch_bf16", {"method": "linear"})
 
 
 class TorchBf16(TorchFamily[Bf16Shape]):
-    """torch's own GEMM. Its row is the one that aiter writes for the library type `torch`."""
+    """This is torch's own GEMM. Its row is the one that aiter writes for the library type `torch`."""
 
     name = _LINEAR.family
     table = BF16_TABLE
@@ -36,7 +36,7 @@ class TorchBf16(TorchFamily[Bf16Shape]):
 
 
 class TritonA16w16(UnpackedTriton[Bf16Shape]):
-    """aiter's `gemm_a16w16`, which a row of the library type `triton` runs too."""
+    """This is aiter's `gemm_a16w16`, which a row of the library type `triton` runs too."""
 
     name = "aiter_triton_a16w16"
     table = BF16_TABLE

@@ -13,7 +13,10 @@ from tuner.support.csv_files import Cells, whole_number
 
 @dataclass(frozen=True, order=True)
 class Bf16Shape(GemmShape):
-    """[m, k] times [n, k], both of `dtype`, to `outdtype`. pandas reads the flags, as we write them, as booleans."""
+    """This is [m, k] times [n, k], both of `dtype`, to `outdtype`.
+
+    pandas reads the flags, as we write them, as booleans.
+    """
 
     OP: ClassVar[str] = "bf16"
     COLUMNS: ClassVar[tuple[str, ...]] = (*GemmShape.SIZES, "bias", "dtype", "outdtype", "scaleAB", "bpreshuffle")
@@ -34,7 +37,7 @@ class Bf16Shape(GemmShape):
         return cls(m, n, k, flag_cell(cells, "bias"), dtype, outdtype, scaled, flag_cell(cells, "bpreshuffle"))
 
     def unusual_cells(self) -> dict[str, str]:
-        """Those that `from_cells` would not fill in by itself."""
+        """Returns those that `from_cells` would not fill in by itself."""
         usual = self.from_cells({column: self.cells()[column] for column in (*self.SIZES, "dtype")}).cells()
         usual["dtype"] = BF16
         return {column: cell.removeprefix("torch.") for column, cell in self.cells().items() if cell != usual[column]}

@@ -140,7 +140,7 @@ class BlockscaleBpreshuffleAsm(_EightBitAsm):
 
 
 class BpreshuffleAsm(_EightBitAsm):
-    """The int8 kernels, which have a public op of their own."""
+    """These are the int8 kernels, which have a public op of their own."""
 
     name = "aiter_a8w8_bpreshuffle_asm"
     table = BPRESHUFFLE_TABLE
@@ -168,5 +168,5 @@ def _misfit(traits: _Traits, shape: Bf16Shape) -> str | None:
 
 
 def _fills(k: int, slices: int) -> bool:
-    """Whether the last slice still holds something, once each is rounded up to whole steps."""
+    """Tells whether the last slice still holds something, once each is rounded up to whole steps."""
     return (slices - 1) * round_up(-(-k // slices), _SLICE_STEP) < k

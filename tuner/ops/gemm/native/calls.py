@@ -31,7 +31,7 @@ _in_groups_of_32 = TensorCache(lambda w: shuffle_weight(unshuffled(w), layout=(3
 
 
 def public(shape: GemmShape, slices: int) -> Launcher:
-    """Whatever aiter's active table chooses, judged as a sum of this many rounded parts."""
+    """Launches whatever aiter's active table chooses, judged as a sum of this many rounded parts."""
     if isinstance(shape, Bf16Shape):
         tgemm = import_module(BF16_LOADER).tgemm
         # Some kernels round the product before they add the bias.
@@ -43,7 +43,7 @@ def public(shape: GemmShape, slices: int) -> Launcher:
 
 
 def as_if_tuned(shape: GemmShape, row: Mapping[str, object] | None, slices: int) -> Launcher:
-    """The public op, as it runs when its lookup finds this row, or finds none."""
+    """Returns the public op, as it runs when its lookup finds this row, or finds none."""
     launcher = public(shape, slices)
     if isinstance(shape, Bf16Shape):
         loader, lookup = import_module(BF16_LOADER), "get_GEMM_A16W16_config"

@@ -27,7 +27,7 @@ _UNKNOWN_LIBTYPE = {"bf16": "raises KeyError", "a8w8_blockscale": "fails an asse
 
 @dataclass(slots=True)
 class _Verdict:
-    """What holds for every row with one kernel, layer and device, whatever its M."""
+    """Says what holds for every row with one kernel, layer and device, whatever its M."""
 
     findings: list[Finding] = field(default_factory=list)
     batch_limit: tuple[float, str] = (math.inf, "")
@@ -66,7 +66,7 @@ def mended(libraries: Libraries, row: Row, tree: AiterTree | None) -> Cells:
 
 
 def libtype_of(cells: Cells, shape: Shape) -> str:
-    """The library type that aiter takes a row for. The a8w8 table has only CK, and shuffled int8 only ASM."""
+    """Returns the library type that aiter takes a row for. The a8w8 table has only CK, and shuffled int8 only ASM."""
     if isinstance(shape, BpreshuffleShape) and shape.is_int8:
         return "asm"
     return cells.get("libtype", "ck") if A8W8_TABLE.op != shape.OP else "ck"

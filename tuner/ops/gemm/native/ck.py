@@ -121,7 +121,7 @@ class CkFamily(LibraryFamily[EightBitShape]):
 
     @cached_property
     def stock_map(self) -> dict[Key, str]:
-        """The kernel for each key in a build from aiter's own rows."""
+        """Returns the kernel for each key in a build from aiter's own rows."""
         return {row.key: row.cells["kernelName"] for row in self.shipped}
 
     @cached_property

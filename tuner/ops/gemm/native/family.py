@@ -17,7 +17,10 @@ DEVICES = ("gfx950", "gfx942")
 
 
 class LibraryFamily(CatalogueFamily[ShapeType]):
-    """The kernels of one library. Besides its catalogue and splits, a subclass says what `check` and the proof need."""
+    """These are the kernels of one library.
+
+    Besides its catalogue and splits, a subclass says what `check` and the proof need.
+    """
 
     devices: tuple[str, ...] = DEVICES
     entries: tuple[str, ...]  # "module:function": the public op calls one of these to launch a kernel
@@ -31,7 +34,7 @@ class LibraryFamily(CatalogueFamily[ShapeType]):
         return self.tree.capabilities.gemm.dispatch.get(self.public or self.table.loader, GemmDispatch())
 
     def absence(self) -> str | None:
-        """Why this aiter launches no rows of this library on this device."""
+        """Says why this aiter launches no rows of this library on this device."""
         if self.libtype not in self.dispatch.libtypes and not (self.is_sole_library and self.dispatch.exists):
             return f"this aiter launches no {self.libtype} kernels from its {self.table.op} table"
         return None
@@ -59,11 +62,11 @@ class LibraryFamily(CatalogueFamily[ShapeType]):
         return cells.get("kernelName", ""), 0
 
     def always_tried(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        """Each kernel once, where a trial costs no compiling. The sampler then explores the splits."""
+        """Returns each kernel once, where a trial costs no compiling. The sampler then explores the splits."""
         return [] if self.compiles else [candidate for candidate in candidates if choice_of(candidate)[1] == 0]
 
     def slices(self, candidate: Candidate) -> int:
-        """How many rounded parts add up to one of the candidate's outputs."""
+        """Says how many rounded parts add up to one of the candidate's outputs."""
         return 1
 
     def bind(self, shape: Any, candidate: Candidate) -> Launcher:
@@ -73,18 +76,18 @@ class LibraryFamily(CatalogueFamily[ShapeType]):
         return as_if_tuned(shape, row, self.slices(candidate))
 
     def row_findings(self, cells: Cells, shape: ShapeType) -> Iterator[Finding]:
-        """What is wrong with a row whose kernel aiter has, whatever its M."""
+        """Yields what is wrong with a row whose kernel aiter has, whatever its M."""
         yield from ()
 
     def batch_limit(self, cells: Cells, shape: ShapeType) -> tuple[int, str] | None:
-        """The largest M that the row's kernel takes in this layer, and why."""
+        """Returns the largest M that the row's kernel takes in this layer, and why."""
         return None
 
     def unknown_kernel_remedy(self, name: str) -> str:
         return RETUNE
 
     def unbuilt_effect(self, row: Row) -> str | None:
-        """What a stock build of aiter does with the row, where it lacks the kernel."""
+        """Returns what a stock build of aiter does with the row, where it lacks the kernel."""
         return None
 
     def modules_for(self, row: Row) -> list[Module]:
@@ -95,10 +98,10 @@ class LibraryFamily(CatalogueFamily[ShapeType]):
 
 
 def as_looked_up(cells: Cells) -> dict[str, object]:
-    """A row as aiter's lookup returns it."""
+    """Returns a row as aiter's lookup returns it."""
     return {column: parse_value(cell) for column, cell in cells.items()}
 
 
 def row_error(cause: str) -> Finding:
-    """An error in a row that only tuning mends. `check` fills in its place."""
+    """Returns an error in a row that only tuning mends. `check` fills in its place."""
     return Finding("", cause, RETUNE)

@@ -30,7 +30,7 @@ _TILING = ("tile_m", "tile_n", "tile_k", "stages", "split_k", "block_m_warps", "
 
 
 def _device(gfx: str) -> dict[str, Any]:
-    """In place of what aiter's catalogues ask the device."""
+    """Stands in for what aiter's catalogues ask the device."""
     return {
         "get_gfx": lambda: gfx,
         "get_rocm_arch": lambda: gfx,
@@ -138,7 +138,7 @@ class Bf16Flydsl(_FlydslFamily[Bf16Shape]):
 
 
 class BpreshuffleFlydsl(_FlydslFamily[EightBitShape]):
-    """The FP8 kernels, with four waves or eight. None of them splits K."""
+    """These are the FP8 kernels, with four waves or eight. None of them splits K."""
 
     name = "aiter_a8w8_bpreshuffle_flydsl"
     table = BPRESHUFFLE_TABLE
@@ -159,7 +159,7 @@ class BpreshuffleFlydsl(_FlydslFamily[EightBitShape]):
         return (0,) if fits(instance, shape.m, shape.n, shape.k) else ()
 
     def offers(self, shape: EightBitShape, space: Space, candidate: Candidate) -> bool:
-        """Also under a newer name: aiter ships rows that it has not brought up to date."""
+        """Also looks under a newer name, since aiter ships rows that it has not brought up to date."""
         name, split = choice_of(candidate)
         return super().offers(
             shape, space, self.candidate(name if name in self.listing.by_name else _renamed(name), split)

@@ -64,7 +64,7 @@ def _solutions(shape: Bf16Shape) -> list[int]:
 
 
 def print_solutions() -> None:
-    """Those for the shape whose cells are on standard input."""
+    """Returns those for the shape whose cells are on standard input."""
     import torch
 
     from tuner.ops.gemm.bf16.case import Bf16Arguments, launcher

@@ -58,13 +58,13 @@ class _OpusFamily(LibraryFamily[ShapeType]):
 
     @cached_property
     def _stock_ids(self) -> set[int]:
-        """The ids in a build from aiter's own rows."""
+        """Returns the ids in a build from aiter's own rows."""
         shipped = {int(row.cells[self.table.id_column]) for row in self.shipped}
         return shipped | set(_defined(self.tree).get("HEURISTIC_DEFAULT_KIDS", ()))
 
 
 class BlockscaleBpreshuffleOpus(_OpusFamily[EightBitShape]):
-    """The FP8 kernels of gfx942, which do not split K."""
+    """These are the FP8 kernels of gfx942, which do not split K."""
 
     name = "aiter_a8w8_blockscale_bpreshuffle_opus"
     table = BLOCKSCALE_BPRESHUFFLE_TABLE
@@ -125,7 +125,7 @@ class Bf16Opus(_OpusFamily[Bf16Shape]):
 
 
 def _device_ids(tree: AiterTree, gfx: str) -> list[int]:
-    """Of all the kernels that rows for this architecture can name."""
+    """Returns the ids of all the kernels that rows for this architecture can name."""
     defined = _defined(tree)
     wanted = {*defined["SPLITK_KIDS"], *defined["NON_SPLITK_KIDS"], *defined.get("gfx942_a8w8_kernels_list", ())}
     listed = defined["kernels_list"]
@@ -143,7 +143,7 @@ def _defined(tree: AiterTree) -> dict[str, Any]:
 
 @cache
 def _rules(tree: AiterTree) -> SimpleNamespace:
-    """The tests by which aiter's tuner keeps a kernel from shapes that it would get wrong."""
+    """Returns the tests by which aiter's tuner keeps a kernel from shapes that it would get wrong."""
     names = ("kid_rejects_shape", "kid_rejects_bias", "candidate_splitK")
     return SimpleNamespace(
         **load_definitions(tree.path(TUNER), names, {"dtypes": SimpleNamespace(bf16=BF16, fp32=FP32)})

@@ -21,7 +21,7 @@ def _named(*names: str) -> Catalogue[GemmKernel]:
 
 
 class Bf16Skinny(LibraryFamily[Bf16Shape]):
-    """Three kernels for a few rows, chosen by solidx. aiter's default and its tuner use only the last."""
+    """These are three kernels for a few rows, chosen by solidx. aiter's default and its tuner use only the last."""
 
     name = "aiter_bf16_skinny"
     table = BF16_TABLE
@@ -69,7 +69,7 @@ class Bf16Torch(_OneCall[Bf16Shape]):
 
 
 class Bf16Triton(_OneCall[Bf16Shape]):
-    """aiter's Triton GEMM, as its JSON files configure it."""
+    """This is aiter's Triton GEMM, as its JSON files configure it."""
 
     name = "aiter_bf16_triton"
     table = BF16_TABLE

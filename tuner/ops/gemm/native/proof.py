@@ -21,7 +21,7 @@ from tuner.support.patching import Call, watched
 
 
 class _Launch(NamedTuple):
-    """A call from aiter's Python into one of its libraries."""
+    """This is a call from aiter's Python into one of its libraries."""
 
     libtype: str
     function: str

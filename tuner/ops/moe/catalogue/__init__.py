@@ -15,7 +15,7 @@ PREFIXES = tuple(prefix for catalogue in CATALOGUES for prefix in catalogue.pref
 
 
 class MoeKernels:
-    """The kernels for one set of types."""
+    """These are the kernels for one set of types."""
 
     def __init__(self, tree: AiterTree, types: MoeTypes) -> None:
         self._listings = [catalogue.of(Source(tree, types.gfx, types)) for catalogue in CATALOGUES]
@@ -23,7 +23,7 @@ class MoeKernels:
 
     @property
     def faults(self) -> dict[str, str]:
-        """Why some catalogues could not be read, by their labels."""
+        """Says why some catalogues could not be read, by their labels."""
         return {listing.catalogue.label: listing.fault for listing in self._listings if listing.fault}
 
     def find(self, name: str) -> MoeKernel | None:

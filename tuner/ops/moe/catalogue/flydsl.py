@@ -75,7 +75,7 @@ def _general_list(source: Source, stage: int) -> Mapping[str, Params]:
 
 
 def _layout_kernels(source: Source) -> Iterator[MoeKernel]:
-    """Second stages that read the intermediate rows in sorted order."""
+    """Yields second stages that read the intermediate rows in sorted order."""
     if not _layout_has_types(source):
         return
     kernels = source.defined(_KERNELS, "get_flydsl_stage2_v2_kernels")["get_flydsl_stage2_v2_kernels"]

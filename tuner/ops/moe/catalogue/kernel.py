@@ -13,7 +13,7 @@ WHOLE = 0  # the stage of a kernel that does both
 
 
 class MoeTypes(NamedTuple):
-    """The part of a key that decides which kernels there are, in the words of aiter's kernel names."""
+    """This is the part of a key that decides which kernels there are, in the words of aiter's kernel names."""
 
     gfx: str
     activation: str  # silu, gelu, swiglu or situv2
@@ -24,7 +24,7 @@ class MoeTypes(NamedTuple):
 
     @classmethod
     def of(cls, gfx: str, shape: MoeShape) -> "MoeTypes | None":
-        """None for another GPU, another output than bf16, experts without a gate, and formats unknown there."""
+        """Returns none for another GPU, another output than bf16, experts without a gate, and formats unknown there."""
         if gfx not in FP8_OF or shape.dtype != "torch.bfloat16" or not shape.use_g1u1:
             return None
         formats = {**_FORMATS, FP8_OF[gfx]: "fp8"}
@@ -58,7 +58,7 @@ class MoeKernel:
         return shape.model_dim % self.model_multiple == 0 and shape.inter_dim % self.inter_multiple == 0
 
     def objection(self, shape: MoeShape) -> str | None:
-        """Why aiter raises on it, or drops its row, for this shape."""
+        """Says why aiter raises on it, or drops its row, for this shape."""
         try:
             if self.require:
                 self.require(shape)

@@ -71,7 +71,7 @@ def _first_names(source: Source) -> Iterator[str]:
 
 
 def _second_names(source: Source) -> Iterator[str]:
-    """Without `_f4out`, which runs the plain kernel, or else rounds each expert's output to FP4."""
+    """Leaves out `_f4out`, which runs the plain kernel, or else rounds each expert's output to FP4."""
     if source.types.a == "fp4":
         for block_m, ending, swizzle in product(_BLOCKS, ("", "_atomic", "_atomic_nt", "_cshuffle"), _SWIZZLES):
             yield f"flydsl_mxmoe_g2_a4w4_{block_m}x256x256{ending}{swizzle}"

@@ -27,7 +27,10 @@ _ASM_ACTIVATIONS = ("silu", "gelu")
 
 
 def ck_modules(types: MoeTypes | None, names: Iterable[str]) -> list[Module]:
-    """The module that has to hold each of the CK kernels among these. It runs another kernel for a name it lacks."""
+    """Returns the module that has to hold each of the CK kernels among these.
+
+    It runs another kernel for a name it lacks.
+    """
     if not types or types.a not in _CK_FORMATS or types.w not in _CK_FORMATS:
         return []
     return [Module(_ck_pattern(types, "Splitk" in name), name) for name in names if name.startswith(_CK_PREFIX)]
@@ -73,7 +76,7 @@ def _ck_in_the_source(source: Source, quant: int) -> Iterator[MoeKernel]:
 
 
 def _cktile_kernels(source: Source) -> Iterator[MoeKernel]:
-    """Its second stage, which can follow another backend's first. A row cannot name its first stage."""
+    """Yields CKTile's second stages, which can follow another backend's first. A row cannot name its first stage."""
     types: MoeTypes = source.types
     if (types.gfx, types.a, types.w) == (
         "gfx950",
