@@ -80,7 +80,8 @@ def test_a_builder_that_is_killed_leaves_no_lock(new_worker, end, monkeypatch):
         if end == "cancelled":
             cancelled.set()
         elif end == "crashed":
-            compiler.parent().kill()
+            (builder,) = [child for child in psutil.Process().children() if child.pid == compiler.ppid()]
+            builder.kill()
             compiler.kill()
         else:
             monkeypatch.setattr("tuner.runners.worker._BUILD_LIMIT_S", 0.0)
