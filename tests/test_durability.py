@@ -25,7 +25,7 @@ def test_ctrl_c_writes_what_is_validated_and_the_same_command_goes_on():
     args = ("tune", "16x64x256", "--space", space, "--trials", 60)
     slow = standins.environment("toy", TOY_DELAY="0.3")
     with subprocess.Popen(command(*args), env=slow, stdout=subprocess.PIPE, text=True) as tuner:
-        wait_for(lambda: len(stored(Path("out"))) >= 3)
+        wait_for(lambda: len(stored(Path("out"))) > 3)
         tuner.send_signal(signal.SIGINT)
         assert "Interrupted" in tuner.communicate()[0]
     assert tuner.returncode == 130

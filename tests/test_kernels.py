@@ -1,14 +1,12 @@
 """Our kernels, on the GPU if there is one and else in Triton's interpreter."""
 
-import os
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpreterBuilder
 
-from support import python
+from support import fresh, python
 from tuner.core.settings import Settings
 from tuner.kernels.gemm import GemmConfig, gemm
 from tuner.kernels.launch import Hints
@@ -128,6 +126,6 @@ def test_the_default_kernels_compile_to_matrix_instructions(gfx, warp, instructi
             family.bind(shape, family.default(shape))(*blank_args(shape))
         print(json.dumps([k.name for k in compiled if {instruction!r} in (k.asm.get("amdgcn") or k.asm["ptx"])]))
         """,
-        {**os.environ, "TRITON_INTERPRET": "0"},
+        {**fresh(), "TRITON_INTERPRET": "0"},
     )
     assert found == ["_gemm", "_gemm", "gate_up", "down"]

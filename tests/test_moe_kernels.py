@@ -1,12 +1,10 @@
 """The options of our Triton MoE, on the GPU if there is one and else in Triton's interpreter."""
 
-import os
-
 import pytest
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
-from support import python
+from support import fresh, python
 from tuner.core.candidate import Candidate
 from tuner.core.machine import Machine
 from tuner.core.settings import Settings
@@ -81,6 +79,6 @@ def test_the_options_compile_to_matrix_instructions_for_gfx950():
         family.bind(shape, family.default(shape))(*blank_args(shape))
         print(json.dumps([k.name for k in compiled if "v_mfma" in k.asm["amdgcn"]]))
         """,
-        {**os.environ, "TRITON_INTERPRET": "0"},
+        {**fresh(), "TRITON_INTERPRET": "0"},
     )
     assert found == ["gate_up", "down"]

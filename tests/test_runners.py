@@ -238,7 +238,7 @@ from standins.toy import Toy
 from tuner.runners import gpus, local
 from tuner.tuning import start
 from tuner.tuning.job import Job
-from tuner import machine
+from tuner.core import machine
 machine.may_have_gpu, gpus.count_gpus = lambda: True, lambda: 2
 start.RunnerConfig = lambda *_: local.RunnerConfig(family_types=[Toy], device_worker=PaperGpus(Path.cwd(), 2))
 logging.getLogger("tuner").addHandler(logging.FileHandler("log"))

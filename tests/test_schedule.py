@@ -8,7 +8,8 @@ import pytest
 
 from support import recording
 from tuner.runners.replay import ReplayRunner
-from tuner.tuning import costs, plan, run, schedule
+from tuner.search.settings import SEARCH
+from tuner.tuning import costs, run, schedule
 from tuner.tuning.context import Run
 from tuner.tuning.job import Job
 from tuner.workload.requests import Request
@@ -31,7 +32,7 @@ class Clocked(ReplayRunner):
 
 @pytest.fixture
 def tune(monkeypatch):
-    monkeypatch.setattr(plan, "_ENUMERABLE", 0)
+    monkeypatch.setattr(SEARCH, "enumerable", 0)
 
     def tune(out, budget=None):
         runner = Clocked(recording("r.csv", SIZES))

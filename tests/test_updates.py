@@ -252,7 +252,7 @@ def test_rows_that_someone_appends_during_the_run_survive(out, path, monkeypatch
     def append_and_write(*args):
         write(table, *table.read_text().splitlines(), *theirs)
         write_results(*args)
-        write_results(*args)  # as after verifying
+        return write_results(*args)
 
     monkeypatch.setattr(Output, "write_tables", append_and_write)
     said = cli("tune", "--replay", profile(32, 64), "-o", out, "--aiter", AITER_TREE).stderr

@@ -54,7 +54,7 @@ def soak(work, shapes, trials, kills, seed=0):
                 while tuner.poll() is None:
                     _read_table(out, shapes, found)
                     if moments and len(stored(out)) >= moments[0]:
-                        time.sleep(rng.random() / 2)
+                        time.sleep(rng.random() / 20)
                         tuner.kill()
                         break
                     time.sleep(0.02)
