@@ -12,6 +12,7 @@ from support import GEMM_TABLE, ROOT, cli, contents, write
 from tuner.core.machine import Device, Machine
 from tuner.ops.registry import families_on, stored_shape
 from tuner.service.status import read_status
+from tuner.tables.comparison import read_comparison
 from tuner.tables.directory import Tuned
 from tuner.tables.manifest import RunSettings
 from tuner.tuning import study_names
@@ -55,11 +56,12 @@ def names_today(manifest, run):
     return {study_names.study_name(key.shape, run, scope.conditions(key.shape)) for key in manifest.entries}
 
 
-def test_the_studies_of_a_live_run_keep_their_names_through_a_new_version_and_a_new_setting(monkeypatch):
-    manifest = Tuned.read(SAMPLE / "live").manifest
-    journal = map(json.loads, (SAMPLE / "live/state/journal.log").read_text().splitlines())
+@pytest.mark.parametrize(("sample", "count"), [("live", 2), ("compared", 3)])
+def test_the_studies_of_a_live_run_keep_their_names_through_a_new_version_and_a_new_setting(monkeypatch, sample, count):
+    manifest = Tuned.read(SAMPLE / sample).manifest
+    journal = map(json.loads, (SAMPLE / sample / "state/journal.log").read_text().splitlines())
     names = {line["study_name"] for line in journal if "study_name" in line}
-    assert len(names) == 2 and names_today(manifest, manifest.run) == names
+    assert len(names) == count and names_today(manifest, manifest.run) == names
 
     later = make_dataclass("Later", [("added", int, 0)], bases=(RunSettings,), frozen=True)
     monkeypatch.setattr(study_names, "RunSettings", later)
@@ -69,7 +71,9 @@ def test_the_studies_of_a_live_run_keep_their_names_through_a_new_version_and_a_
     assert names_today(manifest, replace(run, settings=replace(settings, added=1))).isdisjoint(names)
 
 
-@pytest.mark.parametrize("directory", [SAMPLE / "live", ROOT / "configs/tuned/sm90"], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "directory", [SAMPLE / "live", SAMPLE / "compared", ROOT / "configs/tuned/sm90"], ids=lambda path: path.name
+)
 def test_a_stored_manifest_is_read_whole_and_its_rows_are_not_stale(directory):
     manifest = Tuned.read(directory).manifest
     assert manifest.render() == (directory / "manifest.json").read_text()
@@ -104,3 +108,11 @@ def test_a_damaged_status_is_named_with_its_key():
     write("served/status.json", (SAMPLE / "status.json").read_text().replace("119", '"far"'))
     write("job.toml", 'follow = "s.log"', 'out = "served"', f'replay = "{SAMPLE}/recording.csv"')
     assert "served/status.json: positions." in cli("serve", "job.toml", "--once", code=2).stderr
+
+
+def test_a_stored_comparison_opens_whole():
+    comparison = read_comparison(SAMPLE / "compared")
+    assert {"format": 1, **json.loads(json.dumps(asdict(comparison)))} == json.loads(
+        (SAMPLE / "compared/model.json").read_text()
+    )
+    assert [step.batch for step in comparison.steps] == [1]
