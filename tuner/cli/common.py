@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,21 +13,29 @@ from rich import progress as bars
 from rich.console import Console
 
 from tuner.aiter.tree import AiterTree
+from tuner.cli.help import LAUNCH
 from tuner.core.layers import Quant
+from tuner.core.machine import named_device
 from tuner.core.table import Table
 from tuner.ops.identity import open_table
 from tuner.ops.operation import Operation
 from tuner.ops.registry import OPERATIONS, op_named
 from tuner.report.summary import summary_json, summary_text
 from tuner.report.text import duration, folded
+from tuner.support.errors import InputError
 from tuner.tables.directory import Tuned
 from tuner.tuning.context import Progress, Watcher
+from tuner.workload.asking import Question
+from tuner.workload.launch import Launch
 from tuner.workload.models.engines import Engine
 
 if TYPE_CHECKING:
     from tuner.tuning.run import Summary
 
-SOURCES_HELP = "CSV files, server logs, a config.json, a task.yml, shipped lists, or shapes such as 16x2112x7168."
+SOURCES_HELP = (
+    "CSV files, server logs, profiler traces, a workload.json or config.json, a task.yml, shipped lists, "
+    "or shapes such as 16x2112x7168."
+)
 INTERRUPTED = 130
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Aiter = Annotated[Path | None, typer.Option(metavar="DIR", help="An aiter source tree, instead of the installed one.")]
@@ -40,7 +48,10 @@ Ops = Annotated[
 Results = Annotated[Path, typer.Argument(metavar="DIR", help="The --out of a tuning run.")]
 Tp = Annotated[int, typer.Option(min=1, metavar="N", help="Tensor-parallel ranks, for a config.json.")]
 Ep = Annotated[int, typer.Option(min=1, metavar="N", help="Expert-parallel ranks. MoE calls then have an expert mask.")]
-MaxTokens = Annotated[int, typer.Option(min=1, max=2**20, metavar="N", help="The largest batch, for a config.json.")]
+MaxTokens = Annotated[
+    int | None, typer.Option(min=1, max=2**20, metavar="N", help="The largest batch. Default: the engine's, or 32768.")
+]
+Live = Annotated[bool, typer.Option("--live", help="Start the launch command for real, and record it.")]
 EngineName = Annotated[
     Engine | None, typer.Option(case_sensitive=False, help="The server, for a config.json. Default: all three.")
 ]
@@ -59,13 +70,30 @@ Call = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=VALUE", help="Another option of the MoE call, such as beta=4 or spare_slot=1."),
 ]
-_QUIET_S = 30.0  # at most this long between two lines
+_QUIET_S = 15.0  # at most this long between two lines
 
 
 def use_aiter(directory: Path | None) -> None:
     """Make that tree the installed one, for this process and its workers."""
     if directory and (tree := AiterTree.at(directory)):
         sys.path.insert(0, str(tree.root))
+
+
+def question_of(ctx: typer.Context, device: str | None, aiter: Path | None, is_live: bool) -> Question | None:
+    """Returns what to ask the engine, if the command line ends in a launch command."""
+    if LAUNCH not in ctx.meta:
+        if is_live:
+            raise InputError("--live needs the server's launch command, after --")
+        return None
+    gpu, tree = named_device(device) if device else None, AiterTree.at(aiter) if aiter else None
+    return Question(Launch.of(ctx.meta[LAUNCH]), gpu, tree, is_live)
+
+
+@contextmanager
+def asking() -> Iterator[Callable[[str], None]]:
+    """Shows how far an engine has got."""
+    with progress_bar() as watcher:
+        yield lambda at: watcher(Progress("asking the engine", subject=at))
 
 
 def named(op: str | None) -> Operation | None:

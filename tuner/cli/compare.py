@@ -14,6 +14,7 @@ from typer import Argument, Option
 from tuner.aiter.tree import AiterTree
 from tuner.cli import common
 from tuner.cli.common import progress_bar
+from tuner.core.machine import Device
 from tuner.core.statistics import SLOWER, verdict
 from tuner.deploy.server import Server
 from tuner.measure.benchmark import Pairs, environments, run_once, run_pairs
@@ -24,10 +25,12 @@ from tuner.tables.comparison import write_comparison
 from tuner.tables.directory import Tuned
 from tuner.tuning.context import Progress
 from tuner.tuning.steps import TunedModel, compare_steps
-from tuner.workload.model_calls import add_model
+from tuner.workload import observation
 from tuner.workload.models.config import Serving, call_options
 from tuner.workload.models.engines import RULES
-from tuner.workload.requests import Workload
+from tuner.workload.observed_calls import match_device
+from tuner.workload.sources import read_sources
+from tuner.workload.steps import served_models
 
 
 class Better(str, Enum):
@@ -38,9 +41,12 @@ class Better(str, Enum):
 def compare(
     directory: common.Results,
     subject: Annotated[
-        list[str],
-        Argument(metavar="MODEL | -- COMMAND...", help="A config.json or its directory; or your own benchmark."),
-    ],
+        list[str] | None,
+        Argument(
+            metavar="[MODEL | -- COMMAND...]",
+            help="A workload.json, which by default is DIR's; a config.json or its directory; or your own benchmark.",
+        ),
+    ] = None,
     tp: common.Tp = 1,
     ep: common.Ep = 1,
     max_tokens: common.MaxTokens = Serving.max_tokens,
@@ -71,6 +77,9 @@ def compare(
 ) -> None:
     """Measure what env.sh saves: in a step of a model, or in your own benchmark. Slower or wrong exits 1."""
     common.use_aiter(aiter)
+    if not subject and not (directory / observation.FILE_NAME).is_file():
+        raise InputError(f"{directory}: it was not tuned from a launch command, so name the model or your benchmark")
+    subject = subject or [str(directory / observation.FILE_NAME)]
     first = Path(subject[0])
     if len(subject) > 1 or not (first.is_dir() or first.suffix.lower() == ".json"):
         found = _compare_command(directory, subject, pairs or 6, warmup, figure, better)
@@ -83,14 +92,21 @@ def compare(
     if not (run := tuned.manifest.run) or run.mode != "live":
         raise InputError(f"{directory}: it holds no results of a live run, so there is nothing to launch")
     server = Server.found(directory, AiterTree.installed(), run)
-    add_model(path, workload := Workload(serving=replace(serving, engine=serving.engines[0])))
-    model = TunedModel(workload.models[0], serving, server, tuned.manifest.entries, run.device)
+    workload = read_sources([str(path)], replace(serving, engine=serving.engines[0]))
+    match_device(workload, device := Device(run.device.gfx, run.device.cu_num), ())
+    if not (served := served_models(workload, server, device)):
+        raise InputError(f"{path}: neither a workload.json nor a config.json, so it has no steps")
+    model = TunedModel(served[0], server, tuned.manifest.entries, run.device)
+    if served[0].sizes and (absent := set(batch or ()) - set(served[0].sizes)):
+        raise InputError(
+            f"the engine has no step of {min(absent)} tokens; it has {', '.join(map(str, served[0].sizes))}"
+        )
     batches = batch or model.batches()
     if not batches or not all(model.step(size)[0] for size in batches):
         raise InputError(
             f"{directory}: none of the layers of {path} is tuned here at some batch size; give the flags that tune had"
         )
-    if not engine:
+    if workload.models and not engine:
         common.tell([f"no --engine, so this is the step of {RULES[serving.engines[0]].label}"])
     with progress_bar() as watcher:
         comparison = compare_steps(directory, tuned, model, batches, pairs or 30, watcher)

@@ -16,19 +16,21 @@ from tuner.core.machine import Device
 from tuner.core.merge import CONFIGS
 from tuner.core.shape import next_power_of_two
 from tuner.core.table import Table
-from tuner.deploy.overlay import make_overlay
+from tuner.deploy.overlay import Overlay, make_overlay
 from tuner.deploy.server import Server
 from tuner.ops.identity import open_table
 from tuner.ops.operation import Operation
 from tuner.ops.registry import op_of, operations, sole
-from tuner.report.summary import workload_notes
+from tuner.report.summary import reach_json, reach_lines, workload_notes
 from tuner.report.text import columns
 from tuner.support.errors import InputError
 from tuner.tables import manifest
 from tuner.tables.coverage import Cover, cover, missing_buckets
 from tuner.tables.directory import Tuned
+from tuner.workload.asking import without_ours
 from tuner.workload.model_calls import model_notes, on_device
 from tuner.workload.models.config import Serving, call_options
+from tuner.workload.reach import reach_with
 from tuner.workload.requests import Request
 from tuner.workload.sources import read_sources
 
@@ -38,13 +40,14 @@ _MODELS = "model_configs"
 
 
 def coverage(
+    ctx: typer.Context,
     sources: Annotated[
-        list[str],
+        list[str] | None,
         Argument(
             metavar="[TABLE] SOURCE...",
             help=f"A tuned table or a directory of them; without one, aiter's own rows. Then {common.SOURCES_HELP}",
         ),
-    ],
+    ] = None,
     gfx: Annotated[
         str | None, Option(help="Whose rows count. Default: gfx950 if it has any, else the commonest.")
     ] = None,
@@ -56,26 +59,45 @@ def coverage(
     quant: common.QuantName = None,
     gate_mode: common.GateMode = None,
     call: common.Call = None,
+    live: common.Live = False,
     aiter: common.Aiter = None,
     as_json: common.Json = False,
 ) -> None:
     """Say for each shape whether aiter finds a row. A miss exits 1."""
-    ops, tree = common.all_named(op), AiterTree.at(aiter)
-    table = Path(sources.pop(0)) if len(sources) > 1 and _holds_tables(Path(sources[0])) else None
-    if not (table or tree):
+    ops, tree, sources = common.all_named(op), AiterTree.at(aiter), sources or []
+    question = common.question_of(ctx, None, aiter, live)
+    if not (sources or question):
+        raise InputError("name a source, or the server's launch command after --")
+    table = Path(sources.pop(0)) if len(sources) > (0 if question else 1) and _holds_tables(Path(sources[0])) else None
+    if not (table or tree or question):
         raise InputError("no tuned table is named, and no aiter is installed whose rows could count; use --aiter DIR")
     own = _own_tables(table, ops) if table else {}
     serving = Serving(tp, ep, max_tokens, call_options(call, gate_mode=gate_mode), engine, quant)
-    workload = read_sources(sources, serving, ops)
     device = _device(own, gfx)
+    if question and own and not device.is_amd:
+        raise InputError(f"{table}: its rows are for {device.gfx}, and an engine reads aiter's tables only on AMD GPUs")
+    if question:
+        question = without_ours(replace(question, device=device if own or gfx else None), table or Path())
+    with common.asking() as tell:
+        workload = read_sources(sources, serving, ops, question, tell)
+    tree = workload.asked[1].tree if workload.asked else tree
+    if workload.observations and not (own or gfx):
+        device = Device(workload.observations[0].gfx, workload.observations[0].cu_num)
     tuned = Tuned.read(table) if table and (table / manifest.FILE_NAME).is_file() else None
-    server = Server.found(table or Path(), tree, tuned.manifest.run if tuned else None)
+    server = Server.found(table or Path(), tree, tuned.manifest.run if tuned else None, asked=workload.engine_roots)
     workload = on_device(workload, device, ops, server)
+    tuned = replace(tuned or Tuned({}, {}, manifest.Manifest()), tables=own)
+    overlay = _overlay(table, tuned, server)
+    reach = None
+    if workload.asked and own:
+        with common.asking() as tell:
+            reach = reach_with(workload.asked, tuned, overlay or Overlay(own), server, tell)
     calls = list(dict.fromkeys(request.shape for request in workload.settled(tree) if _is_listed(request)))
-    tables = _as_served(table, own, dict.fromkeys(map(op_of, calls)), server, tuned)
+    used = dict.fromkeys(map(op_of, calls))
+    tables = {op: overlay.tables.get(op) or server.table(op) for op in used} if overlay else own
     judged = [shape for shape in calls if op_of(shape) in tables]
     common.tell([*workload_notes(workload), *model_notes(workload, tree)])
-    if not judged:
+    if not (judged or reach):
         cause = f"{table}: the sources have no shapes for a table here" if table else "the sources look up no table"
         raise InputError("\n".join([cause, *map(str, workload.refusals)]))
 
@@ -96,6 +118,7 @@ def coverage(
             if tokens
         ),
         f"On {device.gfx}: {counts['exact']} exact, {counts['padded']} padded, {counts['miss']} missed",
+        *(reach_lines(reach) if reach else ()),
     ]
     if len(calls) > len(judged):
         common.tell([f"{len(calls) - len(judged)} shapes belong in other tables"])
@@ -106,10 +129,11 @@ def coverage(
             "gfx": device.gfx,
             "shapes": list(map(_described, covers)),
             "missing_tokens": {layer.layer: tokens for layer, tokens in gaps.items()},
+            **({"asked_again": reach_json(reach)} if reach else {}),
         },
         "\n".join(lines),
     )
-    raise typer.Exit(int(bool(counts["miss"] or workload.refusals)))
+    raise typer.Exit(int(bool(counts["miss"] or workload.refusals or (reach and reach.problems()))))
 
 
 def _holds_tables(path: Path) -> bool:
@@ -128,7 +152,7 @@ def _holds_tables(path: Path) -> bool:
 def _is_listed(request: Request) -> bool:
     """A model's other sizes fall back on the next power of two, so they miss only where that does."""
     batch = request.shape.batch
-    return not request.is_model or (batch == next_power_of_two(batch) and not request.via_triton)
+    return not request.via_triton and (not request.is_model or batch == next_power_of_two(batch))
 
 
 def _configs(directory: Path) -> Path:
@@ -150,14 +174,11 @@ def _own_tables(path: Path, ops: Collection[Operation]) -> dict[Operation, Table
     return tables
 
 
-def _as_served(
-    path: Path | None, own: dict[Operation, Table], used: Collection[Operation], server: Server, tuned: Tuned | None
-) -> dict[Operation, Table]:
+def _overlay(path: Path | None, tuned: Tuned, server: Server) -> Overlay | None:
     """A run's env.sh adds the server's own rows to ours. A single file, or another aiter's directory, stands alone."""
     if not server.tree or (path and (not path.is_dir() or (_configs(path) / _MODELS).is_dir())):
-        return own
-    overlay = make_overlay(replace(tuned or Tuned({}, {}, manifest.Manifest()), tables=own), server)
-    return {op: overlay.tables.get(op) or server.table(op) for op in used}
+        return None
+    return make_overlay(tuned, server)
 
 
 def _device(own: Mapping[Operation, Table], gfx: str | None) -> Device:

@@ -1,22 +1,33 @@
-"""The form of each command's --help, and its examples."""
+"""The form of each command's words: its --help with examples, and a launch command after --."""
 
 import re
 from typing import Any
 
 from typer.core import TyperCommand
 
+LAUNCH = "launch"  # the key of the words after --, in the context's `meta`
+_TAKE_LAUNCH = ("tune", "shapes", "coverage")
 _EXAMPLES = {
     "tune": (
+        "--out tuned -- vllm serve amd/DeepSeek-R1-MXFP4 -tp 8",
         "DeepSeek-R1/config.json --tp 8 --engine vllm --out tuned",
         "server.log --time-budget 10m",
         "bf16:16x2112x7168",
     ),
-    "compare": ("tuned DeepSeek-R1/config.json", "tuned --figure 'tok/s:' --better higher -- ./my_benchmark.sh"),
+    "compare": (
+        "tuned",
+        "tuned DeepSeek-R1/config.json",
+        "tuned --figure 'tok/s:' --better higher -- ./my_benchmark.sh",
+    ),
     "verify": ("tuned",),
     "doctor": ("--json",),
     "selftest": ("",),
-    "shapes": ("server.log", "DeepSeek-R1/config.json --tp 8 --out shapes"),
-    "coverage": ("server.log", "tuned server.log"),
+    "shapes": (
+        "--device gfx950 --aiter ../aiter -- sglang serve DeepSeek-R1 --tp 8",
+        "server.log",
+        "DeepSeek-R1/config.json --tp 8 --out shapes",
+    ),
+    "coverage": ("tuned -- vllm serve amd/DeepSeek-R1-MXFP4 -tp 8", "server.log", "tuned server.log"),
     "check": ("tuned", "my_tuned_fmoe.csv --fix"),
     "diff": ("old new --markdown",),
     "merge": ("mine.csv theirs.csv --out merged.csv",),
@@ -34,6 +45,14 @@ _RANGE = re.compile(r"(; )?[-\d.e]*[<>=]*\bx[<>]=?[-\d.e]+(?=[];])")
 
 class Command(TyperCommand):
     """Lists arguments and options without Python's types and ranges, and ends with examples."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if self.name in _TAKE_LAUNCH and "--" in args:
+            ctx.meta[LAUNCH], args = args[args.index("--") + 1 :], args[: args.index("--")]
+        return super().parse_args(ctx, args)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), *["[-- LAUNCH COMMAND]"] * (self.name in _TAKE_LAUNCH)]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         for kind in ("argument", "option"):

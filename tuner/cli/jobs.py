@@ -33,7 +33,8 @@ def regen(
     """Tune what a job's tables lack or what has gone stale, and leave the rest as it is."""
     common.use_aiter(aiter)
     file = read_job_file(job)
-    workload = read_job_sources(file.job)
+    with common.asking() as tell:
+        workload = read_job_sources(file.job, tell)
     common.tell(workload_notes(workload))
     if check or not (may_have_gpu() or file.job.ray):
         found = survey_offline(file, workload)
@@ -50,7 +51,7 @@ def regen(
             from tuner.tuning.context import Run
             from tuner.tuning.run import tune
 
-            summary = tune(Run(found.job, runner, progress, models=workload.models), list(found.stale))
+            summary = tune(Run(found.job, runner, progress, workload=workload), list(found.stale))
     summary.refusals[:0] = found.refusals
     common.finish(summary, as_json, fresh=found.fresh)
 

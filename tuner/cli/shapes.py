@@ -9,24 +9,28 @@ from typer import Argument, Option
 
 from tuner.aiter.tree import AiterTree
 from tuner.cli import common
-from tuner.core.machine import named_device
+from tuner.core.machine import Device, named_device
 from tuner.deploy.own_files import refuse_overwriting
 from tuner.deploy.server import Server
 from tuner.ops.registry import bare_operations, op_of, operations
 from tuner.report.summary import workload_notes
+from tuner.report.text import counted
 from tuner.support.csv_files import render_csv
 from tuner.support.errors import InputError
 from tuner.support.files import write_text
 from tuner.workload.model_calls import model_notes, on_device
 from tuner.workload.models.config import Serving, call_options
+from tuner.workload.observation import FILE_NAME, write_observation
 from tuner.workload.requests import Refusal
 from tuner.workload.sources import read_sources
 
-Sources = Annotated[list[str], Argument(metavar="SOURCE...", help=common.SOURCES_HELP)]
+Sources = Annotated[list[str] | None, Argument(metavar="SOURCE...", help=common.SOURCES_HELP)]
+_MOST_TRACED = 20  # that are listed with their times; --json has all
 
 
 def shapes(
-    sources: Sources,
+    ctx: typer.Context,
+    sources: Sources = None,
     out: Annotated[Path | None, Option("--out", "-o", metavar="DIR", help="Without it, the shapes are listed.")] = None,
     op: common.Ops = None,
     tp: common.Tp = 1,
@@ -34,17 +38,26 @@ def shapes(
     max_tokens: common.MaxTokens = Serving.max_tokens,
     engine: common.EngineName = None,
     quant: common.QuantName = None,
-    device: Annotated[str | None, Option(metavar="GPU", help="For a config.json: gfx950, gfx942 or mi308x.")] = None,
+    device: Annotated[str | None, Option(metavar="GPU", help="The server's GPU: gfx950, gfx942 or mi308x.")] = None,
     gate_mode: common.GateMode = None,
     call: common.Call = None,
+    live: common.Live = False,
     aiter: common.Aiter = None,
     as_json: common.Json = False,
 ) -> None:
     """Find the shapes to tune, and write them as aiter's untuned tables."""
     ops, options = common.all_named(op), call_options(call, gate_mode=gate_mode)
     serving = Serving(tp, ep, max_tokens, options, engine, quant, named_device(device))
-    tree, workload = AiterTree.at(aiter), read_sources(sources, serving, ops)
-    workload = on_device(workload, serving.device, ops, Server.found(Path(), tree, None))
+    sources, question = sources or [], common.question_of(ctx, device, aiter, live)
+    if not (sources or question):
+        raise InputError("name a source, or the server's launch command after --")
+    tree = AiterTree.at(aiter)
+    with common.asking() as tell:
+        workload = read_sources(sources, serving, ops, question, tell)
+    tree, gpu = workload.asked[1].tree if workload.asked else tree, serving.device
+    if workload.observations and not device:
+        gpu = Device(workload.observations[0].gfx, workload.observations[0].cu_num)
+    workload = on_device(workload, gpu, ops, Server.found(Path(), tree, None, asked=workload.engine_roots))
     rows, refusals, notes = [], workload.refusals, [*workload_notes(workload), *model_notes(workload, tree)]
     for request in workload.rows(tree):
         if cause := request.shape.unsupported():
@@ -56,8 +69,10 @@ def shapes(
     if refusals and not rows:
         raise InputError("\n".join(["no usable shape", *map(str, refusals)]))
 
+    traced = [request for request in workload.requests if request.traced_us is not None]
+    notes += (f"{r.shape}: {counted(r.per_step, 'call')}, {r.traced_us:,.1f} µs" for r in traced[:_MOST_TRACED])
     lines: list[str] = []
-    data = {}
+    data: dict[str, object] = {}
     for each in ops or operations():
         ours = sorted((shape for shape in rows if op_of(shape) is each), key=lambda s: (s.with_batch(0), s.batch))
         if not ours and each not in (ops or bare_operations()):
@@ -71,6 +86,13 @@ def shapes(
             lines.append(f"{len(ours)} {each.label} shapes in {path}")
         else:
             lines += map(str, ours)
+    if out and len(workload.observations) == 1:
+        write_observation(out, workload.observations[0])
+        lines.append(f"The engine's steps are in {out / FILE_NAME}")
+    if traced:
+        data["traced"] = [
+            {"shape": str(r.shape), "calls": r.per_step, "us": round(r.traced_us or 0, 3)} for r in traced
+        ]
     common.tell(dict.fromkeys(notes))
     common.tell(refusals, "skipped")
     common.show(

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 
 def tune(
+    ctx: typer.Context,
     sources: Annotated[
         list[str] | None, Argument(help=f"{common.SOURCES_HELP} Without any, shipped shapes that suit the device.")
     ] = None,
@@ -92,6 +93,7 @@ def tune(
     ] = None,
     retune_all: Annotated[bool, Option("--all", help="With -o FILE.csv, also tune shapes that have a row.")] = False,
     split_k: Annotated[bool, Option("-k", "--splitK", help="Accepted; split-K is always searched.")] = False,
+    live: common.Live = False,
     aiter: common.Aiter = None,
     as_json: common.Json = False,
 ) -> None:
@@ -142,9 +144,11 @@ def tune(
         ray=ray,
         replay=replay,
         profile_file=profile_file,
+        question=common.question_of(ctx, device, aiter, live),
     )
     require_harmless_outputs(job)
-    workload = read_job_sources(job)
+    with common.asking() as tell:
+        workload = read_job_sources(job, tell)
     common.tell(workload_notes(workload))
     if not (ray or replay):
         Thread(target=_import_ahead).start()
@@ -158,7 +162,7 @@ def tune(
         from tuner.tuning.plan import make_plans
         from tuner.tuning.run import tune
 
-        run = Run(job, runner, progress, started, workload.models)
+        run = Run(job, runner, progress, started, workload)
         rows, refusals = wanted_rows(job, workload, runner.machine, runner)
         kept = [] if retune_all else [row for row in rows if run.output.is_settled(run.scope.key(row.shape))]
         if kept:

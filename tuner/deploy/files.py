@@ -101,7 +101,7 @@ def _installation(server: Server, overlay: Overlay) -> dict[str, Any]:
     switches = {}
     if tree and any(row.key.gfx.startswith("gfx") for table in overlay.tables.values() for row in table.rows):
         rows = [pattern for fmt in formats for pattern in sglang.patterns(fmt)]
-        packages["sglang"] = _package(guard.package_root("sglang"), rows)
+        packages["sglang"] = _package(server.engines.get("sglang") or guard.package_root("sglang"), rows)
         if server.engines.get("sglang"):
             packages["torch"] = _package(guard.package_root("torch"), ["torch/version.py"])  # it names the ROCm
             switches[sglang.SWITCH] = os.environ.get(sglang.SWITCH)

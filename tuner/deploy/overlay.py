@@ -12,6 +12,7 @@ Rows that were replayed, and rows that the user wrote, are the user's word, and 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,7 +69,8 @@ def make_overlay(tuned: Tuned, server: Server) -> Overlay:
             if objection := _objection(tuned, key, server):
                 overlay.left_out[key] = objection
         merged = _merged(tuned, op, server, overlay)
-        if "vllm" in server.engines and (moves := dict(_moves(own, server, op, merged, overlay))):
+        guessed = [key for key in own if may_move(entries[key], server)]
+        if moves := dict(_moves(guessed, server, op, merged, overlay)):
             overlay.left_out |= moves
             merged = _merged(tuned, op, server, overlay)
         overlay.tables[op] = merged
@@ -127,6 +129,20 @@ def _merged(tuned: Tuned, op: Operation, server: Server, overlay: Overlay) -> Ta
             masked |= {row.key for row in rows if _has_met(entry, None, row, server)}
     ours = Table(fmt, tuple(row for row in tuned.table(op).rows if row.key not in overlay.left_out))
     return merge_tables([ours, beneath.updated(drop=masked) if masked else beneath], server.tree).table
+
+
+def may_move(entry: Entry, server: Server) -> bool:
+    """Tells whether vLLM may be the engine, and was not asked about this result with the aiter that is at hand."""
+    if "vllm" not in server.engines:
+        return False
+    root, tree = server.engines["vllm"], server.tree
+    is_same_vllm = entry.asked == f"vllm {_vllm_version(root)}" if root else entry.asked.startswith("vllm")
+    return not (is_same_vllm and tree and entry.conditions.get("aiter") == _version(tree))
+
+
+@cache
+def _vllm_version(root: Path) -> str:
+    return next((found.version for found in metadata.distributions(name="vllm", path=[str(root)])), "source")
 
 
 def _moves(

@@ -46,11 +46,19 @@ class Server:
 
     @classmethod
     def found(
-        cls, directory: Path, tree: AiterTree | None, run: RunRecord | None, environment: Mapping[str, str] = os.environ
+        cls,
+        directory: Path,
+        tree: AiterTree | None,
+        run: RunRecord | None,
+        environment: Mapping[str, str] = os.environ,
+        asked: Mapping[str, Path] | None = None,
     ) -> "Server":
-        """Looks at the variables and the installed engines. What `directory` has deployed is not the server's own."""
+        """Looks at the variables and the installed engines. What `directory` has deployed is not the server's own.
+
+        `asked` says where the engine of a launch command is.
+        """
         users = {op.table.variable: _users_tables(op.table.variable, directory, environment) for op in operations()}
-        installed = {name: root for name in ENGINES if (root := guard.package_root(name))}
+        installed = dict(asked or {name: root for name in ENGINES if (root := guard.package_root(name))})
         engines: dict[str, Path | None] = dict(installed)
         if run and run.engine in installed:
             engines = {run.engine: installed[run.engine]}

@@ -9,7 +9,7 @@ from tuner.core.candidate import Candidate
 from tuner.core.shape import Shape
 from tuner.core.table import Key
 from tuner.deploy import vllm
-from tuner.deploy.overlay import Overlay, families_for
+from tuner.deploy.overlay import Overlay, families_for, may_move
 from tuner.deploy.server import Server
 from tuner.ops.family import FileFamily, file_families
 from tuner.ops.registry import op_of, operations
@@ -42,7 +42,7 @@ def layer_files(tuned: Tuned, server: Server, overlay: Overlay) -> tuple[dict[st
             if family.name not in entry.triton or not _gains(entry, family, key.shape):
                 continue
             name, table = family.config_name(key.shape, tree, key.gfx), overlay.tables[op]
-            if "vllm" in server.engines and (cause := vllm.moved(key, table, table, tree, [name])):
+            if may_move(entry, server) and (cause := vllm.moved(key, table, table, tree, [name])):
                 withheld.append(f"{Path(name).name}: {cause}")
             else:
                 chosen.setdefault((key.gfx, type(family)), {})[key.shape] = Candidate.parse(entry.triton[family.name])

@@ -177,6 +177,11 @@ class FileFamily(AiterFamily[ShapeType]):
 
     @classmethod
     @abstractmethod
+    def looked_up_as(cls) -> str:
+        """Returns the name under which aiter asks for its files."""
+
+    @classmethod
+    @abstractmethod
     def config_name(cls, shape: ShapeType, tree: AiterTree, gfx: str) -> str:
         """Returns the name of the file of the shape's layer."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tuner.aiter.tree import AiterTree
 from tuner.core.layers import CallOptions, Layer
@@ -62,12 +62,34 @@ class LogFormat:
 
 
 @dataclass(frozen=True)
+class LookupFunction:
+    """This is the function in which aiter looks for a row, and how its arguments give the shape."""
+
+    module: str
+    name: str
+    # From its arguments and the public op's, by name. A tensor is a mapping with its size. Raises ValueError.
+    shape: Callable[[Mapping[str, Any], Mapping[str, Any], AiterTree | None], Shape]
+    public: str = ""  # the op of the same module whose arguments shape the call
+
+
+class TracedOp(NamedTuple):
+    """This is a call of a torch op in a profiler trace. Each list has an entry for each argument."""
+
+    name: str
+    sizes: Sequence[Sequence[int]]
+    dtypes: Sequence[str]  # as torch spells them, or empty for what is no tensor
+    scalars: Sequence[str]
+
+
+@dataclass(frozen=True)
 class ShapeSources:
     """Says how the operation's shapes follow from other sources than logs and lists."""
 
     json_key: str = ""  # under which `shapes --json` lists them, if not under the operation's name
     shipped_lists: Mapping[str, str] = field(default_factory=dict)  # by torch's device type: the default source
     from_layer: Callable[[Layer], Shape | None] = lambda layer: None  # its call for one token
+    lookup: LookupFunction | None = None
+    from_trace: Callable[[TracedOp], Shape | None] = lambda op: None  # raises ValueError or IndexError
     # The case of a GPU MODE task, whose names are given in lower case and without underscores.
     from_task: Callable[[Mapping[str, int]], Shape | None] = lambda sizes: None
     # The keys that an aiter looks up, each with its call. The flag says that the shape is a model's call, and no key.

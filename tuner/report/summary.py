@@ -14,6 +14,7 @@ from tuner.ops.tiles import short_name
 from tuner.report.comparison import comparison_json, steps_text
 from tuner.report.text import caveat, columns, counted, folded, micros
 from tuner.tables.manifest import Entry, Status
+from tuner.workload.reach import Reach
 from tuner.workload.requests import Workload
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ def summary_text(summary: "Summary") -> str:
         )
     if summary.interrupted:
         lines.append("Interrupted. Only what was proven is in the tables, and the same command resumes.")
+    if summary.reach:
+        lines += reach_lines(summary.reach)
     if summary.overlay:
         shown = {result.key for result in summary.results if not result.ships}
         left_out = summary.overlay.left_out.items()
@@ -59,6 +62,18 @@ def summary_text(summary: "Summary") -> str:
     if summary.comparison:
         lines.append(steps_text(summary.comparison))
     return "\n".join(lines)
+
+
+def reach_lines(reach: Reach) -> list[str]:
+    paths = "" if reach.moved else ", and no layer changes its path"
+    return [
+        f"Asked with our tables in place, the engine reads {counted(len(reach.hit), 'row')} of ours{paths}.",
+        *reach.problems(),
+    ]
+
+
+def reach_json(reach: Reach) -> dict[str, Any]:
+    return {"rows_read": sorted(str(key.shape) for key in reach.hit), "problems": reach.problems()}
 
 
 def _row(result: "Result", mode: str) -> tuple[object, ...]:
@@ -102,6 +117,7 @@ def summary_json(summary: "Summary") -> dict[str, Any]:
         "unfinished": list(map(str, summary.unfinished)),
         "refused": [asdict(refusal) for refusal in summary.refusals],
         "verified": proofs_json(summary.proofs),
+        "asked_again": summary.reach and reach_json(summary.reach),
         "model": summary.comparison and comparison_json(summary.comparison),
     }
 

@@ -9,10 +9,13 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from tuner.core.layers import Quant
+from tuner.core.machine import named_device
 from tuner.core.settings import Routing, Settings
 from tuner.ops.registry import op_named
 from tuner.support.schema import read_toml
 from tuner.tuning.job import Job, Sampler, parse_duration
+from tuner.workload.asking import Question
+from tuner.workload.launch import Launch
 from tuner.workload.models.config import Serving, call_options
 from tuner.workload.models.engines import Engine
 
@@ -52,6 +55,8 @@ class _Keys(BaseModel):
     format: Annotated[_Count, AfterValidator(_known_format)] = FORMAT_VERSION
     out: str = Field(min_length=1, description="a directory's name")
     sources: _Texts = []
+    command: _Texts = []
+    live: bool = Field(False, description="true or false")
     op: Annotated[_Texts, AfterValidator(_operation_names)] = []
     families: _Texts = []
     spaces: _Texts = []
@@ -65,7 +70,7 @@ class _Keys(BaseModel):
     gpus: _Count | None = Field(None, description=_COUNT)
     tp: _Count = Serving.tp
     ep: _Count = Serving.ep
-    max_tokens: _Count = Serving.max_tokens
+    max_tokens: _Count | None = Field(None, description=_COUNT)
     engine: Annotated[Engine | None, _Word] = Field(None, strict=False, description=" or ".join(Engine))
     quant: Annotated[Quant | None, _Word] = Field(None, strict=False, description=" or ".join(Quant))
     gate_mode: str | None = Field(None, description=_TEXT)
@@ -102,6 +107,7 @@ def read_job_file(path: Path) -> JobFile:
     def is_path(source: str) -> bool:
         return (base / source).exists() or "/" in source or (bool(Path(source).suffix) and ":" not in source)
 
+    device = named_device(keys.device) if keys.command and (keys.device or "").lower().startswith("gfx") else None
     named = keys.model_dump(include={"gate_mode", "bias", "swiglu_limit", "hidden_pad", "intermediate_pad"})
     job = Job(
         out=placed(keys.out),
@@ -118,6 +124,7 @@ def read_job_file(path: Path) -> JobFile:
         gpus=keys.gpus,
         ray=keys.ray,
         replay=placed(keys.replay) if keys.replay else None,
+        question=Question(Launch.of(keys.command, base), device, is_live=keys.live) if keys.command else None,
     )
     follow = tuple(os.path.join(glob.escape(str(base)), os.path.expanduser(pattern)) for pattern in keys.follow)
     return JobFile(job, keys.device.lower() if keys.device else None, follow, keys.poll)

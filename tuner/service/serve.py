@@ -68,7 +68,7 @@ def serve(file: JobFile, once: bool = False) -> bool:
 
 class _Service:
     def __init__(self, file: JobFile, scope: Scope, workload: Workload, once: bool) -> None:
-        self._file, self._root, self._scope, self._once, self._models = file, file.job.out, scope, once, workload.models
+        self._file, self._root, self._scope, self._once, self._workload = file, file.job.out, scope, once, workload
         self.unread: list[str] = []  # why a log could not be followed
         self._positions: Positions = {}
         self.failed: dict[Shape, str] = {}
@@ -124,7 +124,7 @@ class _Service:
         for name in portable_files():
             (work / name).unlink(missing_ok=True)
         write_tuned(work, before)
-        run = Run(replace(self._file.job, out=work), runner, models=self._models)
+        run = Run(replace(self._file.job, out=work), runner, workload=self._workload)
         summary = tune(run, [Request(shape, str(shape)) for shape in batch], salvage=False)
         causes = {refusal.origin: refusal.cause for refusal in summary.refusals}
         decided = {result.key.shape for result in summary.results}

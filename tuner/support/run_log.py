@@ -7,6 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
@@ -64,7 +65,9 @@ def run_log(directory: Path) -> Iterator[None]:
             file.handle(record)
     log.setLevel(logging.DEBUG)
     log.addHandler(file)
-    log.debug("aiter-tuner %s %s", __version__, shlex.join(sys.argv[1:]))
+    log.debug(
+        "aiter-tuner %s %s", __version__, shlex.join(takewhile("--".__ne__, sys.argv[1:]))
+    )  # a server's flags hold keys
     try:
         yield
     except InputError:

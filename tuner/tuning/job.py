@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tuner.core.settings import Settings
 from tuner.ops.operation import Operation
+from tuner.workload.asking import Question
 from tuner.workload.models.config import Serving
 
 _DURATION = re.compile(r"(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.]+)s?)?")
@@ -37,6 +38,11 @@ class Job:
     ray: str | None = None
     replay: Path | None = None
     profile_file: Path | None = None
+    question: Question | None = None  # a launch command, as a further source
+
+    @property
+    def has_sources(self) -> bool:
+        return bool(self.sources or self.question)
 
 
 def parse_duration(text: str) -> float:

@@ -11,7 +11,6 @@ from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
-from tuner.aiter.tree import AiterTree
 from tuner.core.shape import Shape
 from tuner.core.table import Key, Row, Table, Trial
 from tuner.deploy.files import needs_aiter, write_deployment
@@ -151,9 +150,10 @@ class Output:
         self.tuned = tuned
         return written
 
-    def write_overlay(self, written: Tuned, tree: AiterTree | None) -> Overlay | None:
+    def write_overlay(self, written: Tuned, server: Server) -> Overlay | None:
         """Deploys the tables, and returns the overlay unless there is no aiter to make it with."""
-        server = Server.found(self.directory, tree, written.manifest.run)
+        asked = {name: root for name, root in server.engines.items() if root}
+        server = Server.found(self.directory, server.tree, written.manifest.run, asked=asked)
         overlay = write_deployment(self.directory, written, server)
         for draft in (*self.directory.glob(DRAFTS), *self.directory.glob(f"deploy/{DRAFTS}")):  # of a killed run
             draft.unlink()

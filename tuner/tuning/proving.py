@@ -16,6 +16,7 @@ from tuner.tables.manifest import CUT_OFF, Status
 from tuner.tuning.context import Progress, Run
 from tuner.tuning.results import Result, Results, applied, held_back, stored_result
 from tuner.tuning.steps import TunedModel, step_gain
+from tuner.workload.steps import served_models
 
 _ROUNDS = 30
 # A longer step is the sum of its layers, since a kernel that runs for so long hardly feels the one before it.
@@ -36,14 +37,11 @@ def prove(run: Run, results: Results) -> tuple[Results, ModelSteps | None]:
     run.watcher(Progress("verifying"))
     try:
         results = _prove_rows(run, results)
-        if not run.models:
+        served = served_models(run.workload, run.server, run.runner.machine.device)
+        if not served:
             return results, None
-        entries, serving = applied(run, results.values()).manifest.entries, run.job.serving
-        models = [
-            TunedModel(model, replace(serving, engine=engine), run.server, entries, run.record.device)
-            for model in run.models
-            for engine in serving.engines
-        ]
+        entries = applied(run, results.values()).manifest.entries
+        models = [TunedModel(model, run.server, entries, run.record.device) for model in served]
         check = StepCheck(run, results)
         measured = map(ModelSteps, models, check.run(models))
         return check.results, next((steps for steps in measured if steps.gains), None)

@@ -11,11 +11,14 @@ from tuner.measure.proof import Proof
 from tuner.support.errors import SetupError
 from tuner.tables.comparison import Comparison, write_comparison
 from tuner.tables.manifest import Status
+from tuner.tuning.asking_again import ask_again, for_the_engine
 from tuner.tuning.context import Run
 from tuner.tuning.plan import make_plans
 from tuner.tuning.proving import prove
 from tuner.tuning.results import Result, applied
 from tuner.tuning.searching import Search
+from tuner.workload.observation import write_observation
+from tuner.workload.reach import Reach
 from tuner.workload.requests import Refusal, Request
 
 
@@ -28,12 +31,15 @@ class Summary:
     results: list[Result] = field(default_factory=list)
     comparison: Comparison | None = None  # the steps of the model, where one is known
     overlay: Overlay | None = None  # what env.sh gives this shell's server; None where there is no env.sh
+    reach: Reach | None = None  # what the engine said with our tables in place, where it could be asked
     interrupted: bool = False
     unfinished: list[Shape] = field(default_factory=list)  # for want of time; some may have a result all the same
 
     @property
     def is_clean(self) -> bool:
-        return not self.refusals and all(r.entry and r.entry.status is not Status.UNPROVEN for r in self.results)
+        if self.refusals or (self.reach and self.reach.problems()):
+            return False
+        return all(r.entry and r.entry.status is not Status.UNPROVEN for r in self.results)
 
     @property
     def proofs(self) -> list[Proof]:
@@ -47,24 +53,29 @@ def tune(run: Run, requests: Sequence[Request], salvage: bool = True) -> Summary
     """
     plans, refusals = make_plans(run, requests)
     summary = Summary(run.runner.machine, run.runner.mode, run.output.directory, refusals)
+    if len(run.workload.observations) == 1:
+        write_observation(run.output.directory, run.workload.observations[0])
     if not plans:
         if run.output.tuned.tables and not refusals:
-            summary.overlay = run.output.write_overlay(run.output.write_tables(run.output.tuned), run.server.tree)
+            summary.overlay = run.output.write_overlay(run.output.write_tables(run.output.tuned), run.server)
         return summary
 
     search, steps = Search(run, plans), None
     try:
-        results = search.run(salvage)
-        results, steps = prove(run, results)
+        results, is_settled = for_the_engine(run, search.run(salvage)), False
+        while not is_settled:
+            proven, steps = prove(run, results)
+            results, summary.reach = ask_again(run, proven)
+            is_settled = results == proven
     except KeyboardInterrupt:
         if not salvage:
             raise
-        results, summary.interrupted = search.cut_off(), True
+        results, steps, summary.interrupted = search.cut_off(), None, True
     except SetupError:
-        run.output.write_overlay(run.output.write_tables(applied(run, search.cut_off().values())), run.server.tree)
+        run.output.write_overlay(run.output.write_tables(applied(run, search.cut_off().values())), run.server)
         raise
     tables = run.output.write_tables(applied(run, results.values()))
-    summary.overlay = run.output.write_overlay(tables, run.server.tree)
+    summary.overlay = run.output.write_overlay(tables, run.server)
 
     summary.results, summary.unfinished = list(results.values()), search.unfinished
     summary.interrupted |= search.was_interrupted

@@ -138,7 +138,8 @@ class Schedule:
 
     def _at_stake(self, study: ShapeStudy) -> float:
         """Returns the seconds that the shape takes in a step of the model, by the weight of such steps."""
-        return self._plans[study].weight * self._call_seconds(study)
+        plan = self._plans[study]
+        return (plan.request.traced_us or 0.0) / 1e6 or plan.weight * self._call_seconds(study)
 
     def _call_seconds(self, study: ShapeStudy) -> float:
         return study.best_us / 1e6 if study.best_us else costs.call_seconds(study.shape, self._device)

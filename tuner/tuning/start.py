@@ -1,10 +1,11 @@
 """From a job to a runner and the shapes to give it."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
 
+from tuner.aiter.tree import AiterTree
 from tuner.core.machine import Machine
 from tuner.core.versions import too_old_triton
 from tuner.deploy.server import Server
@@ -16,6 +17,7 @@ from tuner.runners.replay import ReplayRunner
 from tuner.support.errors import InputError, SetupError
 from tuner.tables.directory import directory_of
 from tuner.tuning.job import Job
+from tuner.workload.asking import without_ours
 from tuner.workload.model_calls import model_notes, on_device
 from tuner.workload.requests import Refusal, Request, Workload
 from tuner.workload.sources import read_sources
@@ -48,15 +50,18 @@ def open_runner(job: Job) -> Iterator[Runner]:
         yield runner
 
 
-def read_job_sources(job: Job) -> Workload:
+def read_job_sources(job: Job, tell: Callable[[str], None] = lambda phase: None) -> Workload:
     """Returns the job's shapes. Call it before any worker starts, so that bad input is refused at once."""
-    workload = read_sources(job.sources, job.serving, job.ops)
-    if job.sources and not workload.requests:
+    question = job.question and without_ours(job.question, directory_of(job.out))
+    workload = read_sources(job.sources, job.serving, job.ops, question, tell)
+    if job.has_sources and not workload.requests:
         causes = "".join(f"\n{refusal}" for refusal in workload.refusals)
-        causes += "".join(f"\n{note}" for note in model_notes(workload, None))
+        causes += "".join(
+            f"\n{note}" for note in (*workload.notes * bool(workload.observations), *model_notes(workload, None))
+        )
         if workload.models and job.ops:
             causes += "\n--op only selects among a model's shapes; --quant and --engine decide their tables"
-        raise InputError(f"{', '.join(job.sources)}: no shapes that we tune{causes}")
+        raise InputError(f"{', '.join(job.sources) or 'the launch command'}: no shapes that we tune{causes}")
     return workload
 
 
@@ -67,15 +72,17 @@ def wanted_rows(
 
     Without sources: those of the recording, or else the shipped ones that suit the device.
     """
-    if isinstance(runner, ReplayRunner) and not job.sources:
+    if isinstance(runner, ReplayRunner) and not job.has_sources:
         return [
             Request(shape, str(job.replay)) for shape in runner.shapes if not job.ops or op_of(shape) in job.ops
         ], []
-    if not job.sources:
+    if not job.has_sources:
         lists = (op.sources.shipped_lists.get(machine.device.kind) for op in job.ops or operations())
         if not (workload := read_sources(filter(None, lists))).requests:
             raise InputError("no shapes are shipped for this operation; name a source")
     workload = on_device(workload, machine.device, job.ops, Server.found(directory_of(job.out), machine.aiter, None))
+    if workload.asked and runner and runner.mode == "live" and machine.device.is_amd:
+        _require_the_engines_aiter(workload.asked[1].tree, machine.aiter)
     for note in model_notes(workload, machine.aiter):
         log.info("note: %s", note)
     rows = workload.rows(machine.aiter)
@@ -86,3 +93,11 @@ def wanted_rows(
     absent = {row.shape for row in rows} - set(runner.shapes)
     refusals = [Refusal(row.origin, f"{row.shape}: not in {job.replay}") for row in rows if row.shape in absent]
     return [row for row in rows if row.shape not in absent], [*workload.refusals, *refusals]
+
+
+def _require_the_engines_aiter(theirs: AiterTree, ours: AiterTree | None) -> None:
+    if not ours or ours.version() != theirs.version():
+        raise InputError(
+            f"the server runs aiter {theirs.version()} from {theirs.root}, and we would tune "
+            f"{ours.version() if ours else 'without one'}. Install aiter-tuner in the server's Python"
+        )

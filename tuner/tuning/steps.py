@@ -3,11 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
-from tuner.core.machine import Device
 from tuner.core.outcomes import Failed
 from tuner.core.shape import Shape
 from tuner.core.statistics import mean_of
@@ -22,10 +20,7 @@ from tuner.tables.comparison import Comparison, StepGain, results_digest
 from tuner.tables.directory import Tuned
 from tuner.tables.manifest import Entry, RunDevice
 from tuner.tuning.context import Progress, Watcher
-from tuner.workload.model_calls import model_step
-from tuner.workload.models.config import Serving
-from tuner.workload.models.engines import RULES
-from tuner.workload.models.model import Model
+from tuner.workload.steps import ServedModel
 
 BATCHES = (1, 4, 16, 64, 256, 1024, 4096, 16384)
 _NOT_TUNED = "not tuned for this batch size"
@@ -35,8 +30,7 @@ _NOT_TUNED = "not tuned for this batch size"
 class TunedModel:
     """This is a model as one engine serves it, beside a directory's results for one device."""
 
-    model: Model
-    serving: Serving  # its first engine counts
+    model: ServedModel
     server: Server
     entries: Mapping[Key, Entry]
     device: RunDevice
@@ -44,7 +38,7 @@ class TunedModel:
     def step(self, batch: int) -> tuple[list[Calls], dict[str, str]]:
         """Returns the layers whose kernel env.sh chooses, in order; and the others, with the reason."""
         tuned, left_out = [], {}
-        for layer in model_step(self.model, self._serving_here, batch, self.server):
+        for layer in self.model.step(batch):
             if layer.shape is None:
                 left_out[layer.name] = layer.reason
             elif layer.via_triton:
@@ -55,11 +49,6 @@ class TunedModel:
                 left_out[layer.name] = _NOT_TUNED
         return tuned, left_out
 
-    @cached_property
-    def _serving_here(self) -> Serving:
-        device = Device(self.device.gfx, self.device.cu_num)
-        return replace(self.serving, device=device) if device.is_amd else self.serving
-
     def keys(self, shape: Shape) -> list[Key]:
         """Returns those of the results that can serve a call, in the order in which aiter looks for them."""
         keys = (Key(self.device.gfx, self.device.cu_num, padded) for padded in shape.lookup_order(self.server.tree))
@@ -67,26 +56,30 @@ class TunedModel:
 
     def batches(self) -> list[int]:
         """Returns a spread of batch sizes: those at which the fewest layers lack tuning, so that the steps compare."""
-        steps = {batch: self.step(batch) for batch in BATCHES if batch <= self.serving.max_tokens}
+        steps = {batch: self.step(batch) for batch in self._spread()}
         gaps = {batch: list(left_out.values()).count(_NOT_TUNED) for batch, (tuned, left_out) in steps.items() if tuned}
         return [batch for batch, count in gaps.items() if count == min(gaps.values())]
 
+    def _spread(self) -> list[int]:
+        """Returns the powers of four, or for each the next size that the engine has."""
+        wanted, sizes = [batch for batch in BATCHES if batch <= self.model.largest], self.model.sizes
+        return sorted({min(size for size in sizes if size >= batch) for batch in wanted}) if sizes else wanted
+
     def every_batch(self) -> list[int]:
-        """Returns the spread, and the batch size of each row that serves the model."""
-        spread = {batch for batch in BATCHES if batch <= self.serving.max_tokens}
-        own = {key.shape.batch for key in self.entries if key.shape.batch <= self.serving.max_tokens}
-        return [
-            batch
-            for batch in sorted(spread | own)
-            if any(batch in spread or self.keys(calls.shape)[0].shape.batch == batch for calls in self.step(batch)[0])
-        ]
+        """Returns the spread, and the largest batch size that each set of rows serves."""
+        spread, largest = self._spread(), {}
+        own = {key.shape.batch for key in self.entries if key.shape.batch <= self.model.largest}
+        for batch in self.model.sizes or sorted({*spread, *own}):
+            if rows := tuple(self.keys(calls.shape)[0] for calls in self.step(batch)[0]):
+                largest[rows] = batch
+        return sorted({*largest.values(), *(batch for batch in spread if self.step(batch)[0])})
 
     def comparison(self, directory: Path, steps: list[StepGain], faults: Collection[str] = ()) -> Comparison:
-        serving = f"{RULES[self.serving.engines[0]].label}, TP{self.serving.tp}"
-        serving += f", EP{self.serving.ep}" if self.serving.ep > 1 else ""
         baseline = self.server.described(self.device.gfx.startswith("gfx"))
         digest = results_digest(directory)
-        return Comparison(self.model.name, serving, self.device.name, baseline, True, digest, steps, list(faults))
+        return Comparison(
+            self.model.name, self.model.serving, self.device.name, baseline, True, digest, steps, list(faults)
+        )
 
 
 def step_gain(batch: int, times: StepTimes, left_out: Mapping[str, str]) -> StepGain | None:

@@ -1,1 +1,1 @@
-"""Where shapes come from: the command line, tables, logs, models and tasks."""
+"""Where shapes come from: an engine that is asked, traces, logs, models, tables and tasks."""

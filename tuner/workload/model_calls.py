@@ -19,6 +19,7 @@ from tuner.ops.registry import op_of, operations
 from tuner.workload.models.config import Serving
 from tuner.workload.models.engines import LARGEST_DECODE, RULES, Engine
 from tuner.workload.models.model import Model, read_model
+from tuner.workload.observed_calls import match_device
 from tuner.workload.requests import Request, Workload, contradicted
 
 _SKIPPED = {
@@ -105,7 +106,7 @@ def _requests(model: Model, serving: Serving, server: Server | None = None) -> l
     for engine, layers in model.layers.items():
         counts: Counter[Shape] = Counter()
         for layer, count in layers.items():
-            for batch, is_decode in sorted(_batches(layer, engine, serving.max_tokens).items()):
+            for batch, is_decode in sorted(_batches(layer, engine, serving.largest_batch).items()):
                 called = _called(layer, count, engine, batch, serving.device, server)
                 if not (shape := called.shape):
                     continue
@@ -127,6 +128,9 @@ def add_model(path: Path, workload: Workload) -> None:
         log.warning("%s: %s", model.path, warning)
     workload.models.append(model)
     workload.notes += [f"{path}: {note}" for note in model.notes]
+    workload.notes.append(
+        f"{path}: its keys are a guess. Give the server's launch command after --, and we ask the engine"
+    )
     if not workload.serving.engine:
         workload.notes.append(f"{path}: no --engine, so the shapes of vLLM, SGLang and ATOM are all covered")
     workload.requests += _requests(model, workload.serving)
@@ -137,6 +141,7 @@ def on_device(workload: Workload, device: Device, ops: Collection[Operation], se
 
     One that is not AMD's takes them as they were.
     """
+    match_device(workload, device, ops)
     serving = replace(workload.serving, device=device)
     if not (workload.models and device.is_amd):
         return replace(workload, is_for_amd=device.is_amd)
@@ -182,7 +187,7 @@ def _unread(model: Model, workload: Workload) -> list[str]:
     for engine, layers in model.layers.items():
         triton = f"{RULES[engine].label} runs aiter's Triton GEMM, whose JSON file is what counts"
         for layer in layers:
-            for batch in _batches(layer, engine, serving.max_tokens):
+            for batch in _batches(layer, engine, serving.largest_batch):
                 called = _called(layer, 1, engine, batch, serving.device, workload.server)
                 if called.reason or called.via_triton:
                     names.setdefault(called.reason or triton, {})[layer.name] = None

@@ -1,8 +1,9 @@
 """A workload: the calls and shapes that the sources ask for, and the rows that serve them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
 from tuner.core.machine import Device
@@ -11,8 +12,11 @@ from tuner.core.shape import Shape, fewest_rows
 from tuner.core.table import Key
 from tuner.deploy.server import Server
 from tuner.ops.registry import op_of
+from tuner.workload.answers import Answer
+from tuner.workload.asking import Question
 from tuner.workload.models.config import Serving
 from tuner.workload.models.model import Model
+from tuner.workload.observation import Observation
 
 _USUAL = (1, 2, 4, 8)  # nearly every layer that aiter has tuned has rows for these
 TRITON_RANGES = (1, 4, 8)  # where the ranges of M in a Triton GEMM's JSON file end, below our smallest padded row
@@ -25,10 +29,12 @@ class Request:
     is_call: bool = False  # seen in serving, so a padded row will do; else the row itself was asked for
     is_served: bool = False  # a row was found for it, and used
     is_model: bool = False  # worked out from a model, so its key may depend on the aiter
-    # The rest is known only from a model. A row has it from the model's calls that it serves.
+    is_observed: bool = False  # an engine was seen to make it, so its key and its call are exact
+    # The rest is not known from a log or a list. A row has it from the calls that it serves.
     per_step: int = 0  # how often it runs in a forward step
     is_decode: bool = False  # whether it is one of the engine's graph sizes
     via_triton: bool = False  # every engine in question sends it to aiter's Triton GEMM, and reads no table
+    traced_us: float | None = None  # all the time that its kernels took in a profiler trace
 
     @property
     def is_logged(self) -> bool:
@@ -54,18 +60,29 @@ class Workload:
     notes: list[str] = field(default_factory=list)
     serving: Serving = field(default_factory=Serving)
     models: list[Model] = field(default_factory=list)
+    observations: list[Observation] = field(default_factory=list)
+    asked: tuple[Question, Answer] | None = None  # where a launch command gave the last of them
     server: Server | None = None  # for which the models' calls were worked out
     is_for_amd: bool = True  # else no row of aiter's own is ever found before ours
+
+    @property
+    def engine_roots(self) -> dict[str, Path]:
+        """Says where the engine that was asked is installed, which need not be in our Python."""
+        return {self.asked[1].observation.engine: self.asked[1].engine_root} if self.asked else {}
 
     def as_looked_up(self, tree: AiterTree | None) -> list[Request]:
         """Returns the requests as this aiter looks them up, each with its call."""
         return [
             request if shape is request.shape else replace(request, shape=shape)
             for request in self.requests
-            for shape in op_of(request.shape).sources.settle(
-                request.shape, self.serving.options, request.is_model, tree
-            )
+            for shape in self._keys(request, tree)
         ]
+
+    def _keys(self, request: Request, tree: AiterTree | None) -> Sequence[Shape]:
+        if request.is_observed:
+            return [request.shape]
+        is_no_key = request.is_model or request.traced_us is not None
+        return op_of(request.shape).sources.settle(request.shape, self.serving.options, is_no_key, tree)
 
     def settled(self, tree: AiterTree | None) -> list[Request]:
         """Returns the same, less a model's layers that a log contradicts.
@@ -96,7 +113,7 @@ class Workload:
         calls = _one_of_each(calls, tree)
         origins = {key: call.origin for call in reversed(calls) for key in call.shape.lookup_order(tree)}
         rows |= {row: origins[row] for row in fewest_rows((call.shape for call in calls), tree)}
-        modelled = [request for request in wanted if request.is_model]
+        modelled = [request for request in wanted if request.per_step]
         if self.is_for_amd:
             rows |= self._decode_rows([call for call in modelled if call.is_decode], rows, tree)
         served: dict[Shape, list[Request]] = {row: [] for row in rows}
@@ -127,6 +144,7 @@ def _row(shape: Shape, origin: str, calls: list[Request]) -> Request:
         per_step=max((call.per_step for call in calls), default=0),
         is_decode=any(call.is_decode for call in calls),
         via_triton=bool(calls) and all(call.via_triton for call in calls),
+        traced_us=sum(call.traced_us or 0.0 for call in calls) or None,
     )
 
 

@@ -13,10 +13,14 @@ from tuner.ops.registry import bare_operations, op_named, op_of, sole, stored_sh
 from tuner.support.csv_files import Cells, column_finder, read_csv
 from tuner.support.errors import InputError
 from tuner.support.files import bundled, read_text
+from tuner.workload.asking import Question
 from tuner.workload.logs import read_log
 from tuner.workload.model_calls import add_model
 from tuner.workload.models.config import Serving
+from tuner.workload.observation import is_observation, read_observation
+from tuner.workload.observed_calls import add_launch, add_observation
 from tuner.workload.requests import Refusal, Request, Workload
+from tuner.workload.traces import is_trace, read_traces
 
 _NUMBER = r"[-+]?[\d.]+"
 _SIZES = rf"\(?\s*{_NUMBER}(?:\s*[x\u00d7,]\s*{_NUMBER})+\s*\)?"
@@ -26,14 +30,20 @@ _TYPED = re.compile(
 )
 
 
-def read_sources(sources: Iterable[str], serving: Serving | None = None, ops: Collection[Operation] = ()) -> Workload:
+def read_sources(
+    sources: Iterable[str],
+    serving: Serving | None = None,
+    ops: Collection[Operation] = (),
+    question: Question | None = None,
+    tell: Callable[[str], None] = lambda phase: None,
+) -> Workload:
     """Returns the shapes of these operations, or of all.
 
     A file's kind is told by its extension, and an unknown one is a log.
 
     A single operation also settles what a source leaves open, such as which GEMM a list of M, N and K is for.
     """
-    workload, named = Workload(serving=serving or Serving()), sole(ops)
+    workload, named, traces = Workload(serving=serving or Serving()), sole(ops), []
     for source in sources:
         path = Path(source)
         if path.is_dir():
@@ -43,17 +53,27 @@ def read_sources(sources: Iterable[str], serving: Serving | None = None, ops: Co
             _read_argument(source, named, workload)
         elif suffix in (".csv", ".tsv"):
             _read_csv(path, named, workload)
+        elif suffix in (".json", ".gz") and path.is_file() and is_trace(path):
+            traces.append(path)
+        elif suffix == ".json" and path.is_file() and is_observation(path):
+            add_observation(read_observation(path), workload)
         elif suffix == ".json":
             add_model(path, workload)
         elif suffix in (".yml", ".yaml"):
             _read_task(path, named, workload)
         else:
             read_log(path, workload, named)
+    if traces:
+        read_traces(traces, workload)
+    if question:
+        add_launch(question, workload, tell)
     if ops:
         unwanted = {request.shape for request in workload.requests if op_of(request.shape) not in ops}
         workload.others.update(op_of(shape).label for shape in unwanted)
         workload.requests = [request for request in workload.requests if request.shape not in unwanted]
-    layers = dict.fromkeys((request.shape.with_batch(1), request.is_model) for request in workload.requests)
+    layers = dict.fromkeys(
+        (request.shape.with_batch(1), request.is_model) for request in workload.requests if not request.is_observed
+    )
     modelled = {shape for shape, is_model in layers if is_model}
     workload.notes += dict.fromkeys(
         remark

@@ -152,6 +152,10 @@ class AiterTriton(FileFamily[Gemm]):
         return to_config(candidate, cls.parameters)
 
     @classmethod
+    def looked_up_as(cls) -> str:
+        return cls.triton_op.config_name
+
+    @classmethod
     def config_name(cls, shape: Gemm, tree: AiterTree, gfx: str) -> str:
         return cls.triton_op.file_for(tree, shape.n, shape.k, gfx)
 

@@ -1,5 +1,6 @@
 """What the operations of every GEMM table share. Their log lines are worded alike, and only a file's name differs."""
 
+import math
 import os
 import re
 import tempfile
@@ -18,7 +19,7 @@ from tuner.ops.family import Launcher
 from tuner.ops.finding import MERGE, Finding
 from tuner.ops.gemm.shape import GemmShape
 from tuner.ops.kinds import UNHANDLED, is_newer_name
-from tuner.ops.operation import LogFormat, Lookup, ShapeSources
+from tuner.ops.operation import LogFormat, Lookup, LookupFunction, ShapeSources, TracedOp
 
 MARK = "shape is M:"
 OTHER_MARKS = ("shape M:", "shape is B:")  # of a hit in the tables that have q_dtype_w, and of the batched tables
@@ -33,6 +34,17 @@ _WITH_Q_DTYPE = ("a8w8", "a8w8_bpreshuffle")
 _BLOCK_SCALED = ("a8w8_blockscale", "a8w8_blockscale_bpreshuffle")
 _SIZES_ALONE = ("a4w4", *_BLOCK_SCALED)
 HANDLED = ("bf16", *_WITH_Q_DTYPE, *_SIZES_ALONE)
+_LOOKUPS = {
+    "a4w4": "get_GEMM_config",
+    "bf16": "get_GEMM_A16W16_config",
+    **dict.fromkeys(_WITH_Q_DTYPE, "get_GEMM_config_with_quant_type"),
+    **dict.fromkeys(_BLOCK_SCALED, "get_CKGEMM_config"),
+}
+# The torch ops that take the activations and then the weights, and read the table.
+_TRACED = {
+    "bf16": ("aiter::gemm_a16w16", "vllm::rocm_unquantized_gemm"),
+    **{name: (f"aiter::gemm_{name}",) for name in ("a4w4", *_WITH_Q_DTYPE, *_BLOCK_SCALED)},
+}
 
 
 class GemmLine(NamedTuple):
@@ -111,7 +123,19 @@ def gemm_sources(table: TableFormat) -> ShapeSources:
             return None
         return table.shape_type.from_cells({column: str(sizes[column.lower()]) for column in GemmShape.SIZES})
 
-    return ShapeSources(from_layer=from_layer, from_task=from_task)
+    def from_lookup(args: Mapping[str, Any], call: Mapping[str, Any], tree: AiterTree | None) -> Shape:
+        return table.shape_type.from_cells({"outdtype" if k == "otype" else k: str(v) for k, v in args.items()})
+
+    def from_trace(op: TracedOp) -> Shape | None:
+        if op.name not in _TRACED[table.op]:
+            return None
+        *batch, k = op.sizes[0]
+        cells = {"M": math.prod(batch), "N": op.sizes[1][0], "K": 2 * k if table.op == "a4w4" else k}
+        types = {"dtype": op.dtypes[0], "q_dtype_w": op.dtypes[1], "bias": any(op.sizes[2:3])}
+        return table.shape_type.from_cells({name: str(value) for name, value in (cells | types).items()})
+
+    lookup = LookupFunction(table.loader.removesuffix(".py").replace("/", "."), _LOOKUPS[table.op], from_lookup)
+    return ShapeSources(from_layer=from_layer, lookup=lookup, from_trace=from_trace, from_task=from_task)
 
 
 def gemm_header_findings(columns: Collection[str], origin: str) -> Iterator[Finding]:

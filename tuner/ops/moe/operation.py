@@ -17,6 +17,7 @@ from tuner.ops.moe.checks import table_findings
 from tuner.ops.moe.choice import NO_KERNEL, Choice, can_be_pinned
 from tuner.ops.moe.families import TorchMoe, TritonMoe
 from tuner.ops.moe.formats import FP4, PER_32
+from tuner.ops.moe.observed import from_lookup, from_trace
 from tuner.ops.moe.operands import operands_of
 from tuner.ops.moe.serving import call_remarks, layer_shape, settled
 from tuner.ops.moe.shape import MoeCall, MoeShape
@@ -25,6 +26,7 @@ from tuner.ops.operation import (
     AiterOp,
     LogFormat,
     Lookup,
+    LookupFunction,
     Operation,
     RowRules,
     ShapeSources,
@@ -163,6 +165,8 @@ FUSED_MOE = Operation(
         json_key="moe",
         shipped_lists={"cpu": "cpu_moe", "cuda": "gpu_mode_moe"},
         from_layer=lambda layer: layer_shape(layer) if isinstance(layer, Experts) else None,
+        lookup=LookupFunction("aiter.fused_moe", "get_2stage_cfgs", from_lookup, public="fused_moe"),
+        from_trace=from_trace,
         from_task=_from_task,
         settle=settled,
         remarks=call_remarks,

@@ -36,11 +36,16 @@ class Serving:
 
     tp: int = 1
     ep: int = 1
-    max_tokens: int = 32768
+    max_tokens: int | None = None
     call: tuple[tuple[str, str], ...] = ()  # options that no key holds, by their names in `Shape.call_cells`
     engine: Engine | None = None
     quant: Quant | None = None  # in place of the model's own
     device: Device = MI355X
+
+    @property
+    def largest_batch(self) -> int:
+        """Returns the limit for a config.json, which does not say how long its prefills are."""
+        return self.max_tokens or 32768
 
     @property
     def options(self) -> CallOptions:

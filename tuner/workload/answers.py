@@ -1,0 +1,137 @@
+"""From the lines that the probe writes to an observation."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tuner.aiter.tree import AiterTree
+from tuner.core.shape import Shape
+from tuner.ops.family import FileFamily
+from tuner.ops.registry import operations
+from tuner.quant.sizes import fp8_of
+from tuner.workload.models.engines import LARGEST_DECODE
+from tuner.workload.models.model import model_name
+from tuner.workload.observation import Observation, SeenCall, SeenStep
+
+Record = dict[str, Any]
+_TRITON_MODULE, _TRITON_LOOKUP = "aiter.ops.triton.utils.gemm_config_utils", "get_gemm_config"
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Answer:
+    observation: Observation
+    tree: AiterTree  # the aiter that the engine ran on
+    engine_root: Path
+    files: Mapping[str, str]  # the table that aiter took for each variable
+    found: Mapping[Shape, str]  # what aiter's lookup gave for each call, and what it logged
+
+
+def lookups() -> dict[str, dict[str, str]]:
+    """Returns the functions to watch, as `probe.recorder.Recorder.watch` takes them."""
+    watched = {_TRITON_MODULE: {_TRITON_LOOKUP: ""}}
+    for lookup in filter(None, (op.sources.lookup for op in operations())):
+        watched.setdefault(lookup.module, {})[lookup.name] = lookup.public
+    return watched
+
+
+def facts_of(records: Iterable[Record]) -> Record:
+    return {name: value for record in records for name, value in record.items()}
+
+
+def read_answer(records: Sequence[Record]) -> Answer:
+    facts = facts_of(records)
+    tree, gfx, found = AiterTree(Path(facts["aiter_root"])), facts.get("gfx", ""), {}
+    steps: dict[tuple[bool, int], list[SeenCall]] = {}
+    for record in (*records, *_live_steps(records)):
+        for raw in record.get("calls", ()):
+            call = _call(raw, tree, gfx)
+            if call.shape and call.path == "table":
+                found[call.shape] = raw["found"]
+            size = record["tokens"] or (call.shape.batch if call.shape else 0)
+            is_decode = record["is_decode"] if record["tokens"] else size <= LARGEST_DECODE
+            if size:
+                steps.setdefault((not is_decode, size), []).append(call)
+    observation = Observation(
+        name=model_name(Path(facts["model"]) / "config.json") if "model" in facts else "the model",
+        architecture=facts.get("architecture", ""),
+        engine=facts["engine"],
+        ranks=facts.get("ranks", ""),
+        versions={facts["engine"]: facts["version"], "aiter": tree.version()},
+        gfx=gfx,
+        cu_num=facts.get("cu_num", 0),
+        notes=_notes(records, facts),
+        steps=[SeenStep(size, not is_prefill, _summed(calls)) for (is_prefill, size), calls in sorted(steps.items())],
+    )
+    files = {record["variable"]: record["file"] for record in records if "file" in record}
+    return Answer(observation, tree, Path(facts["engine_root"]), files, found)
+
+
+def _live_steps(records: Sequence[Record]) -> list[Record]:
+    """A live server does not say where a step begins, so its calls go to the step of their own batch size."""
+    seen = [record for record in records if "seen" in record]
+    calls = [{**record["seen"], "count": 1} for record in seen if record["by"] == seen[0]["by"]]
+    return [{"tokens": 0, "calls": [call for call in calls if not call["by_engine"]]}]
+
+
+def _call(raw: Record, tree: AiterTree, gfx: str) -> SeenCall:
+    layer, count = raw["layer"], raw["count"]
+    if "lost" in raw:
+        return SeenCall(layer, count, "unknown", raw["lost"])
+    if "kernel" in raw:
+        return SeenCall(layer, count, "other", raw["kernel"])
+    if raw["by_engine"]:
+        return SeenCall(layer, count, "other", f"the engine's own use of {raw['lookup']}")
+    try:
+        return _triton_call(raw, gfx) if raw["lookup"] == _TRITON_LOOKUP else _table_call(raw, tree)
+    except (KeyError, ValueError) as error:
+        return SeenCall(layer, count, "unknown", f"this aiter's {raw['lookup']} is not understood: {error}")
+
+
+def _table_call(raw: Record, tree: AiterTree) -> SeenCall:
+    readers = {op: op.sources.lookup for op in operations() if op.sources.lookup}
+    ops = [op for op, lookup in readers.items() if lookup.name == raw["lookup"]]
+    if len(ops) > 1 and not raw["variable"]:
+        raise ValueError("it is given no table that aiter has resolved")
+    if not (op := next((op for op in ops if raw["variable"] in ("", op.table.variable)), None)):
+        return SeenCall(raw["layer"], raw["count"], "other", f"the table of {raw['variable']}")
+    shape = readers[op].shape(raw["args"], raw["call"], tree)
+    return SeenCall(raw["layer"], raw["count"], "table", "", shape.stored_cells(), shape.call_cells())
+
+
+def _triton_call(raw: Record, gfx: str) -> SeenCall:
+    args = raw["args"]
+    for family in (family for op in operations() for family in op.families if issubclass(family, FileFamily)):
+        if family.looked_up_as() == args["config_name"] and not args.get("specialized_filename"):
+            cells = {name: str(args[name]) for name in "MNK"} | {"q_dtype_w": fp8_of(gfx)}
+            shape = family.table.shape_type.from_cells(cells)
+            return SeenCall(raw["layer"], raw["count"], "triton", family.name, shape.stored_cells())
+    return SeenCall(raw["layer"], raw["count"], "other", f"aiter's Triton {args['config_name']}")
+
+
+def _summed(calls: list[SeenCall]) -> list[SeenCall]:
+    alike = {str(replace(call, count=1)): call for call in calls}
+    counts = Counter[str]()
+    for call in calls:
+        counts[str(replace(call, count=1))] += call.count
+    return [replace(call, count=counts[name]) for name, call in alike.items()]
+
+
+def _notes(records: Sequence[Record], facts: Record) -> list[str]:
+    notes = list(dict.fromkeys(record["note"] for record in records if "note" in record))
+    missing = dict.fromkeys(record.get("lacks") or record.get("absent") for record in records)
+    lacking = [name for name in missing if name and (name.startswith("aiter.") or "(" in name)]
+    if lacking:
+        some = ", ".join(lacking[:_MOST_NAMED]) + (" and more" if len(lacking) > _MOST_NAMED else "")
+        notes.append(
+            f"this aiter is older than {facts['engine']} {facts['version']} needs, so the server may call other "
+            f"keys or not start. It lacks {some}"
+        )
+    if facts.get("is_pretended"):
+        notes.append(
+            f"a {facts['gfx']} with {facts['cu_num']} CU was pretended. The engine can choose otherwise where ROCm and "
+            "its compiled packages are installed, so ask in the server's image to be sure"
+        )
+    return notes
