@@ -5,7 +5,7 @@ BIN := .venv/bin
 # The tests start hundreds of Python processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: tune regen test lint bench bench-cluster bench-gpu setup
+.PHONY: tune regen test test-engines lint bench bench-cluster bench-gpu setup
 
 tune: setup  # make tune SHAPES="server.log 16x2112x7168" ARGS="--trials 32"
 	$(BIN)/aiter-tuner tune $(SHAPES) --out "$(OUT)" $(ARGS)
@@ -15,6 +15,9 @@ regen: setup  # make regen JOB=configs/jobs/mi355x.toml ARGS=--check
 
 test: .venv/dev.stamp
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+test-engines: .venv/dev.stamp .venv-engines/stamp
+	ENGINES_PYTHON="$(CURDIR)/.venv-engines/bin/python" $(BIN)/python -m pytest -n 2 tests/engines $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/python -m ruff check .
@@ -45,3 +48,10 @@ setup: .venv/base.stamp  # make setup EXTRAS=ray
 .venv/dev.stamp: pyproject.toml
 	$(PYTHON) scripts/make_venv.py dev
 	@touch $@ .venv/base.stamp
+
+# The engines' wheels ask for CUDA's packages, which the meta device does without.
+.venv-engines/stamp: tests/engines/requirements.txt
+	$(PYTHON) -m venv .venv-engines
+	.venv-engines/bin/pip install --quiet --disable-pip-version-check -r $<
+	.venv-engines/bin/pip install --quiet --disable-pip-version-check --no-deps vllm==0.36.0 sglang==1.0.1 torchvision==0.28.0
+	@touch $@

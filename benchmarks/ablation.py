@@ -6,10 +6,12 @@ A figure is the mean over the recordings and seeds, in points of efficiency, wit
 """
 
 import argparse
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache
 from itertools import product
+from math import isnan, nan
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -28,13 +30,13 @@ SWITCHED_OFF: dict[str, dict[str, object]] = {
     "guessed trials": {"guessed_trials": 1},
     "mild failures": {"failure_lag": 2.0},
     "softening": {"softening": 10.0},
-    "scouts": {"scouts": 0},
     "last trials": {"last_doubt": 1.0},
-    "borrow": {"borrow_every": 3},
+    "scouts": {"scouts": 0},
+    "borrowing": {"borrow_every": 3},  # its turn never comes
     "neighbours": {"neighbours": 0},
-    "both": {"neighbours": 0, "borrow_every": 3},
+    "borrowing and neighbours": {"borrow_every": 3, "neighbours": 0},
 }
-CASES = ("together, 8 trials", "together, 16 trials", "together, until it stops", "alone, 16 trials")
+CASES = ("together, 4", "together, 8", "together, until it stops", "alone, 16", "warm, 8", "warm, 16")
 
 
 @cache
@@ -47,10 +49,16 @@ def scores(name: str, recording: Path, seed: int) -> list[float]:
     with ExitStack() as stack, threadpool_limits(1):
         for setting, value in SWITCHED_OFF[name].items():
             stack.enter_context(replaced(SEARCH, setting, value))
-        limits = ((8, None), (16, None), (FULL_SEARCH, patience_among(len(bench.shapes))))
+        limits = ((4, None), (8, None), (FULL_SEARCH, patience_among(len(bench.shapes))))
         runs = [bench.search(bench.shapes, bench.ours(seed), *limit) for limit in limits]
         runs.append([bench.search([s], bench.ours(100 * seed + i), 16)[0] for i, s in enumerate(bench.alone)])
-    return [100 * bench.score(studies) for studies in runs]
+        warm = bench.warm(seed)[1:] if len({shape.layer for shape in bench.shapes}) > 1 else [nan, nan]
+    return [100 * score for score in (*map(bench.score, runs), *warm)]
+
+
+def known(values: Iterable[float]) -> list[float]:
+    """A recording of one layer has no warm case."""
+    return [value for value in values if not isnan(value)]
 
 
 def main() -> None:
@@ -62,11 +70,11 @@ def main() -> None:
     recordings, seeds = zip(*product(args.recordings, range(args.seeds)), strict=True)
     with ProcessPoolExecutor() as pool:
         usual = list(pool.map(scores, ["nothing"] * len(seeds), recordings, seeds))
-        rows = [("nothing", *(f"{fmean(case):.1f}" for case in zip(*usual, strict=True)))]
+        rows = [("nothing", *(f"{fmean(known(case)):.1f}" for case in zip(*usual, strict=True)))]
         for name in args.only:
             found = list(pool.map(scores, [name] * len(seeds), recordings, seeds))
             changes = [[new[i] - old[i] for new, old in zip(found, usual, strict=True)] for i in range(len(CASES))]
-            rows.append((name, *(f"{fmean(c):+.1f} ± {stdev(c) / len(c) ** 0.5:.1f}" for c in changes)))
+            rows.append((name, *(f"{fmean(c):+.1f} ± {stdev(c) / len(c) ** 0.5:.1f}" for c in map(known, changes))))
     print(columns(("switched off", *CASES), rows))
 
 

@@ -69,18 +69,18 @@ class Bench:
     def one_by_one(self, budget: int, patience: int | None = None) -> list[ShapeStudy]:
         return [self.search([shape], self.ours(seed), budget, patience)[0] for seed, shape in enumerate(self.alone)]
 
-    def warm(self) -> list[float]:
+    def warm(self, first_seed: int = 0) -> list[float]:
         """Each shape alone, after a run over the other layers."""
         found: dict[int, list[ShapeStudy]] = {budget: [] for budget in BUDGETS}
         for layer in dict.fromkeys(shape.layer for shape in self.alone):
-            others = self.search([s for s in self.shapes if s.layer != layer], self.ours(0), EARLIER_TRIALS)
+            others = self.search([s for s in self.shapes if s.layer != layer], self.ours(first_seed), EARLIER_TRIALS)
             earlier = [
                 Trial(Key(self.device.gfx, self.device.cu_num, study.shape), *tried)
                 for study in others
                 for tried in study.outcomes.items()
             ]
             lessons = History(self.runner.families.values(), earlier=earlier).lessons(self.device)
-            for seed, shape in enumerate(self.alone):
+            for seed, shape in enumerate(self.alone, 100 * first_seed):
                 for budget in BUDGETS if shape.layer == layer else ():
                     found[budget] += self.search([shape], SurrogateSampler(seed, self.device.cu_num, *lessons), budget)
         return list(map(self.score, found.values()))

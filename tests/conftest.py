@@ -23,6 +23,7 @@ if not SOURCES and (installed := AiterTree.installed()):
 REAL = [pytest.param(path, id=path.name) for path in SOURCES] or [
     pytest.param(None, id="real", marks=pytest.mark.skip(reason="no aiter is installed, and AITER_SRC names none"))
 ]
+collect_ignore = [] if os.environ.get("ENGINES_PYTHON") else ["engines"]  # see `make test-engines`
 
 
 def pytest_collection_modifyitems(items):
@@ -41,7 +42,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
     clean = {name: value for name, value in os.environ.items() if not name.startswith("AITER_")}
-    with patch.dict(os.environ, clean, clear=True):
+    with patch.dict(os.environ, {**clean, "XDG_CACHE_HOME": str(tmp_path / "cache")}, clear=True):
         yield
 
 

@@ -120,7 +120,7 @@ def test_a_comparison_that_cannot_be_made_says_why(out, args, code, words):
 def test_a_model_goes_from_tuning_to_milliseconds_a_step_and_to_the_report():
     config = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 256, "num_hidden_layers": 3}
     model, toy = write("tiny/config.json", json.dumps(config)).parent, standins.environment("toy")
-    flags = ("--engine", "atom", "--max-tokens", 1)
+    flags = ("--engine", "atom", "--quant", "mxfp4", "--max-tokens", 1)
     said = run("tune", model, *flags, "--op", "a4w4", env=toy).stdout
     assert "tiny (ATOM, TP1)" in said and "by the wall timer" in said and " 0.900 " in said
 

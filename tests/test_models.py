@@ -26,10 +26,13 @@ from tuner.workload.sources import read_sources
 CASES = ROOT / "tests/cases"
 VLLM, SGLANG, ATOM = Engine
 BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+FP4 = {part: {"dtype": "fp4", "qscheme": "per_group"} for part in ("weight", "input_tensors")}
+MXFP4 = {"quantization_config": {"quant_method": "quark", "global_quant_config": FP4}}
 BLOCK_FP8 = "q_dtype_a=float8_e4m3fn:q_dtype_w=float8_e4m3fn:q_type=per_1x128"
 HEADS = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 4}
-SMALL_MOE = {**HEADS, "n_routed_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
+SMALL_MOE = {**HEADS, "n_routed_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 2048, **MXFP4}
 DENSE = {
+    **MXFP4,
     "hidden_size": 8192,
     "num_attention_heads": 64,
     "num_key_value_heads": 8,
@@ -38,6 +41,7 @@ DENSE = {
     "vocab_size": 128256,
 }
 LATENT = {
+    **MXFP4,
     "hidden_size": 7168,
     "num_attention_heads": 128,
     "intermediate_size": 18432,
@@ -64,6 +68,7 @@ GPT_OSS = {
     "head_dim": 64,
     "num_local_experts": 128,
     "experts_per_token": 4,
+    "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
 }
 
 
@@ -98,7 +103,7 @@ def quark(dtype, scheme):
 
 def test_case_01_has_each_engines_key_under_expert_parallelism_and_a_log_picks_one():
     write("new/aiter/fused_moe.py", "def get_padded_M(M):", "    return M", "# topk -= int(is_ep)")
-    flags = ("--tp", 4, "--ep", 4, "--aiter", "new", "--op", "fmoe")
+    flags = ("--tp", 4, "--ep", 4, "--aiter", "new", "--op", "fmoe", "--quant", "mxfp4")
     by_engine = [layers("01-ep-topk.json", *flags, "--engine", engine.value) for engine in Engine]
     assert by_engine == [{"4096x1024x16x5"}, {"4096x1024x17x6"}, {"4096x1024x17x7"}]
     assert layers("01-ep-topk.json", *flags) == set().union(*by_engine)
@@ -142,7 +147,7 @@ def test_case_01_has_each_engines_key_under_expert_parallelism_and_a_log_picks_o
     ],
 )
 def test_the_model_cases(case, expected):
-    assert layers(case) == expected
+    assert layers(case, *(() if case.startswith("04") else ("--quant", "mxfp4"))) == expected
 
 
 def test_a_decode_step_has_its_layers_in_order_with_their_counts():
@@ -172,7 +177,9 @@ def test_each_engine_has_its_own_tables():
     plain = {"a8w8_blockscale:4096x512", "a8w8_blockscale:7168x2304"}
     assert tabled(VLLM) == {*plain, router, f"7168x256x256x8:{BLOCK_FP8}"}
     assert tabled(SGLANG) == {"a8w8_blockscale_bpreshuffle:4096x512", router, f"7168x256x257x9:{BLOCK_FP8}"}
-    assert tabled(SGLANG, device=named_device("MI300X")) == {router, f"7168x256x257x9:{fnuz}"}
+    dense = ("2112x7168", "3072x1536", "4096x512", "7168x2048", "4608x7168", "7168x2304")
+    shuffled = {f"a8w8_blockscale_bpreshuffle:{sizes}" for sizes in dense}
+    assert tabled(SGLANG, device=named_device("MI300X")) == {*shuffled, router, f"7168x256x257x9:{fnuz}"}
     assert "7168x256x257x9" in calls(LATENT, VLLM, call=(("shared_experts", "1"),))["experts"]
     assert "torch.matmul" in calls(DENSE, SGLANG)["lm_head"]
     router_by_batch = [calls(LATENT, VLLM, batch=batch)["router"] for batch in (4, 8, 16, 256)]
@@ -199,13 +206,34 @@ def test_quant_overrides_the_config(quant, dense, experts, monkeypatch):
     assert found["experts"].endswith(experts)
 
 
-def test_a_config_without_quantisation_is_mxfp4_for_every_engine_and_says_so():
+def test_a_wrapped_config_is_read_for_every_engine_and_its_keys_are_called_a_guess():
     wrapped = {"vision_config": {"hidden_size": 1280}, "text_config": DENSE}
     assert layers(wrapped) == {"1280x8192", "8192x1024", "7168x8192", "8192x3584", "bf16:16032x8192"}
     assert "768x8192" in layers(wrapped, "--tp", 16)  # each rank keeps a whole key and value head
     said = cli("shapes", "config.json", "--max-tokens", 1).stderr
-    assert "taken as MXFP4" in said and "vLLM, SGLang and ATOM are all covered" in said
-    assert layers(wrapped | BLOCKS, "--op", "a4w4") == set()
+    assert "its keys are a guess" in said and "vLLM, SGLang and ATOM are all covered" in said
+    assert layers(DENSE | BLOCKS, "--op", "a4w4") == set()
+
+
+def test_a_checkpoint_is_tuned_in_the_type_that_it_is_stored_in():
+    plain = HEADS | {"head_dim": 128, "torch_dtype": "bfloat16", "intermediate_size": 16384}
+    found = layers(plain, "--engine", "sglang", "--device", "mi300x")
+    assert found == {f"bf16:{sizes}" for sizes in ("768x4096", "4096x512", "4096x2048", "4096x4096")}
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "kimi_linear"])
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_model_that_an_engine_has_its_own_code_for_is_refused_with_the_way_out(model_type, engine):
+    said = cli("shapes", saved(SMALL_MOE | {"model_type": model_type}), "--engine", engine, code=2).stderr
+    assert "only its launch command" in said
+
+
+def test_sglang_sends_small_batches_of_a_short_k_to_triton():
+    def via_triton(k, batch):
+        config = saved(HEADS | {"intermediate_size": k})
+        return layers_of(config, Serving(engine=SGLANG), batch, None)[-1].via_triton
+
+    assert [via_triton(*case) for case in ((2048, 64), (2048, 65), (512, 512), (4096, 1))] == [True, False, True, False]
 
 
 def test_quark_rules_exclusions_first_then_the_first_glob():
@@ -241,7 +269,7 @@ def test_compressed_tensors_groups():
     rules = {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ["o_proj"]}
     found = calls(SMALL_MOE | {"quantization_config": rules}, SGLANG)
     assert (found["self_attn.qkv_proj"], found["self_attn.o_proj"]) == ("a8w8_bpreshuffle:768x4096", "bf16:4096x512")
-    assert found["experts"].endswith("q_dtype_w=int4")
+    assert "does not call aiter's fused_moe" in found["experts"]
     assert "does not call aiter's fused_moe" in calls(SMALL_MOE | {"quantization_config": rules}, VLLM)["experts"]
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from support import ROOT, cli, cli_json, mentions, run, write
 from tuner.aiter.tree import AiterTree
+from tuner.core.layers import Quant
 from tuner.core.machine import Machine, cpu_device
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.registry import families_on
@@ -15,6 +16,7 @@ from tuner.tables.manifest import read_manifest
 from tuner.tuning.job import Job
 from tuner.tuning.scope import Scope
 from tuner.workload.models.config import Serving
+from tuner.workload.models.engines import Engine
 from tuner.workload.sources import read_sources
 
 CASES = ROOT / "tests/cases"
@@ -45,6 +47,8 @@ def lowering():
 
 
 def experts(sources, tree=None, **serving):
+    if CASES / "01-ep-topk.json" in sources:
+        serving["quant"] = Quant.MXFP4
     rows = read_sources(map(str, sources), Serving(**serving)).rows(tree)
     return [row.shape for row in rows if isinstance(row.shape, MoeShape)]
 
@@ -79,7 +83,7 @@ def test_a_key_that_looks_expert_parallel_is_pointed_out_unless_ep_is_given():
 @pytest.mark.parametrize(("gate_mode", "large"), [("separated", "float4_e2m1fn_x2"), ("interleave", "float8_e4m3fn")])
 def test_gpt_oss_has_its_formats_by_token_count_and_its_call(gate_mode, large, lowering):
     model = write("config.json", json.dumps(GPT_OSS))
-    shapes = experts([model], lowering, tp=8, max_tokens=512, call=(("gate_mode", gate_mode),))
+    shapes = experts([model], lowering, tp=8, max_tokens=512, engine=Engine.SGLANG, call=(("gate_mode", gate_mode),))
     formats = [(shape.token, shape.q_dtype_a.removeprefix("torch.")) for shape in shapes]
     assert formats == [*((2**power, "bfloat16") for power in range(9)), (256, large), (512, large)]
     assert {(shape.sizes[1:], shape.activation, shape.gate_mode, shape.clamp) for shape in shapes} == {

@@ -31,6 +31,7 @@ def prepare(source, work):
         (work / "bin" / name).chmod(0o755)
     paths = {"ROCM_HOME": work, "AITER_JIT_DIR": work / "jit", "AITER_ROOT_DIR": work / "home"}
     variables = {name: str(path) for name, path in paths.items()}
+    variables["FRESH_PYTHON"] = "1"  # `install` has to come before torch and Triton
     return work / "tree", {**variables, "PATH": f"{work / 'bin'}:{os.environ['PATH']}", "AITER_LOG_LEVEL": "ERROR"}
 
 

@@ -32,7 +32,7 @@ def regen(
 ) -> None:
     """Tune what a job's tables lack or what has gone stale, and leave the rest as it is."""
     common.use_aiter(aiter)
-    file = read_job_file(job)
+    file = read_job_file(job, aiter)
     with common.asking() as tell:
         workload = read_job_sources(file.job, tell)
     common.tell(workload_notes(workload))
@@ -83,7 +83,7 @@ def serve(
     from tuner.service.serve import serve
 
     common.use_aiter(aiter)
-    raise typer.Exit(0 if serve(read_job_file(job), once) else 1)
+    raise typer.Exit(0 if serve(read_job_file(job, aiter), once) else 1)
 
 
 def rollback(

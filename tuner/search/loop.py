@@ -35,15 +35,15 @@ def search(
     With `past_settled`, what time is left goes to settled shapes. When it is up, only shapes that have no sound
     candidate yet go on. Studies that stop early end with the winners of their neighbours, here and among `finished`.
     """
-    borrowers = (study for study in studies if study.patience and not study.is_settled)
-    lending = NeighbourWinners(borrowers, [*studies, *finished], runner.machine.device.cu_num)
+    stopping_early = (study for study in studies if study.patience and not study.is_settled)
+    neighbours = NeighbourWinners(stopping_early, [*studies, *finished], runner.machine.device.cu_num)
 
     def next_study(is_late: bool) -> ShapeStudy | None:
         if is_late:
             lacking = (s for s in studies if s.remaining > 0 and not s.best_us and not s.pending)
             return next((study for study in lacking if study.asked < 2 * SEARCH.first_look), None)
         if all(study.is_settled for study in studies):
-            lending.offer_winners()
+            neighbours.offer_winners()
         waiting = [study for study in studies if not study.is_settled]
         if past_settled and not waiting:
             waiting = [study for study in studies if study.remaining > 0]
@@ -99,25 +99,25 @@ def _give_up_if_hopeless(studies: Sequence[ShapeStudy], family: str) -> None:
 
 
 class NeighbourWinners:
-    def __init__(self, borrowers: Iterable[ShapeStudy], everyone: Sequence[ShapeStudy], cu_num: int) -> None:
+    def __init__(self, stopping_early: Iterable[ShapeStudy], everyone: Sequence[ShapeStudy], cu_num: int) -> None:
         sizes = np.log([study.shape.work().products[0] for study in everyone])
         ops = np.array([study.shape.OP for study in everyone])
         self._cu_num = cu_num
         self._pairs: list[tuple[ShapeStudy, ShapeStudy]] = []
-        self._lent: set[tuple[ShapeStudy, ShapeStudy, Candidate]] = set()
-        for study in borrowers:
+        self._offered: set[tuple[ShapeStudy, ShapeStudy, Candidate]] = set()
+        for study in stopping_early:
             peers = np.flatnonzero(ops == study.shape.OP)
             apart = np.abs(sizes[peers] - np.log(study.shape.work().products[0])).sum(1)
             nearest = (everyone[index] for index in peers[np.argsort(apart, kind="stable")[: SEARCH.neighbours + 1]])
-            self._pairs += [(study, lender) for lender in nearest if lender is not study]
+            self._pairs += [(study, neighbour) for neighbour in nearest if neighbour is not study]
 
     def offer_winners(self) -> None:
         """Offers each shape the winners of those whose sizes are closest."""
-        for study, lender in self._pairs:
-            for winner in (group.best.candidate for group in lender.groups.values() if group.best):
-                if (study, lender, winner) not in self._lent:
-                    self._lent.add((study, lender, winner))
-                    study.offer(self._resplit(winner, lender.shape, study))
+        for study, neighbour in self._pairs:
+            for winner in (group.best.candidate for group in neighbour.groups.values() if group.best):
+                if (study, neighbour, winner) not in self._offered:
+                    self._offered.add((study, neighbour, winner))
+                    study.offer(self._resplit(winner, neighbour.shape, study))
 
     def _resplit(self, winner: Candidate, home: Shape, study: ShapeStudy) -> Candidate:
         """Returns the same kernel, split so that it fills the device as it does at home."""

@@ -37,7 +37,7 @@ class SearchSettings:
     all_scouts: int = 100  # of a run, after which little is left to keep away from
     last_trials: int = 6  # of a budget, which can no longer follow up what they find
     last_doubt: float = 0.65  # so the weight of the model's doubt falls to this over them
-    borrow_every: int = 6
+    borrow_every: int = 6  # trials, one of which is a similar shape's winner. It pays where a shape has a history.
     neighbours: int = 8  # whose last winners a shape that stops early is offered
 
     # What a kernel that is not compiled yet costs, in trials.

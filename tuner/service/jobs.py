@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from tuner.aiter.tree import AiterTree
 from tuner.core.layers import Quant
 from tuner.core.machine import named_device
 from tuner.core.settings import Routing, Settings
@@ -97,7 +98,7 @@ class JobFile:
         return replace(self.job, out=Path(str(self.job.out).replace("{gfx}", gfx)))
 
 
-def read_job_file(path: Path) -> JobFile:
+def read_job_file(path: Path, aiter: Path | None = None) -> JobFile:
     """Returns the job. Paths in it are relative to the file, and may begin with ~."""
     keys, base = read_toml(path, _Keys), path.parent
 
@@ -108,6 +109,7 @@ def read_job_file(path: Path) -> JobFile:
         return (base / source).exists() or "/" in source or (bool(Path(source).suffix) and ":" not in source)
 
     device = named_device(keys.device) if keys.command and (keys.device or "").lower().startswith("gfx") else None
+    tree = AiterTree.at(aiter) if aiter else None
     named = keys.model_dump(include={"gate_mode", "bias", "swiglu_limit", "hidden_pad", "intermediate_pad"})
     job = Job(
         out=placed(keys.out),
@@ -124,7 +126,7 @@ def read_job_file(path: Path) -> JobFile:
         gpus=keys.gpus,
         ray=keys.ray,
         replay=placed(keys.replay) if keys.replay else None,
-        question=Question(Launch.of(keys.command, base), device, is_live=keys.live) if keys.command else None,
+        question=Question(Launch.of(keys.command, base), device, tree, keys.live) if keys.command else None,
     )
     follow = tuple(os.path.join(glob.escape(str(base)), os.path.expanduser(pattern)) for pattern in keys.follow)
     return JobFile(job, keys.device.lower() if keys.device else None, follow, keys.poll)

@@ -38,8 +38,9 @@ def for_the_engine(run: Run, results: Results) -> Results:
 
 
 def ask_again(run: Run, results: Results) -> tuple[Results, Reach | None]:
+    """Returns the results, with those held back that the engine speaks against."""
     tuned = applied(run, results.values())
-    if not ((asked := _asked(run)) and any(result.ships for result in results.values())):
+    if not ((asked := _asked(run)) and tuned.tables):
         return results, None
     overlay = make_overlay(tuned, run.server)
     try:

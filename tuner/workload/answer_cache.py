@@ -13,7 +13,7 @@ from tuner.core.merge import CONFIGS
 from tuner.support.files import write_text
 from tuner.workload.answers import Record, facts_of
 
-_KEPT = 50
+_KEPT = 100
 _RELEVANT = re.compile(
     r"(VLLM|SGLANG|SGL|ATOM|AITER|FLYDSL|GPTOSS|HF|HIP|ROCM|ROCR|CUDA|TORCH|TRITON|MORI)_.*|GPU_ARCHS|CU_NUM|PYTHONPATH"
 )

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 import re
 import shutil
@@ -37,6 +36,7 @@ _ON_META = {
     "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",
     "AITER_ONLINE_TUNE": "0",
     "OMP_NUM_THREADS": "1",
+    "TRITON_INTERPRET": "0",
 }
 _PLUGIN_GROUPS = {"VLLM_PLUGINS": "vllm.general_plugins", "SGLANG_PLUGINS": "sglang.srt.plugins"}
 IDLE_LIMIT_S = 30.0  # without using the CPU
@@ -45,8 +45,7 @@ LIVE_LIMIT_S = 3600.0  # the same for a real server, which loads weights and bui
 LIVE_QUIET_S = 10.0  # without a new call once it serves, since SGLang warms up after that
 _STOPPING_S = 30.0
 _SAID_LINES = 15
-
-log = logging.getLogger(__name__)
+_LIVE_NOTE = "--live sees only aiter's lookups, and only the batch sizes that the server runs as it starts"
 
 
 @dataclass(frozen=True)
@@ -279,4 +278,4 @@ def _ask_server(question: Question, env: dict[str, str], work: Path, tell: Calla
         switch = _SWITCHES.get(facts["engine"])
         raise InputError(f"the server started, and aiter looked nothing up. It is switched on by {switch}")
     device = question.device or Device("gfx950", 256)
-    return [{"gfx": device.gfx, "cu_num": device.cu_num}, *child.records]
+    return [{"gfx": device.gfx, "cu_num": device.cu_num, "note": _LIVE_NOTE}, *child.records]

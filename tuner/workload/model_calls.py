@@ -26,6 +26,10 @@ _SKIPPED = {
     Phase.PREFILL: "it runs only in prefill",
     Phase.DECODE: "in prefill it sees only the last token of each prompt",
 }
+_GUESS = (
+    "its keys are a guess, which is wrong with DP attention, speculative decoding, MoRI or DeepEP. Give the server's "
+    "launch command after -- instead, and the engine is asked"
+)
 
 log = logging.getLogger(__name__)
 
@@ -128,9 +132,7 @@ def add_model(path: Path, workload: Workload) -> None:
         log.warning("%s: %s", model.path, warning)
     workload.models.append(model)
     workload.notes += [f"{path}: {note}" for note in model.notes]
-    workload.notes.append(
-        f"{path}: its keys are a guess. Give the server's launch command after --, and we ask the engine"
-    )
+    workload.notes.append(f"{path}: {_GUESS}")
     if not workload.serving.engine:
         workload.notes.append(f"{path}: no --engine, so the shapes of vLLM, SGLang and ATOM are all covered")
     workload.requests += _requests(model, workload.serving)

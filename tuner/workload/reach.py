@@ -60,7 +60,8 @@ def _compared(before: Observation, after: Answer, tables: Mapping[Operation, Tab
         else:
             reach.missed.setdefault(row.key, f"aiter passes over this row in the engine's call of {shape}")
     old, new = _paths(before), _paths(seen)
-    for place in dict.fromkeys([*old, *new]):
+    shared = {place[1:] for place in old} & {place[1:] for place in new}  # a live server's steps can differ
+    for place in (place for place in {**old, **new} if place[1:] in shared or not shared):
         then, now = old.get(place, {}), new.get(place, {})
         if then.keys() != now.keys():
             words = f"{place[0] or 'a layer'} moves from {_listed(then.keys() - now)} to {_listed(now.keys() - then)}"

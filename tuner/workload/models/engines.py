@@ -1,7 +1,7 @@
 """What vLLM, SGLang and ATOM do with each kind of layer, with their default settings.
 
-This is read from their source, and a server's log outranks it. ATOM is at ffdf3bb5d (August 2026). vLLM and SGLang are
-single files of assorted commits of 2026.
+This is a guess, read from vLLM 0.36.0, SGLang 1.0.1 and ATOM at ffdf3bb5d. It serves only where the engine itself
+cannot be asked, and `tests/engines/test_rules.py` holds it against the first two.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -44,6 +44,9 @@ class Rules:
     graph_sizes: tuple[int, ...]  # to which it pads a decode batch
     expert_multiples: Mapping[Quant, int]  # to which it pads the experts' width, and for MXFP4 their model_dim
     expert_multiple_by_model: Mapping[str, int]  # in place of the above, for MXFP4
+    pad_step: int  # to which it rounds down the pads that it tells aiter of
+    own_code: Mapping[str, str]  # by model type: a pattern for the parts that these rules do not describe
+    folds_sparse_prefill: bool  # whether sparse latent attention does without kv_b_proj in prefill too
     own_experts: Collection[Quant]  # for which it does not call fused_moe
     interleaves: bool  # weight-only MXFP4 experts
     fuses_shared: bool  # into the routed experts, where both have one format
@@ -87,7 +90,7 @@ def _among(*sizes: tuple[int, int]) -> _Test:
 
 
 def _is_vllm_skinny(layer: Linear, batch: int, device: Device) -> bool:
-    return batch <= 5 and layer.n > 8 and layer.k % 8 == 0
+    return (batch <= 5 and layer.n > 8 and layer.k % 8 == 0) or (batch == 1 and layer.n % 4 == 0 and layer.k <= 8192)
 
 
 def _is_vllm_split_k(layer: Linear, batch: int, device: Device) -> bool:
@@ -104,6 +107,10 @@ def _is_vllm_triton_bf16(layer: Linear, batch: int, device: Device) -> bool:
     return (layer.n, layer.k) in gpt_oss and (batch <= 2048 or layer.n <= 512)
 
 
+def _is_sglang_triton_bf16(layer: Linear, batch: int, device: Device) -> bool:
+    return layer.dtype == "bfloat16" and layer.k <= 2048 and batch <= (512 if layer.k <= 512 else 64)
+
+
 _TRITON_FP8 = (
     *((512, 7168), (2112, 7168), (3072, 1536), (4096, 7168), (4608, 7168), (7168, 256), (7168, 2048)),
     *((1024, 8192), (8192, 1024), (8192, 32768), (32768, 8192), (7168, 16384), (16384, 1536)),
@@ -111,6 +118,7 @@ _TRITON_FP8 = (
 _VLLM_TRITON_FP8 = (*_TRITON_FP8, (24576, 1536), (32768, 512), (36864, 7168), (7168, 18432))  # aiter v0.1.20's files
 _SGLANG_TRITON_FP8 = (*_TRITON_FP8, (7168, 2304))
 _MXFP4_MULTIPLES = dict.fromkeys(MXFP4_KINDS, 256)
+_ALL_OWN = {"deepseek_v4": "", "kimi_linear": ""}
 _INSTALL = "which read no table: run `aiter-tuner install-triton`"
 
 # From vllm/: envs.py, _aiter_ops.py, config/vllm.py, and under model_executor/: layers/utils.py,
@@ -139,6 +147,9 @@ _VLLM = Rules(
     graph_sizes=(1, 2, 4, *range(8, 256, 8), *range(256, LARGEST_DECODE + 1, 16)),
     expert_multiples=_MXFP4_MULTIPLES,
     expert_multiple_by_model={},
+    pad_step=128,
+    own_code={**_ALL_OWN, "minimax_m3": "", "minimax_m2": "router", "glm_moe_dsa": "router"},
+    folds_sparse_prefill=True,
     own_experts=(Quant.INT4, Quant.INT8),
     interleaves=True,
     fuses_shared=False,
@@ -161,27 +172,35 @@ _SGLANG = Rules(
     label="SGLang",
     routes=(
         EngineRoute(Quant.BF16, own="torch.matmul", when=lambda layer, *_: layer.phase is Phase.DECODE),
+        EngineRoute(Quant.BF16, "bf16", via_triton=True, gfx="gfx950", when=_is_sglang_triton_bf16),
         EngineRoute(Quant.BF16, "bf16"),
         EngineRoute(Quant.FP8, "a8w8_blockscale", via_triton=True, gfx="gfx950", when=_among(*_SGLANG_TRITON_FP8)),
-        EngineRoute(Quant.FP8, "a8w8_blockscale_bpreshuffle", gfx="gfx950"),
-        EngineRoute(Quant.FP8, "a8w8_blockscale", via_triton=True),
+        EngineRoute(Quant.FP8, "a8w8_blockscale_bpreshuffle"),
         EngineRoute(Quant.FP8_CHANNEL, "a8w8_bpreshuffle"),
         EngineRoute(Quant.MXFP4, "a4w4", via_triton=True, gfx="gfx950"),
     ),
     graph_sizes=(1, 2, 4, 8, 12, *range(16, 256, 8), *range(256, LARGEST_DECODE + 1, 16)),
     expert_multiples={**_MXFP4_MULTIPLES, Quant.FP8: 128},
     expert_multiple_by_model={},
-    own_experts=(Quant.INT8,),
+    pad_step=1,
+    own_code={
+        **_ALL_OWN,
+        **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), "attention"),
+        "minimax_m2": "router|the experts",
+        "llama4_text": "the experts",
+    },
+    folds_sparse_prefill=True,
+    own_experts=(Quant.INT4, Quant.INT8),
     interleaves=True,
     fuses_shared=True,
-    never_fused=("deepseek_v4", "kimi_linear", "llama4_text", "nemotron_h"),
+    never_fused=("deepseek_v32", "llama4_text", "nemotron_h"),
     adds_spare_slot=False,
     fuses_indexer=False,
     routes_shared=False,
     switch="SGLANG_USE_AITER=1",
     steps={
         "a4w4": f"MXFP4 layers go to aiter's Triton GEMMs, {_INSTALL}",
-        "a8w8_blockscale": f"14 block FP8 sizes, and on gfx942 all, go to aiter's Triton GEMMs, {_INSTALL}",
+        "a8w8_blockscale": f"on gfx950, 14 block FP8 sizes go to aiter's Triton GEMMs, {_INSTALL}",
         "a8w8_blockscale_bpreshuffle": "the preshuffled block FP8 table is read only with ROCm 7.2 or later",
     },
 )
@@ -200,6 +219,9 @@ _ATOM = Rules(
     graph_sizes=(1, 2, 4, 8, 16, 32, 48, 64, 128, 256, LARGEST_DECODE),
     expert_multiples={**_MXFP4_MULTIPLES, Quant.MXFP8: 256},
     expert_multiple_by_model={"deepseek_v4": 128, "kimi_linear": 128},
+    pad_step=1,
+    own_code={},
+    folds_sparse_prefill=False,
     own_experts=(Quant.INT4, Quant.INT8),
     interleaves=False,
     fuses_shared=True,

@@ -7,6 +7,7 @@ from tuner.core.layers import MXFP4_KINDS, Experts, Layer, Linear, Quant
 from tuner.core.shape import round_up
 from tuner.workload.models.block import Block, share
 from tuner.workload.models.config import Config, Unknown
+from tuner.workload.models.engines import Rules
 
 _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts")
 _TOPK = ("num_experts_per_tok", "experts_per_token", "num_experts_per_token", "top_k_experts")
@@ -118,8 +119,8 @@ def experts(block: Block) -> Iterator[Layer]:
         bias=block.model_type == "gpt_oss",
         limit=limit,
         betas=betas if all(betas) else (),
-        model_pad=padded_dim - model_dim,
-        inter_pad=round_up(width, multiple) - width,
+        model_pad=_told(padded_dim - model_dim, quant, rules),
+        inter_pad=_told(round_up(width, multiple) - width, quant, rules),
         is_interleaved=quant in (Quant.MXFP4_FP8, Quant.MXFP8) or (quant is Quant.MXFP4_WEIGHTS and rules.interleaves),
         spare_slot=bool(shared) and serving.ep > 1 and rules.adds_spare_slot,
         weighs_input=block.model_type == "llama4_text",
@@ -129,6 +130,11 @@ def experts(block: Block) -> Iterator[Layer]:
     elif not layer.activation:
         layer = replace(layer, reason=f"aiter's fused_moe has no {_activation_name(config)[:40]} activation")
     yield layer
+
+
+def _told(pad: int, quant: Quant, rules: Rules) -> int:
+    """Returns as much of a pad as the engine tells aiter of."""
+    return pad // rules.pad_step * rules.pad_step if quant is not Quant.FP8 else 0
 
 
 def _activation(block: Block) -> str:
@@ -149,9 +155,7 @@ def _shared_module(block: Block) -> str:
 
 
 def _quant(block: Block) -> Quant:
-    quant = block.quantisation.of_experts(f"layers.{block.index}.{_module(block)}.experts")
-    is_assumed = quant is Quant.MXFP4 and not (block.quantisation.is_declared or block.serving.quant)
-    return Quant.MXFP4_WEIGHTS if is_assumed and block.model_type == "gpt_oss" else quant
+    return block.quantisation.of_experts(f"layers.{block.index}.{_module(block)}.experts")
 
 
 def _latent_dim(config: Config) -> int:

@@ -26,6 +26,7 @@ _BY_BLOCK = (
     "hybrid_override_pattern",
 )
 _PERIODS = ("full_attention_interval", "decoder_sparse_step", "interleave_moe_layer_step")
+_OWN_CODE = "{} has code of its own for this model, which only its launch command (after --) can show"
 _FP8_EXPERTS = (
     "its experts are MXFP4 with FP8 activations, which aiter uses at every size only with AITER_BF16_FP8_MOE_BOUND=0 "
     "(ATOM also needs ATOM_MOE_GU_ITLV=1). The keys follow this shell's variables, so set the server's here too"
@@ -100,6 +101,8 @@ def _layers(
             block = Block(config, quantisation, serving, RULES[engine], index)
             for part in _PARTS:
                 try:
+                    if re.search(RULES[engine].own_code.get(block.model_type, "^$"), part.label):
+                        raise Unknown(_OWN_CODE.format(RULES[engine].label))
                     found += [(engine, part, layer) for layer in part.read(block)]
                 except Unknown as cause:
                     missing.setdefault(str(cause), {})[part.label] = None
@@ -143,7 +146,7 @@ def _notes(
     notes = []
     if not (quantisation.is_declared or serving.quant):
         beside = ", and hf_quant_config.json is not read" if path.with_name("hf_quant_config.json").exists() else ""
-        notes.append(f"no quantization_config{beside}, so it is taken as MXFP4; --quant bf16 or fp8 says otherwise")
+        notes.append(f"no quantization_config{beside}, so it is taken as unquantised; --quant says otherwise")
     if not config.get("num_hidden_layers"):
         notes.append("no num_hidden_layers, so we cannot tell how often each layer runs")
     if any(layer.quant is Quant.MXFP4_FP8 for counts in layers.values() for layer in counts):

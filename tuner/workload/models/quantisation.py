@@ -53,7 +53,7 @@ class Quantisation:
         given = config.part("quantization_config")
         self.is_declared = bool(given.names()) and not override
         self._rules: list[tuple[_Names, _Format]] = []  # the first that names a module decides
-        self._rest: _Format = override or Quant.MXFP4
+        self._rest: _Format = override or Quant.BF16
         self._places: dict[str, int] = {}
         if not self.is_declared:
             return

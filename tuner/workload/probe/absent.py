@@ -5,9 +5,10 @@ import builtins
 import inspect
 import linecache
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, wraps
-from types import FrameType, SimpleNamespace
+from importlib.machinery import ModuleSpec
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from .recorder import Recorder
 class Placeholder:
     """This stands for any module, class or kernel. A call returns its first tensor, as most small kernels do."""
 
-    def __init__(self, name: str, on_call: Callable[[str, tuple[object, ...]], None]) -> None:
+    def __init__(self, name: str, on_call: Callable[[str], None]) -> None:
         self.__name__ = self.__qualname__ = name
         self._on_call = on_call
 
@@ -33,7 +34,7 @@ class Placeholder:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values())
-        self._on_call(self.__name__, values)
+        self._on_call(self.__name__)
         return next((value for value in values if isinstance(value, torch.Tensor)), self)
 
     def __getitem__(self, key: object) -> "Placeholder":
@@ -56,17 +57,30 @@ class Placeholder:
         return False
 
 
-def fill_in_imports(recorder: Recorder, compiled: Collection[str]) -> None:
-    """Answers an engine's failing import with placeholders, unless it only tries whether the import works.
+class CompiledPackage:
+    """Finds and loads a package of compiled kernels, and any module in it, as placeholders."""
 
-    The `compiled` packages are placeholders in any case.
-    """
+    def __init__(self, name: str, recorder: Recorder) -> None:
+        self._name, self._recorder = name, recorder
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] == self._name else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = Placeholder(module.__name__, self._recorder.launched).__getattr__
+
+
+def fill_in_imports(recorder: Recorder) -> None:
+    """Answers an engine's failing import with placeholders, unless it only tries whether the import works."""
     real_import = builtins.__import__
 
-    def called(name: str, values: tuple[object, ...]) -> None:
+    def called(name: str) -> None:
         if name.startswith("aiter."):
             recorder.note(name, "lacks")
-        recorder.launched(name, values)
+        recorder.launched(name)
 
     @cache
     def tolerant(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,8 +93,6 @@ def fill_in_imports(recorder: Recorder, compiled: Collection[str]) -> None:
         frame, top, names = sys._getframe(1), name.partition(".")[0], fromlist or ()
         if level or top in ENGINES or package_of(frame) not in ENGINES:
             return real_import(name, globals, locals, fromlist, level)
-        if top in compiled:
-            return Placeholder(name if names else top, called)
         try:
             module = real_import(name, globals, locals, fromlist, level)
         except ModuleNotFoundError as error:
@@ -99,17 +111,20 @@ def fill_in_imports(recorder: Recorder, compiled: Collection[str]) -> None:
 
 
 def _is_attempt(frame: FrameType) -> bool:
-    """Tells whether the statement, or the call of its function, stands in a `try` or a `suppress`."""
-    frames = [frame] if frame.f_code.co_name == "<module>" or not frame.f_back else [frame, frame.f_back]
+    """Tells whether the statement, or the call of its function, stands where the engine goes on after an error."""
+    caller = frame.f_back if frame.f_code.co_name != "<module>" else None
+    frames = [frame, caller] if caller and package_of(caller) in ENGINES else [frame]
     return any(each.f_lineno in lines for each in frames for lines in _attempts(each.f_code.co_filename))
 
 
 @cache
 def _attempts(file: str) -> list[range]:
-    blocks = (
-        node.body
-        for node in ast.walk(ast.parse("".join(linecache.getlines(file))))
-        if (isinstance(node, ast.Try) and node.handlers)
-        or (isinstance(node, ast.With) and "suppress" in ast.unparse(node.items[0]))
-    )
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    blocks = (node.body for node in nodes if isinstance(node, ast.Try | ast.With) and _goes_on(node))
     return [range(body[0].lineno, (body[-1].end_lineno or 0) + 1) for body in blocks]
+
+
+def _goes_on(node: ast.Try | ast.With) -> bool:
+    if isinstance(node, ast.With):
+        return "suppress" in ast.unparse(node.items[0])
+    return any(not isinstance(handler.body[-1], ast.Raise) for handler in node.handlers)

@@ -56,7 +56,10 @@ def run(recorder: Recorder, argv: list[str]) -> None:
             forward()
 
     FullCudaGraphBackend.capture_one = capture_one
-    Scheduler.init_all_cuda_graphs(scheduler)
+    try:
+        Scheduler.init_all_cuda_graphs(scheduler)
+    except Exception as error:
+        recorder.note(f"the capture of its graphs ended early, so further calls are unknown: {brief(error)}")
 
     eager = EagerRunner(runner)
     with torch.inference_mode():

@@ -38,15 +38,17 @@ def parallelism(**ranks: int) -> str:
 def follow(recorder: Recorder, model: torch.nn.Module, prefix: str = "") -> None:
     """Names the model's layers, and lets a step go on past a part of a block that fails."""
     recorder.name_layers(model, prefix)
-    for blocks in (module for module in model.modules() if isinstance(module, torch.nn.ModuleList)):
-        for part in (part for block in blocks for part in block.children() if any(True for _ in part.children())):
+    lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    parts = {part for blocks in lists for block in blocks for part in block.modules() if part is not block}
+    for part in parts:
+        if any(True for _ in part.children()) and not hasattr(part, "weight"):
             part.forward = functools.partial(_past_failure, recorder, part, part.forward)
 
 
 def _past_failure(
     recorder: Recorder, part: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Attention and an MLP give hidden states of the size that they take."""
+    """Attention and an MLP give hidden states of the size that they take. `Recorder.add` sees where that is wrong."""
     try:
         return forward(*args, **kwargs)
     except Exception as error:

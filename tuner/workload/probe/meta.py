@@ -1,7 +1,9 @@
 """Puts an engine on torch's meta device: no tensor has memory, no kernel is launched, and no other rank exists."""
 
+import ctypes
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
-from .hooks import after_import, returning
+from .absent import Placeholder
+from .hooks import after_import, callers, returning
 from .recorder import KeyKnown, Recorder
 
 META = torch.device("meta")
@@ -83,7 +86,7 @@ class OnMeta(TorchFunctionMode):
             if name in ("equal", "allclose"):
                 return True
             if name in _PRODUCTS:
-                self._recorder.launched(f"torch.{name.strip('_')}", args)
+                self._recorder.launched(f"torch.{name.strip('_')}")
         return self._remembered(function, args, kwargs) if name in _SLOW else function(*args, **kwargs)
 
     def _remembered(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -102,7 +105,7 @@ class OnMeta(TorchFunctionMode):
         if namespace in _TORCHS_OWN:
             return op(*args, **kwargs)
         if name not in self.bodies:
-            recorder.launched(name.replace("::", "."), args)
+            recorder.launched(name.replace("::", "."))
             return self._fake(op, name, args, kwargs)
         outside, recorder.running_op = recorder.running_op, sys._getframe() if namespace == "aiter" else None
         try:
@@ -196,6 +199,8 @@ def install(recorder: Recorder, memory: int, ranks: int) -> None:
     torch.fx.experimental._config.meta_nonzero_assume_all_nonzero = True
     _be_the_only_rank()
     after_import("triton.runtime.autotuner", functools.partial(_launch_no_triton, recorder))
+    after_import("triton", lambda triton: setattr(triton, "compile", returning(Placeholder("triton", returning(None)))))
+    _launch_nothing_by_hand(recorder)
     after_import("flydsl.compiler", _launch_no_flydsl)
     torch.overrides._push_mode(mode)
 
@@ -235,7 +240,7 @@ def _launch_no_triton(recorder: Recorder, autotuner: Any) -> None:
     def run(kernel: Any, *args: Any, **options: Any) -> None:
         while hasattr(kernel, "fn"):
             kernel = kernel.fn
-        recorder.launched(f"triton.{kernel.__name__}", (*args, *options.values()))
+        recorder.launched(f"triton.{kernel.__name__}")
 
     start = autotuner.Autotuner.__init__  # a newer Triton refuses the keys of some of aiter's kernels
     autotuner.Autotuner.__init__ = lambda self, fn, names, configs, key, *args, **options: start(
@@ -243,6 +248,20 @@ def _launch_no_triton(recorder: Recorder, autotuner: Any) -> None:
     )
     autotuner.Autotuner.best_config = None
     autotuner.JITFunction.run = autotuner.Autotuner.run = autotuner.Heuristics.run = run
+
+
+def _launch_nothing_by_hand(recorder: Recorder) -> None:
+    """SGLang calls HIP's launch through ctypes, which on a real GPU would follow the null pointers of meta tensors."""
+    find = ctypes.CDLL.__getitem__
+
+    def symbol(library: ctypes.CDLL, name: str) -> Any:
+        def launch(*args: object) -> int:
+            recorder.launched(str(next(callers()).f_globals["__name__"]))
+            return 0
+
+        return launch if re.fullmatch(r"hip\w*Launch\w*", str(name)) else find(library, name)
+
+    ctypes.CDLL.__getitem__ = symbol  # type: ignore[method-assign]
 
 
 def _launch_no_flydsl(compiler: Any) -> None:

@@ -45,7 +45,7 @@ def _replace_kernels(recorder: Recorder, has_rocm: bool, core: Any) -> None:
             @functools.wraps(declared)
             def kernel(*values: Any, **named: Any) -> Any:
                 named = recorder.accepted(declared, signature, named)
-                recorder.launched(f"aiter.{declared.__name__}", (*values, *named.values()))
+                recorder.launched(f"aiter.{declared.__name__}")
                 if (result := fake(*values, **named)) is not None:
                     return result
                 given = dict(zip(signature.parameters, values, strict=False)) | named

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -32,8 +31,8 @@ class LiveRecorder(Recorder):
             if not tensors and package_of(frame) == "aiter":
                 values = (frame.f_locals.get(name) for name in frame.f_code.co_varnames[: frame.f_code.co_argcount])
                 tensors = [value for value in values if isinstance(value, torch.Tensor)][1:2]
-            if isinstance(prefix := getattr(frame.f_locals.get("self"), "prefix", None), str) and prefix:
-                layer = self.general(prefix)
+            if isinstance(owner := frame.f_locals.get("self"), torch.nn.Module) and tensors:
+                layer = self.general(str(getattr(owner, "prefix", "") or type(owner).__name__))
                 break
         if (known_as := (str(call), *(weights.data_ptr() for weights in tensors))) not in self._seen:
             if not self._seen and (gpu := rocm.present()):
@@ -46,7 +45,7 @@ class LiveRecorder(Recorder):
 def register() -> None:
     question = json.loads(Path(os.environ[QUESTION]).read_bytes())
     recorder = LiveRecorder(question["answer"])
-    recorder.say(**described(next(name for name in ENGINES if name in sys.modules)), pid=os.getpid())
+    recorder.say(**described(next(name for name in map(package_of, callers()) if name in ENGINES)), pid=os.getpid())
     recorder.watch(question["lookups"], question["triton"])
 
     def tell_when_serving(module: Any) -> None:

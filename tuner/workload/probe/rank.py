@@ -36,7 +36,7 @@ def run(question: dict[str, Any]) -> None:
         rocm.pretend(recorder, work, gfx, cu_num, _MOST_RANKS)
     meta.install(recorder, gpu[2] if gpu else rocm.memory_of(gfx), _MOST_RANKS)
     natives.install(recorder, work, has_rocm=bool(gpu))
-    absent.fill_in_imports(recorder, () if gpu else ("sgl_kernel",))
+    absent.fill_in_imports(recorder)
     hub.fetch_only_configs()
     recorder.watch(question["lookups"], question["triton"])
     import_module("aiter")

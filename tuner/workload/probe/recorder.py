@@ -166,11 +166,10 @@ class Recorder:
             frame = frame.f_back
         return frame is not None and frame is self.running_op
 
-    def launched(self, name: str, args: tuple[object, ...]) -> None:
+    def launched(self, name: str) -> None:
         """Notes a kernel that multiplies matrices, unless a lookup has just chosen it."""
         if is_product(name) and ((entry := _entry_into_aiter()) is None or entry is not self._followed):
-            sizes = ["x".join(map(str, arg.shape)) for arg in args if isinstance(arg, torch.Tensor)]
-            self.add({"kernel": name, "sizes": " ".join(sizes[:2])})
+            self.add({"kernel": name})
 
     def lost(self, what: str, error: BaseException, layer: object = None) -> None:
         """Notes that whatever this would have called is unknown."""
@@ -178,11 +177,12 @@ class Recorder:
         if cause not in self._noted:
             self._noted.add(cause)
             traceback.print_exception(error, file=sys.stderr)
-        self.keep({"layer": self._names.get(id(layer)) or self._layer(), "lost": cause})
+        self.keep({"layer": self._names.get(id(self._layer() if layer is None else layer), ""), "lost": cause})
 
     def name_layers(self, model: torch.nn.Module, prefix: str = "") -> None:
         for name, module in model.named_modules(prefix=prefix):
-            self._names.setdefault(id(module), self.general(name))
+            if not name.endswith(".quant_method"):  # it is part of its layer
+                self._names.setdefault(id(module), self.general(name))
 
     @staticmethod
     def general(name: str) -> str:
@@ -190,13 +190,15 @@ class Recorder:
         return re.sub(r"\.\d+\b", ".*", name)
 
     def add(self, call: dict[str, Any]) -> None:
-        self.keep({"layer": self._layer(), **call})
+        layer = self._layer()
+        if "lookup" in call and not _fits(layer, call["args"]):
+            call = {"lost": "its input, whose size was lost before"}
+        self.keep({"layer": self._names.get(id(layer), ""), **call})
 
-    def _layer(self) -> str:
-        for frame in callers():
-            if frame.f_code.co_varnames[:1] == ("self",) and id(owner := frame.f_locals.get("self")) in self._names:
-                return self._names[id(owner)]
-        return ""
+    def _layer(self) -> object:
+        """Returns the innermost of the model's modules that is running."""
+        owners = (frame.f_locals.get("self") for frame in callers() if frame.f_code.co_varnames[:1] == ("self",))
+        return next((owner for owner in owners if id(owner) in self._names), None)
 
     @contextmanager
     def step(self, tokens: int, is_decode: bool) -> Iterator[None]:
@@ -214,6 +216,14 @@ class Recorder:
         for call in calls:
             counts.setdefault(str(call), {**call, "count": 0})["count"] += 1
         self.say(tokens=tokens, is_decode=is_decode, calls=list(counts.values()))
+
+
+def _fits(layer: object, args: Mapping[str, Any]) -> bool:
+    """Tells whether a product has the sizes of its linear layer. After a placeholder's result, it may not."""
+    k, weight = getattr(layer, "input_size_per_partition", None), getattr(layer, "weight", None)
+    if not (k and args.get("N") and args.get("K") and isinstance(weight, torch.Tensor)):
+        return True
+    return bool(args["K"] == k or args["N"] * args["K"] in (weight.numel(), 2 * weight.numel()))
 
 
 def _entry_into_aiter() -> FrameType | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .absent import Placeholder
+from .absent import CompiledPackage, Placeholder
 from .hooks import after_import, returning
 from .meta import result_of
 from .recorder import Recorder
@@ -54,6 +54,7 @@ def pretend(recorder: Recorder, work: Path, gfx: str, cu_num: int, ranks: int) -
     _write_tools(work, gfx, cu_num)
     sys.modules["amdsmi"] = _amdsmi(gpu, ranks)
     after_import("triton", lambda triton: _give_triton_a_target(triton, gpu))
+    sys.meta_path.insert(0, CompiledPackage("sgl_kernel", recorder))
     for namespace in _COMPILED:
         setattr(torch.ops, namespace, _Kernels(namespace, recorder.launched))
     register_fake: Any = torch.library.Library._register_fake
