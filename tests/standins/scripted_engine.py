@@ -27,7 +27,7 @@ def times_asked():
 
 
 def _call(layer, m, behaviour, table):
-    has_row = table and f",{LAYERS[layer]},1024," in Path(table).read_text()
+    has_row = table and f",16,{LAYERS[layer]},1024," in Path(table).read_text()
     if layer.endswith("down") and {"moves": has_row, "moves for any table": table}.get(behaviour):
         return {"layer": layer, "count": 4, "kernel": "torch.mm"}
     found = "None" if behaviour == "passes over" or not table else Path(table).read_text()

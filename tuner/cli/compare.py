@@ -22,10 +22,9 @@ from tuner.report.comparison import comparison_json, comparison_text, pairs_json
 from tuner.report.text import caveat
 from tuner.support.errors import InputError
 from tuner.tables.comparison import write_comparison
-from tuner.tables.directory import Tuned
+from tuner.tables.directory import WORKLOAD_FILE, Tuned
 from tuner.tuning.context import Progress
 from tuner.tuning.steps import TunedModel, compare_steps
-from tuner.workload import observation
 from tuner.workload.models.config import Serving, call_options
 from tuner.workload.models.engines import RULES
 from tuner.workload.observed_calls import match_device
@@ -77,9 +76,9 @@ def compare(
 ) -> None:
     """Measure what env.sh saves: in a step of a model, or in your own benchmark. Slower or wrong exits 1."""
     common.use_aiter(aiter)
-    if not subject and not (directory / observation.FILE_NAME).is_file():
+    if not subject and not (directory / WORKLOAD_FILE).is_file():
         raise InputError(f"{directory}: it was not tuned from a launch command, so name the model or your benchmark")
-    subject = subject or [str(directory / observation.FILE_NAME)]
+    subject = subject or [str(directory / WORKLOAD_FILE)]
     first = Path(subject[0])
     if len(subject) > 1 or not (first.is_dir() or first.suffix.lower() == ".json"):
         found = _compare_command(directory, subject, pairs or 6, warmup, figure, better)

@@ -18,9 +18,10 @@ from tuner.report.text import counted
 from tuner.support.csv_files import render_csv
 from tuner.support.errors import InputError
 from tuner.support.files import write_text
+from tuner.tables.directory import WORKLOAD_FILE
 from tuner.workload.model_calls import model_notes, on_device
 from tuner.workload.models.config import Serving, call_options
-from tuner.workload.observation import FILE_NAME, write_observation
+from tuner.workload.observation import write_observation
 from tuner.workload.requests import Refusal
 from tuner.workload.sources import read_sources
 
@@ -88,7 +89,7 @@ def shapes(
             lines += map(str, ours)
     if out and len(workload.observations) == 1:
         write_observation(out, workload.observations[0])
-        lines.append(f"The engine's steps are in {out / FILE_NAME}")
+        lines.append(f"The engine's steps are in {out / WORKLOAD_FILE}")
     if traced:
         data["traced"] = [
             {"shape": str(r.shape), "calls": r.per_step, "us": round(r.traced_us or 0, 3)} for r in traced

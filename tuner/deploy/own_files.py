@@ -10,7 +10,7 @@ from tuner.ops.registry import operations
 from tuner.support import run_log
 from tuner.support.errors import InputError
 from tuner.tables import comparison, manifest, trials
-from tuner.tables.directory import TUNING_SUFFIX, portable_files
+from tuner.tables.directory import TUNING_SUFFIX, WORKLOAD_FILE, portable_files
 
 _DIRECTORIES = ("state", server.DIRECTORY, triton_files.DIRECTORY)
 _OF_THE_SERVICE = ("status.json", "releases", "work")
@@ -34,7 +34,15 @@ def refuse_overwriting(
 
 def own_file(directory: Path, path: Path) -> Path | None:
     """Returns the file or the subdirectory of a run's that `path` is, or lies in."""
-    names = [*portable_files(), comparison.FILE_NAME, trials.FILE_NAME, ENV_FILE, run_log.FILE_NAME, *_DIRECTORIES]
+    names = [
+        *portable_files(),
+        WORKLOAD_FILE,
+        comparison.FILE_NAME,
+        trials.FILE_NAME,
+        ENV_FILE,
+        run_log.FILE_NAME,
+        *_DIRECTORIES,
+    ]
     names += [op.aiter.module_name for op in operations() if op.aiter.module_name]
     if (directory / _OF_THE_SERVICE[0]).exists():
         names += _OF_THE_SERVICE

@@ -17,6 +17,7 @@ from tuner.tables.dispatch import Route, read_dispatch
 from tuner.tables.manifest import Manifest, read_manifest
 
 TUNING_SUFFIX = ".tuning"
+WORKLOAD_FILE = "workload.json"
 HALF_WRITTEN = "state/half-written.json"
 
 NewRow = tuple[Key, str]  # and the kernels that it names

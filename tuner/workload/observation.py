@@ -13,8 +13,8 @@ from tuner.core.shape import Shape
 from tuner.ops.registry import stored_shape
 from tuner.support.files import write_text
 from tuner.support.schema import read_json
+from tuner.tables.directory import WORKLOAD_FILE
 
-FILE_NAME = "workload.json"
 FORMAT_VERSION = 1
 
 
@@ -91,4 +91,4 @@ def write_observation(directory: Path, observation: Observation) -> None:
         for step in observation.steps
     )
     text = json.dumps(head, indent=1).removesuffix("\n}") + ',\n "steps": [\n' + ",\n".join(steps) + "\n ]\n}\n"
-    write_text(directory / FILE_NAME, text)
+    write_text(directory / WORKLOAD_FILE, text)

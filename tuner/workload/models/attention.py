@@ -83,8 +83,7 @@ def _latent(block: Block) -> Iterator[Linear]:
         yield block.linear(_SELF, "kv_a_proj_with_mqa", kv_rank + rope, hidden)
         yield block.linear(_SELF, "q_proj", heads * (plain + rope), hidden)
     # In decoding, this one is folded into the batched products around the attention kernel.
-    if not (config.get("index_n_heads") and block.rules.folds_sparse_prefill):
-        yield block.linear(_SELF, "kv_b_proj", heads * (plain + value), kv_rank, phase=Phase.PREFILL)
+    yield block.linear(_SELF, "kv_b_proj", heads * (plain + value), kv_rank, phase=Phase.PREFILL)
     if is_gated:
         yield block.linear(_SELF, "g_proj", heads * value, hidden)
     yield block.linear(_SELF, "o_proj", hidden, heads * value)

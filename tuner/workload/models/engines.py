@@ -46,7 +46,6 @@ class Rules:
     expert_multiple_by_model: Mapping[str, int]  # in place of the above, for MXFP4
     pad_step: int  # to which it rounds down the pads that it tells aiter of
     own_code: Mapping[str, str]  # by model type: a pattern for the parts that these rules do not describe
-    folds_sparse_prefill: bool  # whether sparse latent attention does without kv_b_proj in prefill too
     own_experts: Collection[Quant]  # for which it does not call fused_moe
     interleaves: bool  # weight-only MXFP4 experts
     fuses_shared: bool  # into the routed experts, where both have one format
@@ -149,7 +148,6 @@ _VLLM = Rules(
     expert_multiple_by_model={},
     pad_step=128,
     own_code={**_ALL_OWN, "minimax_m3": "", "minimax_m2": "router", "glm_moe_dsa": "router"},
-    folds_sparse_prefill=True,
     own_experts=(Quant.INT4, Quant.INT8),
     interleaves=True,
     fuses_shared=False,
@@ -189,7 +187,6 @@ _SGLANG = Rules(
         "minimax_m2": "router|the experts",
         "llama4_text": "the experts",
     },
-    folds_sparse_prefill=True,
     own_experts=(Quant.INT4, Quant.INT8),
     interleaves=True,
     fuses_shared=True,
@@ -221,7 +218,6 @@ _ATOM = Rules(
     expert_multiple_by_model={"deepseek_v4": 128, "kimi_linear": 128},
     pad_step=1,
     own_code={},
-    folds_sparse_prefill=False,
     own_experts=(Quant.INT4, Quant.INT8),
     interleaves=False,
     fuses_shared=True,

@@ -9,7 +9,7 @@ import torch
 
 from . import hub
 from .absent import Placeholder
-from .driver import beyond_graphs, follow, parallelism, prefill_sizes
+from .driver import beyond_graphs, follow, parallelism, prefill_sizes, prompts_in
 from .hooks import after_import, returning
 from .recorder import Recorder
 
@@ -40,9 +40,10 @@ def run(recorder: Recorder, argv: list[str]) -> None:
         with recorder.step(size * width, is_decode=True):
             _step(runner, [width] * size, is_decode=True)
     for tokens in prefill_sizes(config.max_num_batched_tokens):
-        whole, rest = divmod(tokens, config.max_model_len)
+        length = min(tokens // prompts_in(tokens, config.max_num_seqs), config.max_model_len)
+        whole, rest = divmod(tokens, length)
         with recorder.step(tokens, is_decode=False):
-            _step(runner, [config.max_model_len] * whole + [rest] * bool(rest), is_decode=False)
+            _step(runner, [length] * whole + [rest] * bool(rest), is_decode=False)
 
 
 def _configure(argv: list[str]) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 from . import hub
 from .absent import Placeholder
-from .driver import SwitchedOff, follow, parallelism, powers_of_two, prefill_sizes
+from .driver import SwitchedOff, follow, parallelism, powers_of_two, prefill_sizes, prompts_in
 from .hooks import after_import, returning
 from .recorder import Recorder, brief
 
@@ -69,9 +69,12 @@ def run(recorder: Recorder, argv: list[str]) -> None:
         chunk = get_schedule().chunked_prefill_size
         for tokens in prefill_sizes(chunk if chunk and chunk > 0 else get_schedule().max_prefill_tokens):
             with recorder.step(tokens, is_decode=False):
-                buffers = eager._alloc_dummy_decode_buffers(1, num_tokens_per_req=tokens, allocate_logits_buffer=False)
+                length = tokens // (count := prompts_in(tokens, runner.max_running_requests))
+                buffers = eager._alloc_dummy_decode_buffers(
+                    count, num_tokens_per_req=length, allocate_logits_buffer=False
+                )
                 eager._dummy_run(
-                    1, forward_mode_override=ForwardMode.EXTEND, extend_num_tokens_per_req=tokens, buffers=buffers
+                    count, forward_mode_override=ForwardMode.EXTEND, extend_num_tokens_per_req=length, buffers=buffers
                 )
 
 

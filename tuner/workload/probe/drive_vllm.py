@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from . import hub, meta
-from .driver import SwitchedOff, beyond_graphs, follow, parallelism, prefill_sizes
+from .driver import SwitchedOff, beyond_graphs, follow, parallelism, prefill_sizes, prompts_in
 from .hooks import after_import, returning
 from .recorder import Recorder, brief
 
@@ -70,7 +70,8 @@ def run(recorder: Recorder, argv: list[str]) -> None:
         with recorder.step(size * width, is_decode=True):
             _step(config, runner, size * width, attends, is_decode=True)
     for tokens in prefill_sizes(scheduler.max_num_batched_tokens):
-        runner.max_num_reqs = -(-tokens // runner.max_model_len)  # or it would give each request one token
+        # It would otherwise give each request one token.
+        runner.max_num_reqs = max(prompts_in(tokens, scheduler.max_num_seqs), -(-tokens // runner.max_model_len))
         with recorder.step(tokens, is_decode=False):
             _step(config, runner, tokens, attends, is_decode=False)
 

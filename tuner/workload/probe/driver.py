@@ -1,6 +1,7 @@
 """What the drivers of all engines share."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from .recorder import Recorder
 
+_PROMPT = 1024
 _SHORTEST_PREFILL = 16  # aiter pads anything shorter to this
 
 
@@ -19,6 +21,11 @@ def prefill_sizes(chunk: int) -> list[int]:
     """Returns the powers of two below the chunk, and both ends of the sizes that remain."""
     ladder = [size for size in powers_of_two(chunk) if size >= _SHORTEST_PREFILL]
     return ladder if chunk in ladder else [*ladder, *(size + 1 for size in ladder[-1:] if size + 1 < chunk), chunk]
+
+
+def prompts_in(tokens: int, most: int) -> int:
+    """Returns into how many equal prompts a prefill is cut. Sparse attention skips a projection for long ones."""
+    return math.gcd(tokens, max(min(tokens // _PROMPT, most), 1))
 
 
 def powers_of_two(largest: int) -> list[int]:
