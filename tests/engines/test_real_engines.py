@@ -151,9 +151,11 @@ def test_vllm_follows_attention_experts_and_the_draft_model():
 
 
 @needs_aiter
-def test_vllm_under_expert_parallelism_gives_the_masked_call():
-    seen = observe(*VLLM, model(LATENT), "-tp", 8, "--enable-expert-parallel", *SMALL, tree=NEWEST)
-    (shape,) = (call.shape for call in seen.steps[0].calls if call.shape and call.shape.OP == "fmoe")
+def test_vllm_under_data_and_expert_parallelism_gives_the_masked_call_of_all_ranks_tokens():
+    seen = observe(*VLLM, model(LATENT), "-tp", 4, "-dp", 2, "--enable-expert-parallel", *SMALL, tree=NEWEST)
+    assert not [call for step in seen.steps for call in step.calls if call.path == "unknown"]
+    (shape,) = (call.shape for call in seen.steps[3].calls if call.shape and call.shape.OP == "fmoe")
+    assert (seen.steps[3].tokens, shape.token) == (8, 16)
     assert (shape.expert, shape.inter_dim, shape.call.global_experts, shape.choices) == (32, 2048, 256, 8)
 
 

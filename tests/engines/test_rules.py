@@ -76,4 +76,6 @@ def test_the_rules_invent_no_key_and_miss_one_only_where_they_say_so(name, gfx, 
         observed = {key(call.shape, call.path == "triton") for call in made}
         layers = model_step(guess, serving, step.tokens, Server(AiterTree(NEWEST)))
         guessed = {key(layer.shape, layer.via_triton) for layer in layers if layer.shape}
-        assert guessed <= observed if guess.warnings else guessed == observed
+        assert not guessed - observed and (guess.warnings or not observed - guessed)
+        counts = [sum(layer.count for layer in layers if layer.shape), sum(call.count for call in made)]
+        assert guess.warnings or counts[0] == counts[1]

@@ -67,8 +67,8 @@ def shapes(
             refusals.append(Refusal(request.origin, f"{request.shape}: {cause}"))
             continue
         rows.append(request.shape)
-    if refusals and not rows:
-        raise InputError("\n".join(["no usable shape", *map(str, refusals)]))
+    if not rows and (refusals or workload.observations):
+        raise InputError("\n".join(["no usable shape", *map(str, refusals or notes)]))
 
     traced = [request for request in workload.requests if request.traced_us is not None]
     notes += (f"{r.shape}: {counted(r.per_step, 'call')}, {r.traced_us:,.1f} µs" for r in traced[:_MOST_TRACED])

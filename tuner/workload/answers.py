@@ -1,8 +1,8 @@
 """From the lines that the probe writes to an observation."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,10 @@ def facts_of(records: Iterable[Record]) -> Record:
 def read_answer(records: Sequence[Record]) -> Answer:
     facts = facts_of(records)
     tree, gfx, found = AiterTree(Path(facts["aiter_root"])), facts.get("gfx", ""), {}
-    steps: dict[tuple[bool, int], list[SeenCall]] = {}
-    for record in (*records, *_live_steps(records)):
-        for raw in record.get("calls", ()):
+    parts: dict[tuple[bool, int], dict[object, list[SeenCall]]] = {}
+    for record in (record for record in (*records, *_live_steps(records)) if "calls" in record):
+        steps: dict[tuple[bool, int], list[SeenCall]] = {}
+        for raw in record["calls"]:
             call = _call(raw, tree, gfx)
             if call.shape and call.path == "table":
                 found[call.shape] = raw["found"]
@@ -54,6 +55,9 @@ def read_answer(records: Sequence[Record]) -> Answer:
             is_decode = record["is_decode"] if record["tokens"] else size <= LARGEST_DECODE
             if size:
                 steps.setdefault((not is_decode, size), []).append(call)
+        for step, calls in steps.items():
+            forms = parts.setdefault(step, {})
+            forms[record.get("part")] = _merged([*forms.get(record.get("part"), ()), *_merged(calls, sum)], max)
     observation = Observation(
         name=model_name(Path(facts["model"]) / "config.json") if "model" in facts else "the model",
         architecture=facts.get("architecture", ""),
@@ -63,7 +67,10 @@ def read_answer(records: Sequence[Record]) -> Answer:
         gfx=gfx,
         cu_num=facts.get("cu_num", 0),
         notes=_notes(records, facts),
-        steps=[SeenStep(size, not is_prefill, _summed(calls)) for (is_prefill, size), calls in sorted(steps.items())],
+        steps=[
+            SeenStep(size, not is_prefill, _merged(chain(*parts[is_prefill, size].values()), sum))
+            for is_prefill, size in sorted(parts)
+        ],
     )
     files = {record["variable"]: record["file"] for record in records if "file" in record}
     return Answer(observation, tree, Path(facts["engine_root"]), files, found)
@@ -111,12 +118,12 @@ def _triton_call(raw: Record, gfx: str) -> SeenCall:
     return SeenCall(raw["layer"], raw["count"], "other", f"aiter's Triton {args['config_name']}")
 
 
-def _summed(calls: list[SeenCall]) -> list[SeenCall]:
-    alike = {str(replace(call, count=1)): call for call in calls}
-    counts = Counter[str]()
+def _merged(calls: Iterable[SeenCall], total: Callable[[list[int]], int]) -> list[SeenCall]:
+    """Returns each kind of call once."""
+    alike: dict[str, list[SeenCall]] = {}
     for call in calls:
-        counts[str(replace(call, count=1))] += call.count
-    return [replace(call, count=counts[name]) for name, call in alike.items()]
+        alike.setdefault(str((call.layer, call.path, call.kernel, call.key, call.call)), []).append(call)
+    return [replace(same[0], count=total([call.count for call in same])) for same in alike.values()]
 
 
 def _notes(records: Sequence[Record], facts: Record) -> list[str]:

@@ -3,18 +3,13 @@
 import hashlib
 import json
 import os
-import re
 import shutil
 import signal
-import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-import psutil
 
 from tuner.aiter.tree import LANDMARK, TRITON_CONFIGS, AiterTree
 from tuner.core.machine import Device
@@ -24,6 +19,7 @@ from tuner.support.errors import InputError, SetupError
 from tuner.support.files import write_text
 from tuner.workload import answer_cache
 from tuner.workload.answers import Answer, Record, facts_of, lookups, read_answer
+from tuner.workload.child import Child, running
 from tuner.workload.launch import Launch
 
 _PROBE, _PACKAGE = Path(__file__).with_name("probe"), "aiter_tuner_probe"
@@ -44,7 +40,7 @@ SILENCE_LIMIT_S = 600.0  # without getting further
 LIVE_LIMIT_S = 3600.0  # the same for a real server, which loads weights and builds kernels
 LIVE_QUIET_S = 10.0  # without a new call once it serves, since SGLang warms up after that
 _STOPPING_S = 30.0
-_SAID_LINES = 15
+_USAGE_END = "]\n"  # argparse lists every flag before it says what is wrong
 _LIVE_NOTE = "--live sees only aiter's lookups, and only the batch sizes that the server runs as it starts"
 
 
@@ -124,82 +120,10 @@ def _stage(work: Path, staged: Staged, asked: Mapping[str, object]) -> dict[str,
     return {variable: str(work / staged_name(variable)) for variable in staged.tables}
 
 
-class _Child:
-    """This is a command in a session of its own, with the records that it has written so far."""
-
-    def __init__(self, command: list[str], env: Mapping[str, str], directory: Path, work: Path) -> None:
-        self.records: list[Record] = []
-        self.heard = time.monotonic()
-        self._work, self._read = work, 0
-        with (work / "output").open("wb") as output:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            self.process = subprocess.Popen(command, env=env, cwd=directory, start_new_session=True, **streams)  # type: ignore[call-overload]
-
-    def listen(self) -> list[Record]:
-        """Waits a moment, and returns the new records."""
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(0.1)
-        with (self._work / "answer").open("rb") as file:
-            file.seek(self._read)
-            lines = file.read().split(b"\n")[:-1]
-        self._read += sum(len(line) + 1 for line in lines)
-        self.records += (new := list(map(json.loads, lines)))
-        self.heard = time.monotonic() if new else self.heard
-        return new
-
-    def members(self) -> list[psutil.Process]:
-        """Returns its living processes, even those that a script has left behind or put in another session."""
-        named, found = {record.get("pid") for record in self.records}, set()
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                is_named = process.pid in named and process.create_time() > psutil.Process().create_time()
-                if is_named or os.getsid(process.pid) == self.process.pid:
-                    found |= {p for p in (process, *process.children(True)) if p.status() != psutil.STATUS_ZOMBIE}
-        return list(found)
-
-    def cpu_seconds(self) -> float:
-        total = 0.0
-        for process in self.members():
-            with suppress(psutil.Error):
-                total += sum(process.cpu_times()[:4])
-        return total
-
-    def stop(self, patience_s: float) -> None:
-        members, deadline = self.members(), time.monotonic() + patience_s
-        try:
-            _signal(members, signal.SIGTERM)
-            while time.monotonic() < deadline and self.members():
-                time.sleep(0.1)
-        finally:
-            _signal([*members, *self.members()], signal.SIGKILL)
-            self.process.wait()
-
-    def said(self, lines: int = _SAID_LINES) -> str:
-        text = re.sub(r"\x1b\[[\d;]*m", "", (self._work / "output").read_text(errors="replace"))
-        return "\n".join([line[:400] for line in text.splitlines() if line.strip(" ^~")][-lines:])
-
-
-def _signal(processes: list[psutil.Process], number: int) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.send_signal(number)
-
-
-@contextmanager
-def _running(
-    command: list[str], env: Mapping[str, str], launch: Launch, work: Path, patience_s: float
-) -> Iterator[_Child]:
-    child = _Child(command, env, launch.directory, work)
-    try:
-        yield child
-    finally:
-        child.stop(patience_s)
-
-
 def _ask_probe(
     command: list[str], env: Mapping[str, str], launch: Launch, work: Path, tell: Callable[[str], None]
 ) -> list[Record]:
-    with _running(command, env, launch, work, 0) as child:
+    with running(command, env, launch, work, 0) as child:
         used, used_at, checked_at = 0.0, time.monotonic(), 0.0
         while child.process.poll() is None:
             for record in child.listen():
@@ -214,7 +138,7 @@ def _ask_probe(
     facts = facts_of(child.records)
     if facts.get("failure") == "flags":
         raise InputError(
-            f"{facts['engine']} does not start with this command:\n{child.said().rpartition(']' + chr(10))[2]}"
+            f"{facts['engine']} does not start with this command:\n{child.said().rpartition(_USAGE_END)[2]}"
         )
     if facts.get("failure") == "switch":
         raise InputError(
@@ -231,11 +155,11 @@ def _ask_probe(
     return child.records
 
 
-def _when(child: _Child) -> str:
+def _when(child: Child) -> str:
     return f"at this point: {facts_of(child.records).get('progress', 'starting')}"
 
 
-def _failure(child: _Child, what: str, cause: str, may_run_live: bool = True) -> str:
+def _failure(child: Child, what: str, cause: str, may_run_live: bool = True) -> str:
     facts = facts_of(child.records)
     root = Path(facts.get("aiter_root") or "/nowhere")
     aiter = f"aiter {AiterTree(root).version()}" if (root / LANDMARK).is_file() else "no aiter (--aiter DIR names one)"
@@ -258,7 +182,7 @@ def _ask_server(question: Question, env: dict[str, str], work: Path, tell: Calla
     if question.tree:
         env["PYTHONPATH"] += f"{os.pathsep}{question.tree.root}"
     launch = question.launch
-    with _running([launch.program(), *launch.words[1:]], env, launch, work, _STOPPING_S) as child:
+    with running([launch.program(), *launch.words[1:]], env, launch, work, _STOPPING_S) as child:
         while child.process.poll() is None or child.members():
             child.listen()
             calls, quiet = sum("seen" in record for record in child.records), time.monotonic() - child.heard

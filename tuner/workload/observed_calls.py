@@ -77,7 +77,7 @@ def why_untuned(call: SeenCall) -> str:
 def short_name(layer: str) -> str:
     """Returns a layer's name within its block."""
     within = layer.rpartition("*.")[2]
-    return f"draft.{within}" if layer.startswith("draft.") and within != layer else within or "a layer"
+    return f"draft.{within}" if layer.startswith("draft.") and within != layer else within or "the model"
 
 
 def _requests(observation: Observation, serving: Serving) -> Iterator[Request]:

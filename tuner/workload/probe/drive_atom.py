@@ -77,7 +77,9 @@ def _build(config: Any) -> Any:
     from aiter.ops import communication
     from atom.model_engine.model_runner import ModelRunner
 
-    communicator_pynccl.PyNcclCommunicator = quick_all_reduce.QuickAllReduce = returning(None)
+    rccl = Placeholder("rccl", returning(None))
+    vars(rccl)["disabled"] = False
+    communicator_pynccl.PyNcclCommunicator, quick_all_reduce.QuickAllReduce = returning(rccl), returning(None)
     communication.set_custom_all_reduce = returning(None)
     parallel_state.set_custom_all_reduce(False)
     after_import(

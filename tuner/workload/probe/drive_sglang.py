@@ -48,12 +48,14 @@ def run(recorder: Recorder, argv: list[str]) -> None:
         setattr(runner.attn_backend, name, _past_failure(recorder, getattr(runner.attn_backend, name)))
 
     width = runner.decode_num_tokens_per_req() if runner.spec_algorithm.is_speculative() else 1
-    graphs: set[int] = set()
+    graphs: set[tuple[int, int, object]] = set()
 
     def capture_one(backend: object, key: Any, forward: Callable[[], object], *args: Any, **kwargs: Any) -> None:
-        graphs.add(key.size)
-        with recorder.step(key.size * width, is_decode=True):
-            forward()
+        """The model and its draft each have a back end. Graphs that differ only in their logits run once."""
+        if (graph := (id(backend), key.size, key.attention_variant)) not in graphs:
+            graphs.add(graph)
+            with recorder.step(key.size * width, is_decode=True, part=id(backend)):
+                forward()
 
     FullCudaGraphBackend.capture_one = capture_one
     try:

@@ -46,7 +46,7 @@ class Communicator:
 
 
 def run(recorder: Recorder, argv: list[str]) -> None:
-    config = _configure(argv)
+    config = _configure(recorder, argv)
     parallel, scheduler = config.parallel_config, config.scheduler_config
     ep = parallel.world_size_across_dp if parallel.enable_expert_parallel else 1
     recorder.say(
@@ -76,7 +76,7 @@ def run(recorder: Recorder, argv: list[str]) -> None:
             _step(config, runner, tokens, attends, is_decode=False)
 
 
-def _configure(argv: list[str]) -> Any:
+def _configure(recorder: Recorder, argv: list[str]) -> Any:
     # Each would otherwise inspect the model's class in a process that pretends nothing.
     after_import(
         "vllm.model_executor.models.registry", lambda module: setattr(module, "_run_in_subprocess", lambda f: f())
@@ -102,6 +102,9 @@ def _configure(argv: list[str]) -> Any:
     args.model = args.model_tag or args.model
     args.load_format, args.skip_tokenizer_init, args.language_model_only = "dummy", True, True
     args.kv_transfer_config = args.kv_events_config = args.otlp_traces_endpoint = None
+    if args.enable_lora:
+        recorder.note("it was asked without LoRA, whose adapters have no weights here, so their calls are unknown")
+        args.enable_lora = False
     args.model_loader_extra_config, args.distributed_executor_backend = {}, "mp"
     config = AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
     # Only now, since other defaults follow from it.
@@ -119,6 +122,7 @@ def _build(recorder: Recorder, config: Any) -> tuple[Any, bool]:
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
     from vllm.v1.worker.gpu_worker import Worker
 
+    parallel_state.cpu_all_reduce_ = lambda tensor, group, *others: meta.all_alike(tensor, group)
     parallel_state._node_count = returning(1)
     parallel_state.in_the_same_node_as = lambda group, source_rank=0: [True] * group.size()
     MessageQueue.create_from_process_group = returning(None)

@@ -217,7 +217,7 @@ def _remember_bodies(mode: OnMeta) -> None:
 
 
 def _be_the_only_rank() -> None:
-    """Process groups have their true sizes, open no socket, and leave their tensors as they are."""
+    """Process groups have their true sizes, and open no socket. Every other rank has what this one has."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     distributed: Any = torch.distributed
@@ -230,10 +230,22 @@ def _be_the_only_rank() -> None:
     def all_gather_object(gathered: list[object], own: object, group: object = None) -> None:
         gathered[:] = [own] * len(gathered)
 
+    def all_gather(gathered: Any, own: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        for part in gathered if isinstance(gathered, list) else [] if own.is_meta else gathered.view(-1, own.numel()):
+            part.copy_(own.reshape(part.shape))
+
+    distributed.all_reduce = lambda tensor, op=None, group=None, **options: all_alike(tensor, group)
+    distributed.all_gather = distributed.all_gather_into_tensor = distributed.all_gather_single = all_gather
     distributed.init_process_group, distributed.all_gather_object = init_process_group, all_gather_object
     distributed.new_group = lambda ranks=None, *args, **kwargs: new_group(ranks, backend="fake")
-    for name in ("barrier", "monitored_barrier", "broadcast_object_list", "all_reduce", "broadcast"):
+    for name in ("barrier", "monitored_barrier", "broadcast_object_list", "broadcast"):
         setattr(distributed, name, returning(None))
+
+
+def all_alike(tensor: torch.Tensor, group: Any) -> None:
+    """Ranks tell each other their batch sizes by summing a table in which each has filled its own column."""
+    if not tensor.is_meta and tensor.shape[-1:] == (torch.distributed.get_world_size(group),):
+        tensor[...] = tensor[..., :1].clone()
 
 
 def _launch_no_triton(recorder: Recorder, autotuner: Any) -> None:

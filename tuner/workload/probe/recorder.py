@@ -201,8 +201,11 @@ class Recorder:
         return next((owner for owner in owners if id(owner) in self._names), None)
 
     @contextmanager
-    def step(self, tokens: int, is_decode: bool) -> Iterator[None]:
-        """Writes the calls that are made inside it. An error ends the step, and is its last call."""
+    def step(self, tokens: int, is_decode: bool, part: int = 0) -> Iterator[None]:
+        """Writes the calls that are made inside it. An error ends the step, and is its last call.
+
+        Parts of one step add up. A part that comes again is another form of it, of which a server runs one.
+        """
         self.say(progress=f"{'decode' if is_decode else 'prefill'} of {tokens}")
         calls: list[dict[str, Any]] = []
         outside, self.keep = self.keep, calls.append
@@ -215,7 +218,7 @@ class Recorder:
         counts: dict[str, dict[str, Any]] = {}
         for call in calls:
             counts.setdefault(str(call), {**call, "count": 0})["count"] += 1
-        self.say(tokens=tokens, is_decode=is_decode, calls=list(counts.values()))
+        self.say(tokens=tokens, is_decode=is_decode, part=part, calls=list(counts.values()))
 
 
 def _fits(layer: object, args: Mapping[str, Any]) -> bool:
