@@ -1,7 +1,6 @@
 """workload.json: the calls that an engine was seen to make in each of its steps."""
 
 import json
-import re
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -71,7 +70,7 @@ class Observation:
 def is_observation(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(2**16).replace(b"\0", b"")
-    return bool(re.search(rb'"format"\s*:\s*\d', start)) and b'"engine"' in start
+    return b'"engine"' in start and b'"cu_num"' in start and b'"ranks"' in start
 
 
 def read_observation(path: Path) -> Observation:
