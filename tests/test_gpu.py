@@ -146,9 +146,8 @@ def test_of_aiters_triton_gemms_the_fused_one_is_rejected_on_nvidia():
 
 
 def test_nothing_is_timed_while_another_process_computes():
-    busy = (
-        "import torch\nx = torch.ones(8192, 8192, device='cuda')\nprint(flush=True)\nwhile True: (x @ x).sum().item()"
-    )
+    work = "(x @ x).sum().item()"  # its first call only loads a library
+    busy = f"import torch\nx = torch.ones(8192, 8192, device='cuda')\n{work}\nprint(flush=True)\nwhile True: {work}"
     worker = DeviceWorker([TritonGemm], Settings(), 0)
     default = worker.families["triton_gemm"].default(SHAPE)
     assert status(worker.run(SHAPE, default, None)) == "ok"

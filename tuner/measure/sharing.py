@@ -36,10 +36,12 @@ class Watch:
 
     def alone(self, task: Callable[[], Result]) -> Result | Disturbed:
         """Returns the result of a measurement that no other process has disturbed."""
-        for _ in range(_ATTEMPTS):
+        for attempt in range(1, _ATTEMPTS + 1):
             result = task()
             if not (self._is_crowded or self._is_slowed()):
                 return result
+            if attempt == _ATTEMPTS:
+                time.sleep(_DRIVER_PERIOD_S)  # a process that has just begun is not in the driver's figure yet
             is_busy = self._is_busy_without_us()
             if is_busy:
                 break
@@ -47,7 +49,10 @@ class Watch:
                 self._is_crowded = False
                 if not self._is_slowed():
                     return result
-        return result if is_busy is False else Disturbed(Fault.TIMED_OUT, "another process computes on it")
+        if is_busy is not False:
+            return Disturbed(Fault.TIMED_OUT, "another process computes on it")
+        self._least_us = float("inf")  # the GPU itself has become slower
+        return result
 
     def _is_slowed(self) -> bool:
         if not self._clocks:
