@@ -102,7 +102,9 @@ def quark(dtype, scheme):
 
 
 def test_case_01_has_each_engines_key_under_expert_parallelism_and_a_log_picks_one():
-    write("new/aiter/fused_moe.py", "def get_padded_M(M):", "    return M", "# topk -= int(is_ep)")
+    write(
+        "new/aiter/fused_moe.py", "def get_padded_M(M):", "    return M", "def get_2stage_cfgs(topk):", "    topk -= 1"
+    )
     flags = ("--tp", 4, "--ep", 4, "--aiter", "new", "--op", "fmoe", "--quant", "mxfp4")
     by_engine = [layers("01-ep-topk.json", *flags, "--engine", engine.value) for engine in Engine]
     assert by_engine == [{"4096x1024x16x5"}, {"4096x1024x17x6"}, {"4096x1024x17x7"}]

@@ -16,6 +16,7 @@ def environment(kind, aiter=None, **more):
     """For a process, and all that it starts, in which `install` runs first."""
     path = [HERE / "site", HERE.parent, HERE.parents[1], aiter, os.environ.get("PYTHONPATH")]
     clean = {name: value for name, value in os.environ.items() if not name.startswith("AITER_")}
+    clean["PATH"] = f"{HERE / 'bin'}{os.pathsep}{clean['PATH']}"
     return {**clean, "PYTHONPATH": os.pathsep.join(str(p) for p in path if p), "STANDIN": kind, **more}
 
 

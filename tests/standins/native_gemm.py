@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 
 from standins import device
-from standins.natives import CALLS, added_atomically, compiled_in, is_built, spend
+from standins.natives import CALLS, added_atomically, compiled_in, is_built, module_file, spend
 from tuner.aiter.definitions import load_definitions
 from tuner.aiter.tree import AiterTree
 from tuner.core.machine import Device, Machine
@@ -21,7 +21,8 @@ from tuner.ops.gemm.native.flydsl import HGEMM
 from tuner.ops.registry import family_types
 from tuner.ops.triton_limits import LDS_BYTES
 
-SOLUTIONS = [7001, 7002]  # hipBLASLt's
+SOLUTIONS = list(range(7001, 7021))  # hipBLASLt's
+_OPUS = "module_deepgemm_opus"
 OPUS_IDS = set()  # that aiter's tuner was asked to build
 
 
@@ -58,9 +59,9 @@ def serving_module(library, x, w, x_scale, w_scale, out, splitK=0, kernelName=No
     """Without a name, the kernel is the one that the table had for these sizes when the module was built."""
     if kernelName is None:
         types = [str(x.dtype)] if issubclass(library.table.shape_type, RowScaledShape) else []
-        row = compiled_in(library.table, library.table.shape_type(len(x), *w.shape, *types))
+        row = compiled_in(library.table, library.module, library.table.shape_type(len(x), *w.shape, *types))
         kernelName = row["kernelName"] if row and row.get("libtype", "ck") == library.libtype else ""
-    elif kernelName and not is_built(library.table, kernelName):
+    elif kernelName and not is_built(library.table, library.module, kernelName):
         raise RuntimeError(f"kernel '{kernelName}' is not present in the compiled registry")
     return eight_bit(library.table.op, kernelName, 2**splitK, x, w, x_scale, w_scale, out)
 
@@ -102,7 +103,11 @@ def _hipblaslt(mat1, mat2, solution_index, bias, out_dtype, scaleA, scaleB, bpre
 
 
 def _opus(kernel_id):
-    if os.environ.get("STANDIN_STALE") and kernel_id not in OPUS_IDS:
+    if (path := module_file(_OPUS)) and path.exists():
+        held = set(map(int, path.read_text().split()))
+    else:
+        held = OPUS_IDS if os.environ.get("STANDIN_STALE") else {kernel_id}
+    if kernel_id not in held:
         raise RuntimeError(f"Kernel id {kernel_id} not found in a16w16 bf16 tune lookup table")
     return f"opus {kernel_id}"
 
@@ -211,4 +216,10 @@ def install_triton(module):
 
 
 def install_opus_tuner(tuner):
-    tuner._ensure_kids_compiled = OPUS_IDS.update
+    def build(ids):
+        OPUS_IDS.update(ids)
+        if path := module_file(_OPUS):
+            path.unlink(missing_ok=True)
+            path.write_text(" ".join(map(str, sorted(OPUS_IDS))))
+
+    tuner._ensure_kids_compiled = build

@@ -12,6 +12,7 @@ from standins import clock, device
 from tuner.aiter.tree import AiterTree
 from tuner.core.merge import shipped_table
 from tuner.core.table import read_table
+from tuner.ops.gemm.a4w4.native_families import CK_MODULE
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
 from tuner.quant import mxfp4
 
@@ -32,19 +33,32 @@ def spend(name, splits=1):
     clock.spend(us / splits**0.25 if name else HEURISTIC_US)
 
 
-def compiled_in(fmt, shape):
+def compiled_in(fmt, module, shape):
     """The cells of the row that a module holds for a shape, or None."""
-    row = _built_from(fmt).lookup(*device(), shape)
+    row = _built_from(fmt, module).lookup(*device(), shape)
     return row and row.cells
 
 
-def is_built(fmt, name):
-    return not os.environ.get("STANDIN_STALE") or any(row.cells["kernelName"] == name for row in _built_from(fmt).rows)
+def is_built(fmt, module, name):
+    return any(row.cells["kernelName"] == name for row in _built_from(fmt, module).rows)
 
 
-def _built_from(fmt):
-    """Modules are fresh from the active table, or with STANDIN_STALE date from aiter's own."""
-    return _table(fmt, None if os.environ.get("STANDIN_STALE") else os.environ.get(fmt.variable))
+def module_file(module):
+    """In a directory of the tuner's, a module is a file, which a process reads once. Elsewhere it has none."""
+    directory = Path(os.environ.get("AITER_JIT_DIR", os.devnull))
+    return directory / f"{module}.so" if (directory / "installed").is_symlink() else None
+
+
+def _built_from(fmt, module):
+    """A module holds the table of its build. One without a file is new, or with STANDIN_STALE stock."""
+    active = None if os.environ.get("STANDIN_STALE") else os.environ.get(fmt.variable)
+    if not (path := module_file(module)):
+        return _table(fmt, active)
+    if not path.exists():
+        if module in os.environ.get("STANDIN_BROKEN_BUILD", "") and "proofs" in path.parts:
+            raise RuntimeError(f"[aiter] build [{module}] failed")
+        path.write_text(_table(fmt, active).render())
+    return _table(fmt, str(path))
 
 
 @cache
@@ -88,10 +102,10 @@ def ck_gemm(a, b, a_scale, b_scale, out, name, log2_splits):
 
 def serving_ck_gemm(a, b, a_scale, b_scale, out, name, log2_splits, first_kernel):
     """Older releases pass no name, and run the row that was compiled in, or else their first kernel."""
-    if name and not is_built(A4W4_TABLE, name):
+    if name and not is_built(A4W4_TABLE, CK_MODULE, name):
         raise RuntimeError(f"kernel '{name}' is not present in the compiled registry")
     if not name:
-        row = compiled_in(A4W4_TABLE, A4w4Shape(len(a), len(b), 2 * b.shape[1]))
+        row = compiled_in(A4W4_TABLE, CK_MODULE, A4w4Shape(len(a), len(b), 2 * b.shape[1]))
         name = row["kernelName"] if row and "_ZN" not in row["kernelName"] else first_kernel
     return _product(a, b, a_scale, b_scale, out, name, log2_splits)
 

@@ -9,12 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
-from standins import after_import, device
-
-_TOOLS = {
-    "rocminfo": "Agent 1\n  Name: $STANDIN_GFX\n  Device Type: GPU\n  Compute Unit: $STANDIN_CU_NUM",
-    "hipconfig": "7.1.0",
-}
+from standins import HERE, after_import, device
 
 
 def prepare(source, work):
@@ -25,19 +20,14 @@ def prepare(source, work):
     shutil.copytree(source / "aiter", work / "tree/aiter", ignore=built)
     for name in ("csrc", "hsa"):
         (work / "tree" / name).symlink_to(AiterTree(source.resolve()).path(name))
-    (work / "bin").mkdir()
-    for name, answer in _TOOLS.items():
-        (work / "bin" / name).write_text(f"#!/bin/sh\ncat <<END\n{answer}\nEND\n")
-        (work / "bin" / name).chmod(0o755)
-    paths = {"ROCM_HOME": work, "AITER_JIT_DIR": work / "jit", "AITER_ROOT_DIR": work / "home"}
+    paths = {"ROCM_HOME": HERE, "AITER_JIT_DIR": work / "jit", "AITER_ROOT_DIR": work / "home"}
     variables = {name: str(path) for name, path in paths.items()}
     variables["FRESH_PYTHON"] = "1"  # `install` has to come before torch and Triton
-    return work / "tree", {**variables, "PATH": f"{work / 'bin'}:{os.environ['PATH']}", "AITER_LOG_LEVEL": "ERROR"}
+    return work / "tree", {**variables, "AITER_LOG_LEVEL": "ERROR"}
 
 
 def install():
-    gfx, cu_num = device()
-    os.environ.update(TRITON_INTERPRET="1", STANDIN_GFX=gfx, STANDIN_CU_NUM=str(cu_num))
+    os.environ.update(TRITON_INTERPRET="1")
     after_import("triton", _give_triton_a_target)
     after_import("triton.runtime.interpreter", _complete_the_interpreter)
     after_import("torch", _accept_old_schemas)
@@ -173,7 +163,10 @@ def _replace_natives(core):
 
         return replace
 
-    core.compile_ops, core.get_module = compile_ops, lambda name: SimpleNamespace(**enums)
+    core.compile_ops, core.get_module = (
+        compile_ops,
+        lambda name: SimpleNamespace(**enums, getHipblasltKernelName="Cijk_{}".format),
+    )
 
 
 def _padded_m(m, n, k, level):

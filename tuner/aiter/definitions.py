@@ -7,9 +7,12 @@ catalogues themselves are plain code, so we run just the statements that they ar
 import ast
 import sys
 from collections.abc import Iterable
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
+
+from tuner.aiter.syntax import Code, parsed
+
+_MUTATORS = ("update", "append", "extend", "add", "setdefault", "insert", "pop", "remove")
 
 
 def load_definitions(
@@ -21,8 +24,8 @@ def load_definitions(
 
     With `root`, the directory that holds aiter/, what they import from aiter's other files is loaded in the same way.
     """
-    body = _parsed(path.read_text(encoding="utf-8"))
-    statements = {statement: _bound_by(statement) for statement in body if _is_portable(statement)}
+    body = parsed(path.read_text(encoding="utf-8"))
+    statements = {s: _bound_by(s) | _filled_by(s, body) for s in body if _is_portable(s)}
     names = set(names)
     needed, chosen = names | {"annotations"}, set()  # the import from __future__
     while fresh := [s for s, bound in statements.items() if s not in chosen and bound & needed]:
@@ -38,11 +41,6 @@ def load_definitions(
                 }
     exec(compile(ast.Module([s for s in statements if s in chosen], []), str(path), "exec"), namespace)
     return {name: namespace[name] for name in names if name in namespace}
-
-
-@lru_cache(maxsize=16)
-def _parsed(source: str) -> list[ast.stmt]:
-    return ast.parse(source).body
 
 
 def _imported_file(statement: ast.ImportFrom, importer: Path, root: Path) -> Path | None:
@@ -67,6 +65,22 @@ def _bound_by(statement: ast.stmt) -> set[str]:
     if isinstance(statement, ast.Assign | ast.AnnAssign):
         return {n.id for n in ast.walk(statement) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     return set()
+
+
+def _filled_by(statement: ast.stmt, body: list[ast.stmt]) -> set[str]:
+    """Returns the file's lists and dictionaries that a statement adds to, as a loop or a call of a function may."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom):
+        return set()
+    code = Code([statement])
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        code = Code([statement, *Code(body).function(ast.unparse(statement.value.func)).statements])
+    targets = [
+        *(node.value for node in code.each(ast.Subscript) if not isinstance(node.ctx, ast.Load)),
+        *(node.value for node in code.each(ast.Attribute) if node.attr in _MUTATORS),
+        *(node.target for node in code.each(ast.AugAssign)),
+    ]
+    filled = {target.id for target in targets if isinstance(target, ast.Name)}
+    return filled and filled.intersection(name for other in body for name in _bound_by(other))
 
 
 def run_file(path: Path, given: dict[str, Any]) -> dict[str, Any]:

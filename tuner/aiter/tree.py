@@ -7,12 +7,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
-from tuner.aiter.capabilities import Capabilities, read_capabilities
+from tuner.aiter import capabilities, jit
+from tuner.aiter.capabilities import Capabilities
+from tuner.aiter.definitions import load_definitions
 from tuner.support.errors import InputError
 
 TRITON_CONFIGS = "aiter/ops/triton/configs"
 LANDMARK = "aiter/fused_moe.py"  # PyPI's "aiter" is an unrelated package, and has none
+_TRITON = {"triton": SimpleNamespace(cdiv=lambda a, b: -(-a // b))}  # as far as the rules that we run use it
 # The digest of these files is part of the names of stored studies, so the list must never change.
 _VERSIONED = (
     "aiter/ops/gemm_op_a4w4.py",
@@ -30,6 +34,7 @@ _VERSIONED = (
 @dataclass(frozen=True)
 class AiterTree:
     root: Path  # holds aiter/
+    observed: frozenset[tuple[str, bool]] = frozenset()  # the answers of a process that has imported it
 
     @classmethod
     def installed(cls) -> "AiterTree | None":
@@ -61,7 +66,7 @@ class AiterTree:
 
     def texts(self, pattern: str) -> dict[str, str]:
         """Returns the text of each file that matches, by its path in the tree."""
-        return {file: content.decode() for file, content in self._contents([pattern]).items()}
+        return {file: content.decode(errors="replace") for file, content in self._contents([pattern]).items()}
 
     def version(self) -> str:
         """Returns the release where the tree records one, and a digest that changes when its kernels do."""
@@ -75,7 +80,7 @@ class AiterTree:
 
     def snapshot(self, patterns: Iterable[str]) -> dict[str, bytes]:
         """Returns these files and those of the version, for a coordinator on another machine."""
-        return self._contents((*_VERSIONED, "aiter/__init__.py", *patterns))
+        return self._contents((*_VERSIONED, "aiter/__init__.py", *capabilities.FILES, *jit.SOURCES, *patterns))
 
     def _contents(self, patterns: Iterable[str]) -> dict[str, bytes]:
         return {
@@ -88,4 +93,7 @@ class AiterTree:
 
 @cache
 def _capabilities(tree: AiterTree) -> Capabilities:
-    return read_capabilities(tree.texts)
+    def defined(file: str, name: str) -> object:
+        return load_definitions(tree.path(file), [name], _TRITON, tree.root)[name]
+
+    return Capabilities(tree.texts, defined, dict(tree.observed))

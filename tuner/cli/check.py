@@ -60,7 +60,7 @@ def check(
             findings += found
             rows += count
     for directory in directories:
-        findings += _beside_the_tables(directory, tree)
+        findings = _with_its_other_files(findings, directory, tree)
     findings += variable_findings(os.environ, tree)
 
     passed_over = [path for directory in directories for path in _tuned_files(directory) if path not in paths]
@@ -97,13 +97,16 @@ def _check_one(path: Path, tree: AiterTree | None, named: Operation | None, fix:
     return found, count
 
 
-def _beside_the_tables(directory: Path, tree: AiterTree | None) -> list[Finding]:
-    findings = [finding for finding in record_findings(directory, tree) if finding.is_judged]
+def _with_its_other_files(findings: list[Finding], directory: Path, tree: AiterTree | None) -> list[Finding]:
+    """Returns the findings in the tables, less those that the directory's modules settle, and those in its records."""
+    findings = [*findings, *(finding for finding in record_findings(directory, tree) if finding.is_judged)]
     if (directory / ENV_FILE).exists() or (directory / manifest.FILE_NAME).exists():
         with suppress(InputError):  # a file that cannot be read has been named already
             tuned = Tuned.read(directory)
             server = Server.found(directory, tree, tuned.manifest.run)
-            findings += left_out_findings(tuned, make_overlay(tuned, server))
+            overlay = make_overlay(tuned, server)
+            findings = [f for f in findings if not (overlay.builds.settles(f) and Path(f.origin).parent == directory)]
+            findings += left_out_findings(tuned, overlay)
             findings += deployment_findings(directory, tuned, server)
     return findings
 

@@ -62,7 +62,7 @@ def deploy(directory: common.Results, aiter: common.Aiter = None) -> None:
     left_out = list(left_out_findings(tuned, overlay))
     named = {finding.origin for finding in left_out}
     findings = [finding for finding in directory_findings(directory, tree) if finding.origin not in named]
-    unbuilt = [finding for finding in findings if finding.is_about_a_build]
+    unbuilt = [finding for finding in findings if finding.unbuilt_module and not overlay.builds.settles(finding)]
     errors = [finding for finding in findings if finding.is_error]
     _print_findings([*left_out, *unbuilt, *errors])
     if errors:

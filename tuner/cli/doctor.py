@@ -20,7 +20,7 @@ from tuner.support.errors import InputError, SetupError
 
 def doctor(aiter: common.Aiter = None, as_json: common.Json = False) -> None:
     """Show the device, the versions, the operations, and which families can run here."""
-    from tuner.search.spaces import space_warnings
+    from tuner.search.spaces import aiter_answers, space_warnings
 
     common.use_aiter(aiter)
     with closing(LocalRunner(RunnerConfig())) as runner:
@@ -35,6 +35,11 @@ def doctor(aiter: common.Aiter = None, as_json: common.Json = False) -> None:
             for op in operations()
         },
         "families": {name: {"available": not fault, "reason": fault} for name, fault in faults.items()},
+        "capabilities": {
+            question: {True: "yes", False: "no", None: "unknown"}[answer]
+            for answers in aiter_answers(machine, families.values())
+            for question, answer in answers.given.items()
+        },
         "warnings": warnings,
         "aiter_error": machine.aiter_fault or None,
     }
@@ -50,12 +55,12 @@ def doctor(aiter: common.Aiter = None, as_json: common.Json = False) -> None:
     common.show(as_json, data, "\n\n".join(tables))
     common.tell(warnings, "warning")
     if machine.aiter_fault:
-        raise SetupError(f"{machine.aiter_fault}; python -c 'import aiter' shows where")
+        raise SetupError(machine.aiter_fault)
 
 
 def _state(family: Family) -> str:
     if fault := family.unavailable():
-        return "no: aiter does not import" if fault == family.machine.aiter_fault else f"no: {fault}"
+        return "no: aiter cannot be used" if fault == family.machine.aiter_fault else f"no: {fault}"
     return "when --family names it" if family.is_opt_in else "yes"
 
 

@@ -40,16 +40,14 @@ class Machine:
     device: Device
     versions: Mapping[str, str] = field(default_factory=dict)
     aiter: AiterTree | None = None
-    aiter_fault: str = ""  # why an installed aiter does not import
+    aiter_fault: str = ""  # why an installed aiter does not import, or cannot be tuned
     has_flydsl: bool = False  # whether aiter can use the installed one
+    rocm_build: str = ""  # see jit.rocm_build
 
     def measures_like(self, other: "Machine") -> bool:
         """Tells whether figures from the two may be pooled. Where aiter lies, and the size of memory, do not count."""
-        return (str(self.device), self.versions, self.has_flydsl) == (
-            str(other.device),
-            other.versions,
-            other.has_flydsl,
-        )
+        mine, theirs = ((str(m.device), m.versions, m.has_flydsl, m.rocm_build) for m in (self, other))
+        return mine == theirs
 
 
 MI355X = Device("gfx950", 256, "MI355X", memory=288 * 2**30, warp_size=64)

@@ -56,7 +56,7 @@ class TableFormat:
         return frozenset(self.columns + self.integer_columns)
 
     def loader_reads_gfx(self, tree: AiterTree) -> bool:
-        return self.loader in tree.capabilities.keyed_by_gfx
+        return tree.capabilities.is_keyed_by_gfx(self.loader)
 
     def shape_as_read(self, shape: Shape, tree: AiterTree) -> Shape:
         """Returns the part of a key's shape that this aiter tells rows apart by."""
@@ -163,8 +163,15 @@ class Table:
         for row in self.rows:
             if not row.cells.keys() <= blank.keys():
                 blank |= dict.fromkeys(row.cells, "")
-        blank |= {column: "0" for column in self.format.integer_columns if column in blank}
+        # aiter's own merge fills a column that some rows lack with zeros, and pandas would retype one with blanks.
+        foreign = (
+            column for column in blank if column not in self.format.known_columns and self._holds_integers(column)
+        )
+        blank |= {column: "0" for column in (*self.format.integer_columns, *foreign) if column in blank}
         return render_rows([blank, *({**blank, **row.escaped_cells()}.values() for row in self.rows)])
+
+    def _holds_integers(self, column: str) -> bool:
+        return all(row.cells.get(column, "0").removeprefix("-").isdecimal() for row in self.rows)
 
 
 def read_table(path: Path, fmt: TableFormat) -> Table:

@@ -11,7 +11,7 @@ from tuner.support.errors import SetupError
 
 GUARD = "deploy/guard.py"
 PYTHON_VARIABLE = "AITER_TUNER_PYTHON"
-_OURS = ("AITER_CONFIG_", "AITER_TUNER_DISPATCH=")
+_OURS = ("AITER_CONFIG_", "AITER_TUNER_DISPATCH=", "AITER_JIT_DIR=")
 _PURPOSE = "Source this file before you start the server."
 # There are no comments, and every line ends a command, so that the text survives pasting and any eval.
 # bash and zsh name the file that they are reading. sh does not, but has it open.

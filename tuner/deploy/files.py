@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tuner.aiter import jit
 from tuner.aiter.tree import LANDMARK
 from tuner.core.merge import shipped_patterns
 from tuner.core.table import read_table
@@ -20,6 +22,7 @@ from tuner.ops.registry import op_of, operations
 from tuner.support.errors import InputError
 from tuner.support.files import write_text
 from tuner.tables import dispatch
+from tuner.tables.built_modules import DIRECTORY as MODULES
 from tuner.tables.diff import diff_tables
 from tuner.tables.directory import Tuned
 from tuner.tables.manifest import Status
@@ -73,7 +76,7 @@ def _write_overlay(directory: Path, tuned: Tuned, server: Server, overlay: Overl
         tables[op.table.variable] = {
             "file": deployed_name(op),
             "yours": yours,
-            "digest": guard.digest(guard.named_files(yours)),
+            "digest": jit.digest(guard.named_files(yours)),
         }
     others = {dispatch.VARIABLE: dispatch.FILE_NAME} if tuned.routes else {}
     if overlay.routes != tuned.routes:
@@ -86,9 +89,10 @@ def _write_overlay(directory: Path, tuned: Tuned, server: Server, overlay: Overl
         "tables": tables,
         "others": others,
         **_installation(server, overlay),
+        **_builds(server, overlay),
     }
     write_text(directory / DIRECTORY / guard.RECORD, json.dumps(record, indent=1) + "\n")
-    write_text(directory / GUARD, Path(guard.__file__).read_text(encoding="utf-8"))
+    write_text(directory / GUARD, _guard_source())
     names = {op.table.variable: deployed_name(op) for op in tuned.tables} | others
     write_text(directory / ENV_FILE, env_script(directory.resolve(), names))
 
@@ -107,8 +111,30 @@ def _installation(server: Server, overlay: Overlay) -> dict[str, Any]:
             switches[sglang.SWITCH] = os.environ.get(sglang.SWITCH)
         if "vllm" not in server.engines and {fmt.op for fmt in formats} & {switch.op for switch in vllm.SWITCHES}:
             packages["vllm"] = _package(guard.package_root("vllm"), [])
-    modules = {path.name: path.stat().st_size for path in sorted(overlay.modules)}
-    return {"packages": packages, "switches": switches, "modules": modules}
+    return {"packages": packages, "switches": switches}
+
+
+def _builds(server: Server, overlay: Overlay) -> dict[str, Any]:
+    """Returns the compiled modules that the rows rest on, and the builds that those and the rows were made for."""
+    builds, tree = overlay.builds, server.tree
+    installed = {path for module in builds.installed if tree for path in module.files(tree)}
+    ours = [
+        [*target, f"{MODULES}/{module.folder.name}/{module.path.name}"]
+        for target, module in sorted(builds.ours.items())
+    ]
+    return {
+        "installed": {path.name: path.stat().st_size for path in sorted(installed)},
+        "modules": [*ours, *([*target, None] for target in sorted(builds.at_start))],
+        "aiter_build": jit.aiter_build(tree.root) if tree and ours else None,
+        "rocm_build": server.rocm_build if ours or overlay.is_tied_to_rocm else None,
+    }
+
+
+def _guard_source() -> str:
+    """Returns guard.py with the one file of ours that it imports, as a program that needs nothing installed."""
+    lines = Path(guard.__file__).read_text(encoding="utf-8").partition("from __future__ import annotations\n")
+    rest = re.sub(r"from tuner\.aiter\.jit import (\([^)]*\)|.*)\n", "", lines[2])
+    return lines[0] + lines[1] + Path(jit.__file__).read_text(encoding="utf-8").partition(lines[1])[2] + rest
 
 
 def _package(root: Path | None, patterns: list[str], landmark: str = "__init__.py") -> dict[str, Any]:

@@ -2,12 +2,11 @@
 
 The tables in deploy/ are merged with those that the server had when they were made. If the server has others now, they
 would be hidden. This file is copied into deploy/ and runs in the server's Python, so it needs only the standard
-library.
+library and aiter/jit.py.
 """
 
 from __future__ import annotations
 
-import hashlib
 import importlib.util
 import json
 import os
@@ -17,12 +16,23 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from tuner.aiter.jit import (
+    VARIABLE,
+    aiter_build,
+    cache_directory,
+    digest,
+    gpu,
+    installed_directory,
+    leave_to_build,
+    link_modules,
+    modules_in,
+    rocm_build,
+    short_digest,
+    without_ours,
+)
+
 RECORD = "made_for.json"
 ALONE = "yours"  # the folder of the tables for a shell whose own variable already hides aiter's rows
-
-
-def digest(paths: Iterable[Path]) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths if path.is_file())).hexdigest()[:16]
 
 
 def package_digest(root: Path, patterns: Iterable[str]) -> str:
@@ -54,20 +64,48 @@ def is_deployed_from(value: str, directory: Path) -> bool:
     return home.parent == directory or home.parent.parent == directory / "releases"
 
 
+def _root(name: str, record: dict[str, Any]) -> Path | None:
+    package = record["packages"][name]
+    known = Path(package["root"]) if package["root"] and Path(package["root"], name).is_dir() else None
+    return package_root(name, package["landmark"]) or known
+
+
 def _changes(record: dict[str, Any]) -> Iterable[str]:
     for name, package in record["packages"].items():
-        known = Path(package["root"]) if package["root"] and Path(package["root"], name).is_dir() else None
-        root = package_root(name, package["landmark"]) or known
+        root = _root(name, record)
         if (package_digest(root, package["patterns"]) if root else None) != package["digest"]:
             yield f"{name} is not the one that the tables were merged with" if root else f"{name} is not installed"
-        elif root and name == "aiter":
-            modules = Path(os.environ.get("AITER_JIT_DIR") or root / "aiter/jit")
-            for module, size in record["modules"].items():
-                if (modules / module).is_file() and (modules / module).stat().st_size != size:
-                    yield f"aiter's {module} is another build"
+    if root := _root("aiter", record):
+        for module, size in record["installed"].items():
+            if (path := installed_directory(root) / module).is_file() and path.stat().st_size != size:
+                yield f"aiter's {module} is another build"
+        if record["aiter_build"] and record["aiter_build"] != aiter_build(root):
+            yield "modules/ was built for another aiter"
+    if record["rocm_build"] and record["rocm_build"] != rocm_build():
+        yield "ROCm, torch or Python is not the one that some rows were tuned with"
     for name, value in record["switches"].items():
         if os.environ.get(name) != value:
             yield f"{name} has changed"
+
+
+def _modules(record: dict[str, Any], root: Path, directory: Path, tables: Iterable[Path]) -> Path | None:
+    """Returns a directory in the cache that holds our modules for this GPU, over the installed ones."""
+    device = gpu() if record["modules"] else None
+    if not device and any(file for *_, file in record["modules"]):
+        raise ValueError("rocminfo does not say which GPU this is, and modules/ is for one kind")
+    wanted = {name: file for gfx, cu_num, name, file in record["modules"] if device in (None, (gfx, cu_num))}
+    if not wanted:
+        return None
+    ours = {name: directory / file for name, file in wanted.items() if file}
+    if missing := [path for path in ours.values() if not path.is_file()]:
+        raise ValueError(f"there is no {missing[0]}")
+    installed, unbuilt = installed_directory(root), wanted.keys() - ours.keys()
+    made_for = (device, aiter_build(root), rocm_build(), digest(tables) if unbuilt else "")
+    served = cache_directory() / "served" / short_digest(str(installed), *map(str, ours.values()), *made_for)
+    others = {name: path for name, path in modules_in(installed).items() if name not in wanted}
+    link_modules(served, {**others, **ours}, installed)
+    leave_to_build(served, unbuilt)
+    return served
 
 
 def _file(variable: str, table: dict[str, Any], directory: Path, made_in: Path) -> Path:
@@ -94,13 +132,20 @@ def main() -> None:
         files.update({name: directory / file for name, file in record["others"].items()})
         if missing := [path for path in files.values() if not path.is_file()]:
             raise ValueError(f"there is no {missing[0]}")
+        root, commands = _root("aiter", record), ""
+        if root and (modules := _modules(record, root, directory, files.values())):
+            files[VARIABLE] = modules
+        elif (before := without_ours(os.environ).get(VARIABLE)) != os.environ.get(VARIABLE):  # an earlier env.sh's
+            commands = _export(VARIABLE, Path(before)) if before else f"unset {VARIABLE};"
     except (OSError, ValueError) as error:
         sys.exit(
             f"env.sh: {error}, so nothing is set. In this shell, run: aiter-tuner deploy {shlex.quote(str(directory))}"
         )
-    sys.stdout.buffer.write(
-        os.fsencode("".join(f"export {name}={shlex.quote(str(path))};" for name, path in files.items()))
-    )
+    sys.stdout.buffer.write(os.fsencode(commands + "".join(_export(name, path) for name, path in files.items())))
+
+
+def _export(name: str, path: Path) -> str:
+    return f"export {name}={shlex.quote(str(path))};"
 
 
 if __name__ == "__main__":

@@ -16,16 +16,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from tuner.aiter.modules import Module, jit_directory
 from tuner.aiter.tree import AiterTree
-from tuner.core.machine import Device, Machine
 from tuner.core.merge import Overlap, merge_tables
 from tuner.core.table import Key, Row, Table
+from tuner.core.versions import installed_versions
 from tuner.deploy import vllm
+from tuner.deploy.builds import Builds, families_for, family_of, modules_of, settle
 from tuner.deploy.server import STOCK, Server
-from tuner.ops.family import Family, chosen_by, table_families
+from tuner.ops.family import chosen_by
 from tuner.ops.operation import Operation
-from tuner.ops.registry import families_on, op_of, stored_key
+from tuner.ops.registry import op_of, stored_key
 from tuner.support.errors import InputError
 from tuner.tables import dispatch
 from tuner.tables.directory import Tuned
@@ -49,7 +49,8 @@ class Overlay:
     routes: dict[Key, Route] = field(default_factory=dict)
     left_out: dict[Key, Objection] = field(default_factory=dict)
     overlaps: list[Overlap] = field(default_factory=list)  # of two rows of ours that this aiter cannot tell apart
-    modules: set[Path] = field(default_factory=set)  # the compiled ones that its rows rest on
+    builds: Builds = field(default_factory=Builds)
+    is_tied_to_rocm: bool = False
 
     def files(self) -> dict[str, str]:
         """Returns the text that each variable has to name."""
@@ -57,7 +58,8 @@ class Overlay:
         return files | ({dispatch.VARIABLE: dispatch.render_dispatch(self.routes)} if self.routes else {})
 
 
-def make_overlay(tuned: Tuned, server: Server) -> Overlay:
+def make_overlay(tuned: Tuned, server: Server, is_to_build: bool = False) -> Overlay:
+    """With `is_to_build`, the rows that wait for a compiled module stay, so that it can be built from them."""
     overlay, entries = Overlay(), tuned.manifest.entries
     is_live = bool(tuned.manifest.run and tuned.manifest.run.mode == "live")
     for op, table in tuned.tables.items():
@@ -73,10 +75,13 @@ def make_overlay(tuned: Tuned, server: Server) -> Overlay:
         if moves := dict(_moves(guessed, server, op, merged, overlay)):
             overlay.left_out |= moves
             merged = _merged(tuned, op, server, overlay)
+        if server.tree and not is_to_build:
+            ours = [row for row in table.rows if row.key not in overlay.left_out]
+            if unbuilt := _unbuilt(ours, set(own), merged, tuned, server, overlay.builds):
+                overlay.left_out |= unbuilt
+                merged = _merged(tuned, op, server, overlay)
+            overlay.is_tied_to_rocm |= any(_is_tied(row, server) for row in ours if row.key in entries)
         overlay.tables[op] = merged
-        if tree := server.tree:
-            rows = (table.by_key[key] for key in own if key in table.by_key and key not in overlay.left_out)
-            overlay.modules |= {path for row in rows for module in _modules(row, tree) for path in module.files(tree)}
         overlay.overlaps += merge_tables([table], server.tree).overlaps
     overlay.routes = {key: route for key, route in tuned.routes.items() if key not in overlay.left_out}
     return overlay
@@ -97,14 +102,35 @@ def _objection(tuned: Tuned, key: Key, server: Server) -> Objection | None:
     hidden = server.row_for(key)
     if hidden and not _has_met(entry, row, hidden, server):
         return Objection(f"it was never raced against {server.source_of(hidden)}, which it would hide")
-    for module in _modules(row, tree):
-        assert tree
-        proven_with = entry.modules.get(module.pattern)
-        is_another_build = not module.kernel and module.files(tree) and proven_with not in (None, module.digest(tree))
-        if module.lacks_kernel(tree) or is_another_build:
-            fault = "was built without its kernel" if module.kernel else "is not the build that it was proven with"
-            return Objection(f"{jit_directory(tree) / module.pattern}.so {fault}; delete that file")
+    if _is_tied(row, server) and not _has_its_rocm(entry, server):
+        return Objection("another build of ROCm numbered its kernel")
+    for module in modules_of(row, tree):
+        if tree and not module.follows_table and not module.is_held(tree):
+            return Objection(f"aiter's {module.files(tree)[0].stem} was built without its kernel")
     return None
+
+
+def _is_tied(row: Row, server: Server) -> bool:
+    return bool((family := family_of(row, server.tree)) and family.is_tied_to_rocm(row))
+
+
+def _has_its_rocm(entry: Entry, server: Server) -> bool:
+    if entry.rocm_build:
+        return entry.rocm_build == server.rocm_build
+    return entry.conditions.get("rocm") == installed_versions(None).get("rocm")  # all that the first release noted
+
+
+def _unbuilt(
+    ours: list[Row], own: set[Key], merged: Table, tuned: Tuned, server: Server, builds: Builds
+) -> dict[Key, Objection]:
+    """Returns the rows of runs that no module can serve. One that the user wrote is deployed, and `check` warns."""
+    settle(builds, ours, merged, tuned.modules, server)
+    return {
+        row.key: Objection(f"aiter's {target.name} lacks its kernel, and modules/ has none for this aiter and ROCm")
+        for target, rows in builds.lacking.items()
+        for row in rows
+        if target not in builds.at_start and row.key in own
+    }
 
 
 def _has_met(entry: Entry, row: Row | None, other: Row, server: Server) -> bool:
@@ -155,23 +181,6 @@ def _moves(
             causes[layer] = vllm.moved(layer, server.table(op), merged, server.tree)
         if causes[layer]:
             yield key, Objection(causes[layer], Status.WITHDRAWN)
-
-
-def _modules(row: Row, tree: AiterTree | None) -> list[Module]:
-    if not (tree and row.key.gfx.startswith("gfx")):
-        return []
-    families = families_for(row.key.gfx, row.key.cu_num, tree)
-    chosen = chosen_by(families, row)
-    return next(
-        (family.modules_for(row) for family in table_families(families) if chosen and family.name == chosen.family), []
-    )
-
-
-@cache
-def families_for(gfx: str, cu_num: int, tree: AiterTree | None) -> list[Family]:
-    """Returns the families that can read the rows of a device, which need not be present."""
-    families = families_on(Machine(Device(gfx, cu_num), aiter=tree, has_flydsl=True)).values()
-    return [family for family in families if not family.in_aiter or (tree and gfx.startswith("gfx"))]
 
 
 _version = cache(AiterTree.version)

@@ -9,10 +9,10 @@ from tuner.deploy.files import ENV_FILE
 from tuner.ops.registry import operations
 from tuner.support import run_log
 from tuner.support.errors import InputError
-from tuner.tables import comparison, manifest, trials
+from tuner.tables import built_modules, comparison, manifest, trials
 from tuner.tables.directory import TUNING_SUFFIX, WORKLOAD_FILE, portable_files
 
-_DIRECTORIES = ("state", server.DIRECTORY, triton_files.DIRECTORY)
+_DIRECTORIES = ("state", server.DIRECTORY, triton_files.DIRECTORY, built_modules.DIRECTORY)
 _OF_THE_SERVICE = ("status.json", "releases", "work")
 
 

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from tuner.aiter import jit
 from tuner.aiter.tree import AiterTree
 from tuner.core.merge import key_as_read, merge_over_shipped, merge_tables
 from tuner.core.table import Key, Row, Table
@@ -41,6 +42,7 @@ class Server:
     users: Mapping[str, UsersTables] = field(default_factory=dict)  # by variable
     engines: Mapping[str, Path | None] = field(default_factory=dict)  # that it may be, and where each is installed
     architecture: str = ""  # of its model, where that is known
+    rocm_build: str = field(default_factory=jit.rocm_build)
     _tables: dict[Operation, Table] = field(default_factory=dict, init=False, compare=False)
     _indexes: dict[Operation, dict[Key, Row]] = field(default_factory=dict, init=False, compare=False)
 

@@ -9,7 +9,8 @@ from tuner.core.candidate import Candidate
 from tuner.core.shape import Shape
 from tuner.core.table import Key
 from tuner.deploy import vllm
-from tuner.deploy.overlay import Overlay, families_for, may_move
+from tuner.deploy.builds import families_for
+from tuner.deploy.overlay import Overlay, may_move
 from tuner.deploy.server import Server
 from tuner.ops.family import FileFamily, file_families
 from tuner.ops.registry import op_of, operations

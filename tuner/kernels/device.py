@@ -35,4 +35,5 @@ def describe_machine() -> Machine:
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             fault = f"aiter is installed in {tree.root}, and does not import: {type(error).__name__}: {error}"
+            fault += "; python -c 'import aiter' shows where"
     return Machine(device, installed_versions(tree), tree, fault, has_flydsl)

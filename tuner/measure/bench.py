@@ -1,14 +1,18 @@
 """Validates and times launchers on this process's device."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from random import Random
 from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tuner.core.candidate import Candidate
 from tuner.core.machine import Machine
 from tuner.core.outcomes import Measured
 from tuner.core.settings import Settings
@@ -21,6 +25,7 @@ from tuner.ops.family import Launcher
 from tuner.ops.registry import op_of
 from tuner.quant.draw import Draw
 
+_SCREENED = 8  # a glance at a time can be some percent off, and the fastest may be wrong
 _MOST_COPIES = 32
 _COPIES_BYTES = 2**28
 _COPIES_FLOPS = 2 * 10**11
@@ -88,6 +93,21 @@ class Bench:
             )
             for index, accuracy in enumerate(accuracies)
         ]
+
+    def screen(
+        self, shape: Shape, candidates: Sequence[Candidate], bind: Callable[[Candidate], Launcher], seconds: float
+    ) -> list[Candidate]:
+        """Returns the fastest few of as many as there is time for, in a seeded order. None of them is checked."""
+        copies, times, deadline = self._copies(shape), {}, None
+        for candidate in Random(self._settings.seed).sample(candidates, len(candidates)):
+            with suppress(RuntimeError):
+                launcher = bind(candidate)
+                clocks = clocks_for([[partial(launcher, *args) for args in copies]], self._device)
+                times[candidate] = min(interleave(clocks, 2)[0])
+            deadline = deadline or time.monotonic() + seconds  # the first may have had to build a module
+            if time.monotonic() > deadline:
+                break
+        return sorted(times, key=times.__getitem__)[:_SCREENED]
 
     def cold_calls(self, shape: Shape, op: Callable[..., Any]) -> list[Call]:
         return [partial(op, *args) for args in self._copies(shape)]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tuner.aiter import jit
 from tuner.core.statistics import Estimate, speedup_of
 from tuner.deploy.env_script import sourced
 from tuner.deploy.files import ENV_FILE
@@ -47,7 +48,9 @@ def environments(directory: Path) -> dict[bool, dict[str, str]]:
     if not script.is_file():
         raise InputError(f"{directory}: no {ENV_FILE} here; name the --out of a tuning run, or run deploy")
     server = Server.found(directory, None, None)
-    before = {name: value for name, value in os.environ.items() if not _leads_to(directory, name, value)}
+    before = {
+        name: value for name, value in jit.without_ours(os.environ).items() if not _leads_to(directory, name, value)
+    }
     before |= {name: tables.value for name, tables in server.users.items() if tables.is_set}
     return {False: before, True: before | sourced(script, before)}
 

@@ -3,7 +3,7 @@
 import re
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from threading import Thread
@@ -17,16 +17,17 @@ from tuner.core.outcomes import Failed, Fault, Measured, Outcome
 from tuner.core.settings import Settings
 from tuner.core.shape import Shape
 from tuner.core.table import Key
-from tuner.kernels.device import describe_machine
 from tuner.measure import timing
 from tuner.measure.bench import Bench, Wrong
 from tuner.measure.guards import MemoryViolation
 from tuner.measure.interface import Description, DeviceCalls, RestartNeeded, TimerCheck
+from tuner.measure.private_aiter import kept_file, open_machine
 from tuner.measure.sharing import Watch
 from tuner.ops import as_written
-from tuner.ops.family import Family, Launcher, Unsupported
+from tuner.ops.family import Family, Launcher, Space, TableFamily, Unsupported
 from tuner.ops.registry import families_on, op_of
 from tuner.support.errors import BuildFailed
+from tuner.support.files import write_text
 
 Result = TypeVar("Result")
 _EXHAUSTED = ("OutOfMemoryError", "OutOfResources", "MemoryError")
@@ -48,10 +49,16 @@ def _load_triton(machine: Machine) -> None:
 
 
 class DeviceWorker(DeviceCalls):
-    def __init__(self, family_types: Sequence[type[Family]], settings: Settings, gpu: int) -> None:
+    def __init__(
+        self,
+        family_types: Sequence[type[Family]],
+        settings: Settings,
+        gpu: int,
+        served: Mapping[str, str] | None = None,
+    ) -> None:
         if torch.cuda.is_available():
             torch.cuda.set_device(gpu)
-        self.machine = describe_machine()
+        self.machine = open_machine(served)
         self.families = families_on(self.machine, family_types)
         self.bench = Bench(self.machine, settings)
         self._watch = None if self.machine.device.kind == "cpu" else Watch(self.machine.device)
@@ -82,6 +89,20 @@ class DeviceWorker(DeviceCalls):
 
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed:
         return self.measured(lambda: self.bench.race(shape, [self.bind(shape, c) for c in candidates]))
+
+    def listed(self, shape: Shape, name: str, space: Space, seconds: float) -> list[Candidate] | Failed:
+        family = self.families[name]
+        assert isinstance(family, TableFamily)
+
+        def fastest(candidates: Sequence[Candidate]) -> list[Candidate]:
+            """The result is kept, so that a run which is resumed has the same candidates."""
+            path = kept_file(shape, list(map(str, candidates)), round(seconds))
+            if not path.exists():
+                found = self.bench.screen(shape, candidates, partial(family.bind, shape), seconds)
+                write_text(path, "\n".join(map(str, found)))
+            return list(map(Candidate.parse, path.read_text().split()))
+
+        return self.measured(lambda: family.listed_on_device(shape, space, fastest))
 
     def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
         if candidate.family == as_written.FAMILY:

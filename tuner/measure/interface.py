@@ -9,6 +9,7 @@ from tuner.core.candidate import Candidate
 from tuner.core.machine import Machine
 from tuner.core.outcomes import Failed, Measured, Outcome
 from tuner.core.shape import Shape
+from tuner.ops.family import Space
 from tuner.support.errors import SetupError
 
 WAIT_S = 60.0
@@ -43,6 +44,9 @@ class DeviceCalls(Protocol):
     def check_timers(self) -> list[TimerCheck] | Failed: ...
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None) -> Outcome: ...
+
+    def listed(self, shape: Shape, name: str, space: Space, seconds: float) -> list[Candidate] | Failed:
+        """Returns the candidates of a family that only the device can list, after so long a look at their times."""
 
     def audit(self, shape: Shape, candidate: Candidate) -> Failed | None: ...
 

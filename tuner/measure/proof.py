@@ -1,7 +1,7 @@
 """What `verify` asks of its fresh process, and the answers."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from tuner.core.candidate import Candidate
@@ -19,7 +19,7 @@ SLOWER = "slower than the default"  # the fault of a kernel that is launched and
 class Place:
     """Says where rows are proven."""
 
-    variables: Mapping[str, str]  # those that name the tables
+    variables: Mapping[str, str]  # those that name the tables, and the directory of our modules
     gpu: int
 
 
@@ -54,7 +54,6 @@ class Proof:
     default_us: float | None = None
     rel_err: float | None = None
     doubt: str = ""  # why it cannot be told whether this is the row's kernel
-    modules: dict[str, str] = field(default_factory=dict)  # see Entry.modules
 
     @property
     def objection(self) -> str:
@@ -91,6 +90,8 @@ class ProverCalls(Protocol):
     def describe(self, place: Place) -> Description: ...
 
     def prove(self, place: Place, claim: Claim) -> Proof | Failed: ...
+
+    def build(self, place: Place, module: str, rows: Sequence[Row]) -> bytes | Failed: ...
 
     def time_step(self, place: Place, before: Mapping[str, str], query: StepQuery) -> StepTimes | Failed: ...
 

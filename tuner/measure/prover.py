@@ -4,7 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
+from tuner.aiter import jit
+from tuner.aiter.imported import forget_rows
 from tuner.core.candidate import Candidate
 from tuner.core.outcomes import Failed, Measured
 from tuner.core.settings import Settings
@@ -16,7 +19,7 @@ from tuner.measure.device_worker import DeviceWorker
 from tuner.measure.interface import Description
 from tuner.measure.proof import SLOWER, Claim, Place, Proof, ProverCalls, StepQuery, StepTimes
 from tuner.measure.step_timer import StepTimer
-from tuner.ops.family import Family, Launcher, TableFamily, available, chosen_by, default_for
+from tuner.ops.family import Family, Launcher, TableFamily, Unsupported, available, chosen_by, default_for
 from tuner.ops.operation import Launched
 from tuner.ops.registry import forget_tables, op_of
 from tuner.runtime.choices import Served
@@ -48,6 +51,10 @@ class Prover(ProverCalls):
         worker = self._at(place)
         return worker.measured(lambda: worker.prove(claim))
 
+    def build(self, place: Place, module: str, rows: Sequence[Row]) -> bytes | Failed:
+        worker = self._at(place)
+        return worker.contained(lambda: worker.build(module, rows))
+
     def time_step(self, place: Place, before: Mapping[str, str], query: StepQuery) -> StepTimes | Failed:
         worker = self._at(place)
         sides = (before, place.variables)
@@ -58,14 +65,15 @@ class _Deployed(DeviceWorker):
     """This is a worker that follows one set of tables at a time, as aiter does."""
 
     def __init__(self, family_types: Sequence[type[Family]], settings: Settings, place: Place) -> None:
-        self._own = dict(os.environ)
         self._deployed: Mapping[str, str] = {}
         self._routers: dict[object, Router] = {}
+        self._own = dict(os.environ)
         self.enter(place.variables)
-        super().__init__(family_types, settings, place.gpu)
+        super().__init__(family_types, settings, place.gpu, place.variables)
         self._usable = available(self.families.values())
 
     def enter(self, variables: Mapping[str, str]) -> None:
+        variables = {name: value for name, value in variables.items() if name != jit.VARIABLE}  # which cannot change
         if variables != self._deployed:
             for name in self._deployed.keys() - variables.keys():
                 os.environ.pop(name, None)
@@ -92,10 +100,6 @@ class _Deployed(DeviceWorker):
         else:
             launched = self._through_runtime(shape, expected, follows_dispatch=not isinstance(choice, Row))
         proof = Proof(claim.key, claim.source, launched.kernel, doubt=launched.doubt)
-        if isinstance(choice, Row) and expected and (tree := self.machine.aiter):
-            family = self.families[expected.family]
-            modules = family.modules_for(choice) if isinstance(family, TableFamily) else []
-            proof = replace(proof, modules={m.pattern: m.digest(tree) for m in modules if not m.kernel})
         if not launched.obeys_row:
             remedy = f"; {launched.remedy}" if launched.remedy else ""
             return replace(proof, fault=f"ignored: {launched.kernel} ran instead{remedy}")
@@ -104,9 +108,20 @@ class _Deployed(DeviceWorker):
         except Wrong as error:
             return replace(proof, fault=f"wrong: {error}", rel_err=error.rel_err)
 
+    def build(self, module: str, rows: Sequence[Row]) -> bytes:
+        """Returns the module, which this process has been left without, as aiter builds it for the rows."""
+        shape, candidate = rows[0].key.shape, chosen_by(self._usable, rows[0])
+        family = self.families[candidate.family] if candidate else None
+        if not isinstance(family, TableFamily):
+            raise Unsupported("its kernels cannot run here")
+        family.build_module(rows, partial(op_of(shape).aiter.public(shape), *self.bench.case(shape).args))
+        if not (path := jit.modules_in(Path(os.environ[jit.VARIABLE])).get(module)):
+            raise Unsupported("aiter has not built it")
+        return path.read_bytes()
+
     def _without_a_row(self, shape: Shape) -> Launched:
         router = self.router(self._deployed)
-        op_of(shape).aiter.forget_table()  # timing one of aiter's defaults can have loaded another
+        forget_rows(op_of(shape).table.loader)  # timing one of aiter's defaults can have loaded another
         candidate, is_covered = router.tuned(shape)
         launcher = op_of(shape).aiter.public(shape) if router.has_aiter else router.bind(shape, candidate)
         return Launched(

@@ -19,3 +19,9 @@ def candidate_of(row: Row) -> Candidate:
 
 def row_of(candidate: Candidate, key: Key) -> Row:
     return Row(key, {**key.cells(), **{column: str(value) for column, value in candidate.params}})
+
+
+def is_row(name: str, row: Row) -> bool:
+    """Tells whether the candidate of this name is what the row chooses. A table fills its other columns with zeros."""
+    given, held = ({k: v for k, v in c.params if v not in ("", 0)} for c in (Candidate.parse(name), candidate_of(row)))
+    return name.startswith(f"{FAMILY}/") and given == held

@@ -24,6 +24,7 @@ SomeFamily = TypeVar("SomeFamily", bound="Family")
 Space = Mapping[str, Sequence[Value]]
 # The rounding rule before each matrix product of the op; None where activations are not quantised.
 Arithmetic = tuple[str | None, ...]
+Screen = Callable[[Sequence[Candidate]], list[Candidate]]  # glances at the time of each, and returns the fastest few
 
 
 class Unsupported(Exception):
@@ -148,6 +149,18 @@ class TableFamily(AiterFamily[ShapeType]):
         """Tells whether it is among the `candidates`. A family with very many can tell without listing them."""
         return candidate in self.candidates(shape, space)
 
+    def lists_on_device(self, shape: ShapeType, space: Space) -> bool:
+        """Tells whether it has more `candidates`, which only `listed_on_device` knows."""
+        return False
+
+    def listed_on_device(self, shape: ShapeType, space: Space, fastest: Screen) -> list[Candidate]:
+        """Returns those. It runs in a GPU's worker."""
+        return []
+
+    def knows(self, row: Row) -> bool:
+        """Tells whether its catalogue has the last word on the kernel of one of its rows. If not, the row is tried."""
+        return True
+
     def always_tried(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Returns the few of a large space that often win, and that a sampler would seldom draw."""
         return []
@@ -155,6 +168,14 @@ class TableFamily(AiterFamily[ShapeType]):
     def modules_for(self, row: Row) -> list[Module]:
         """Returns the compiled modules of aiter's that may have been built without the row's kernel."""
         return []
+
+    def build_module(self, rows: Sequence[Row], launch: Callable[[], object]) -> None:
+        """Has aiter build the missing module of these rows. `launch` calls the public op for the first."""
+        launch()
+
+    def is_tied_to_rocm(self, row: Row) -> bool:
+        """Tells whether another build of ROCm may take the row for another kernel."""
+        return False
 
     def needed_variables(self, shape: ShapeType) -> dict[str, str]:
         """Returns the variables that this process lacks, and without which aiter never looks the shape up."""

@@ -15,7 +15,7 @@ class Finding:
     remedy: str
     is_error: bool = True  # False where aiter still does what the row says, or only some releases do not
     is_fixable: bool = False
-    is_about_a_build: bool = False  # the row needs a module that holds more than aiter's own kernels
+    unbuilt_module: str = ""  # the module of aiter's that was built without the row's kernel, if that is the cause
     is_judged: bool = True  # False for what `unjudged` makes
 
     @classmethod

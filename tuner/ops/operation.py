@@ -124,7 +124,6 @@ class AiterOp:
     under_row: Callable[[Row, AiterTree | None], Launcher] = _has_no_public_op  # whatever kernel the row names
     # What it really starts for a row's shape, given the operands, the variables and the families.
     launched: Callable[[Row, Sequence[Any], Mapping[str, str], Sequence[Family]], Launched] = _has_no_public_op
-    forget_table: Callable[[], None] = lambda: None  # makes an aiter that is imported read the table again
     has_sound_default: Callable[[Any], bool] = lambda shape: True  # False where it is wrong without a row
     read_profile: Callable[[CsvFile, float], Iterable[Trial]] | None = None  # a --profile_file, given the errRatio
     module_name: str = ""  # of a Python module that puts the rows into aiter, where that is possible

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from tuner.aiter.imported import forget_table_paths
+from tuner.aiter.imported import forget_rows, forget_table_paths
 from tuner.core.machine import Machine
 from tuner.core.merge import CONFIGS
 from tuner.core.shape import OP_COLUMN, Shape
@@ -109,4 +109,4 @@ def forget_tables() -> None:
     """Makes an aiter that is already imported read its variables and tables again."""
     forget_table_paths()
     for op in operations():
-        op.aiter.forget_table()
+        forget_rows(op.table.loader)

@@ -37,6 +37,7 @@ def summary_text(summary: "Summary") -> str:
         if result.entry and result.entry.cause
     )
     lines += gain_lines([result.entry for result in summary.results if result.entry], device.is_amd)
+    lines += [f"Note: {warning}." for warning in summary.warnings]
     if summary.unfinished and not summary.interrupted:
         some = ", ".join(map(str, summary.unfinished[:3])) + (" and others" if len(summary.unfinished) > 3 else "")
         lines.append(
@@ -114,6 +115,7 @@ def summary_json(summary: "Summary") -> dict[str, Any]:
             }
             for r in summary.results
         ],
+        "warnings": summary.warnings,
         "unfinished": list(map(str, summary.unfinished)),
         "refused": [asdict(refusal) for refusal in summary.refusals],
         "verified": proofs_json(summary.proofs),

@@ -7,8 +7,9 @@ from tuner.core.candidate import Candidate
 from tuner.core.machine import Machine
 from tuner.core.outcomes import Failed, Fault, Measured, Outcome
 from tuner.core.shape import Shape
+from tuner.core.table import Row
 from tuner.measure.proof import Claim, Proof, StepQuery, StepTimes
-from tuner.ops.family import Family
+from tuner.ops.family import Family, Space
 
 
 class Runner(Protocol):
@@ -28,6 +29,18 @@ class Runner(Protocol):
 
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed:
         """Time the candidates in turns on one device."""
+
+    def listed(self, shape: Shape, family: str, space: Space, seconds: float) -> list[Candidate] | Failed:
+        """Returns the candidates of a family that only the device can list, after so long a look at their times."""
+        return []
+
+    def build(self, files: Mapping[str, str], module: str, rows: Sequence[Row]) -> bytes | Failed:
+        """Returns one of aiter's modules, as it builds it for these rows under variables that name these texts."""
+        return Failed(Fault.UNSUPPORTED, "nothing can be built here")
+
+    def load_modules(self, contents: Mapping[str, bytes]) -> None:
+        """Until `end_proofs`, the fresh process has these in place of the installed ones."""
+        return
 
     def prove(self, files: Mapping[str, str], claims: Sequence[Claim]) -> list[Proof]:
         """Prove the claims in a fresh process, whose variables name these texts. No other call may be in progress."""

@@ -1,4 +1,4 @@
-"""What runs in a compiling process: it fills Triton's cache on disk for a GPU that it never opens."""
+"""What runs in a compiling process: it fills Triton's or FlyDSL's cache on disk for a GPU that it never opens."""
 
 import os
 import time
@@ -17,6 +17,7 @@ from tuner.core.machine import Device, Machine
 from tuner.core.outcomes import Failed, Fault
 from tuner.core.shape import Shape
 from tuner.kernels.assembly import figures
+from tuner.measure.private_aiter import keep_private
 from tuner.ops.family import Family
 from tuner.ops.registry import families_on, op_of
 from tuner.ops.triton_limits import LDS_BYTES
@@ -66,6 +67,8 @@ class Compiler:
     def compile(self, machine: Machine, shape: Shape, candidate: Candidate) -> float | Failed:
         """Returns seconds taken, or why the kernels do not fit. An error is left for the trial to meet and report."""
         if not self._families:
+            if machine.aiter:
+                keep_private(machine.aiter, machine.device)
             self._families, self._compiled = (families_on(machine, self._family_types), compile_only(machine.device))
         family, started = self._families[candidate.family], time.perf_counter()
         with suppress(Exception):

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,11 +16,12 @@ from tuner.core.machine import Machine, may_have_gpu
 from tuner.core.outcomes import Failed, Fault, Measured, Outcome
 from tuner.core.settings import Settings
 from tuner.core.shape import Shape, served_extremes
+from tuner.core.table import Row
 from tuner.measure import interface
 from tuner.measure.interface import Description, DeviceCalls, TimerCheck
 from tuner.measure.proof import Claim, Place, Proof, StepQuery, StepTimes
 from tuner.ops import registry
-from tuner.ops.family import Family
+from tuner.ops.family import Family, Space
 from tuner.runners.gpus import count_gpus
 from tuner.runners.pool import Pool
 from tuner.runners.verifier import Verifier
@@ -147,6 +149,9 @@ class LocalRunner:
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed:
         return self._on_a_gpu(len(candidates) * self._timeout, DeviceCalls.race, shape, candidates)
 
+    def listed(self, shape: Shape, family: str, space: Space, seconds: float) -> list[Candidate] | Failed:
+        return self._on_a_gpu(self._timeout + seconds, DeviceCalls.listed, shape, family, space, seconds)
+
     def check_timers(self) -> list[TimerCheck] | Failed:
         return self._on_a_gpu(self._timeout, DeviceCalls.check_timers)
 
@@ -210,6 +215,15 @@ class LocalRunner:
         log.warning("GPU %d is retired, and its work moves to the others: %s", self._gpu_of[worker], cause)
         worker.close()
         self._devices.retire(worker)
+
+    def build(self, files: Mapping[str, str], module: str, rows: Sequence[Row]) -> bytes | Failed:
+        self._close_workers()
+        with closing(self._verifier):
+            self._verifier.load_modules({}, left_out=[module])
+            return self._verifier.build(self._place(files), module, rows)
+
+    def load_modules(self, contents: Mapping[str, bytes]) -> None:
+        self._verifier.load_modules(contents)
 
     def prove(self, files: Mapping[str, str], claims: Sequence[Claim]) -> list[Proof]:
         self._close_workers()  # they hold the GPU's memory, and start again when needed

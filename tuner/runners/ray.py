@@ -18,12 +18,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import ray
 
-from tuner.aiter.tree import AiterTree
 from tuner.core.candidate import Candidate
 from tuner.core.machine import Machine, may_have_gpu
 from tuner.core.outcomes import Failed, Measured, Outcome
 from tuner.core.shape import Shape
+from tuner.core.table import Row
 from tuner.measure.proof import Claim, Proof, StepQuery, StepTimes
+from tuner.ops.family import Space
 from tuner.ops.registry import families_on
 from tuner.runners.gpus import count_gpus, gpu_variables
 from tuner.runners.local import LocalRunner, RunnerConfig
@@ -89,7 +90,7 @@ class RayRunner:
         if machine.aiter:
             copy = Path(self._held.enter_context(tempfile.TemporaryDirectory()))
             unpack(ray.get(members[0][0].aiter_snapshot.remote()), copy)
-            machine = replace(machine, aiter=AiterTree(copy))
+            machine = replace(machine, aiter=replace(machine.aiter, root=copy))
         # In turns, so that a few calls spread over the GPUs.
         turns = [actor[turn] for turn in range(max(map(len, members))) for actor in members if turn < len(actor)]
         return machine, Pool(turns, self._cancelled)
@@ -102,6 +103,15 @@ class RayRunner:
 
     def race(self, shape: Shape, candidates: Sequence[Candidate]) -> list[Measured] | Failed:
         return self._call(LocalRunner.race, shape, candidates)
+
+    def listed(self, shape: Shape, family: str, space: Space, seconds: float) -> list[Candidate] | Failed:
+        return self._call(LocalRunner.listed, shape, family, space, seconds)
+
+    def build(self, files: Mapping[str, str], module: str, rows: Sequence[Row]) -> bytes | Failed:
+        return self._call(LocalRunner.build, files, module, rows)
+
+    def load_modules(self, contents: Mapping[str, bytes]) -> None:
+        self._call(LocalRunner.load_modules, contents)
 
     def prove(self, files: Mapping[str, str], claims: Sequence[Claim]) -> list[Proof]:
         return self._call(LocalRunner.prove, files, claims)

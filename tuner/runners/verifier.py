@@ -3,15 +3,17 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any, TypeVar
 
+from tuner.aiter import jit
 from tuner.core.machine import Device
 from tuner.core.outcomes import Failed
 from tuner.core.settings import Settings
+from tuner.core.table import Row
 from tuner.core.versions import require_torch
 from tuner.measure import interface
 from tuner.measure.proof import Claim, Place, Proof, ProverCalls, StepQuery, StepTimes
@@ -35,17 +37,33 @@ class Verifier:
         prover = partial(LazyFactory("tuner.measure.prover", "Prover"), family_types, settings)
         self.worker = Worker[ProverCalls](prover, self.clean, Event())  # it may be spawned ahead, to import torch
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._modules: dict[str, str] = {}
 
     def staged(self, files: Mapping[str, str]) -> dict[str, str]:
         """Writes the text for each variable to a file that lasts until `close`, and returns the variables."""
-        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="aiter-tuner-")
-        variables = {}
+        variables = dict(self._modules)
         for variable, text in files.items():
-            path = Path(self._scratch.name, f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.csv")
+            path = self._directory() / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.csv"
             if not path.exists():
                 path.write_text(text, encoding="utf-8")
             variables[variable] = str(path)
         return variables
+
+    def load_modules(self, contents: Mapping[str, bytes], left_out: Collection[str] = ()) -> None:
+        """Until `close`, these take the place of the installed ones. It has to come before the first call."""
+        directory = self._directory() / "modules"
+        directory.mkdir()
+        for name, content in contents.items():
+            (directory / f"{name}.so").write_bytes(content)
+        jit.leave_to_build(directory, left_out)
+        self._modules = {jit.VARIABLE: str(directory)}
+
+    def _directory(self) -> Path:
+        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="aiter-tuner-")
+        return Path(self._scratch.name)
+
+    def build(self, place: Place, module: str, rows: Sequence[Row]) -> bytes | Failed:
+        return self.worker.call(_TRIALS_WORTH * self._timeout, ProverCalls.build, place, module, rows)
 
     def device(self, place: Place) -> Device:
         description = self.worker.call(max(self._timeout, Settings.timeout_s), ProverCalls.describe, place)
@@ -72,4 +90,4 @@ class Verifier:
         self.worker.close()
         if self._scratch:
             self._scratch.cleanup()
-            self._scratch = None
+            self._scratch, self._modules = None, {}

@@ -15,8 +15,11 @@ class SearchSettings:
     most_patience: int = 40  # trials without a gain, for a shape that has no other to learn from
     least_patience: int = 6  # however many shapes teach each other
     hopeless: int = 16  # wrong results of a family without a sound one, after which it is broken and not unlucky
+    borrowed_rows: int = 16  # of the nearest shapes, whose kernels no catalogue lists. Each may have to compile.
+    screening_s: float = 10  # for a glance at each of the thousands of hipBLASLt's solutions for a shape
 
     # Where the time goes under --time-budget.
+    screening_share: float = 0.2  # at the most, since most winners are of other families
     first_look: int = 4  # trials for every shape, since its worth is unknown before
     prefill_weight: float = 0.1  # a server runs far more decode steps than prefills
 

@@ -14,13 +14,14 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, StrictStr
 
+from tuner.aiter.capabilities import TRITON_GEMMS, Answers
 from tuner.core.candidate import Candidate, Value
 from tuner.core.machine import Machine
 from tuner.core.merge import shipped_table
 from tuner.core.shape import Shape
 from tuner.core.table import Row, TableFormat
-from tuner.ops.family import Family, Space, available, chosen_by, table_families
-from tuner.ops.registry import families_on
+from tuner.ops.family import Family, Space, available, chosen_by, file_families, table_families
+from tuner.ops.registry import OPERATIONS, families_on
 from tuner.support.errors import InputError
 from tuner.support.files import bundled
 from tuner.support.schema import read_toml
@@ -158,7 +159,8 @@ def _layer_and_choice(row: Row, families: Sequence[Family]) -> tuple[object, ...
 
 def space_warnings(machine: Machine, families: Iterable[Family]) -> list[str]:
     """Returns what makes the search with these families smaller on this machine than it should be."""
-    usable = available(table_families(families))
+    families = available(families)
+    usable = table_families(families)
     warnings = [warning for family in usable for warning in family.warnings()]
     for table in dict.fromkeys(family.table for family in usable):
         try:
@@ -172,6 +174,22 @@ def space_warnings(machine: Machine, families: Iterable[Family]) -> list[str]:
             warnings.append(
                 f"the search lacks {len(share.lacking):,} of the {share.total:,} winners that this aiter ships in "
                 f"{table.file_name} for {machine.device.gfx} ({len(share.lacking) / share.total:.0%}), such as "
-                f"{name or 'one without a name'}; the best kernel may not be found"
+                f"{name or 'one without a name'}; they are tried only for the shapes nearest to theirs"
             )
-    return list(dict.fromkeys(warnings))
+    unknowns = (unknown for answers in aiter_answers(machine, families) for unknown in answers.unknowns())
+    return list(dict.fromkeys([*unknowns, *warnings]))
+
+
+def aiter_answers(machine: Machine, families: Iterable[Family]) -> list[Answers]:
+    """Returns the answers to all that these families ask of aiter."""
+    families = available(families)
+    if not machine.aiter:
+        return []
+    capabilities, files = machine.aiter.capabilities, []
+    for family in table_families(families):
+        files.append(loader := family.table.loader)
+        if lookup := OPERATIONS[family.table.op].sources.lookup:
+            capabilities.has_lookup(loader, lookup.name)
+    if file_families(families):
+        files.append(TRITON_GEMMS)
+    return [capabilities.all_answers(file) for file in dict.fromkeys(files)]

@@ -5,15 +5,18 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
 
 from tuner.deploy.files import write_deployment
+from tuner.deploy.overlay import make_overlay
 from tuner.deploy.server import Server
 from tuner.support.errors import InputError
 from tuner.support.files import read_text, write_text
 from tuner.tables import manifest
+from tuner.tables.built_modules import copy_modules, read_modules
 from tuner.tables.directory import Tuned
 from tuner.tables.writing import write_tuned
 
@@ -64,7 +67,8 @@ def publish(root: Path, tuned: Tuned, server: Server, base: str | None) -> bool:
         numbers = sorted(int(path.name) for path in root.glob("releases/*") if path.name.isdecimal())
         release = f"releases/{max(numbers, default=0) + 1}"
         write_tuned(root / release, tuned)
-        write_deployment(root / release, tuned, server)
+        copy_modules(root / release, make_overlay(tuned, server).builds.ours.values())
+        write_deployment(root / release, replace(tuned, modules=read_modules(root / release)), server)
         before = _switch(root, release)
         for old in {f"releases/{number}" for number in numbers[:-_KEPT]} - {before}:
             shutil.rmtree(root / old)

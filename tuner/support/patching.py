@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 class Call(NamedTuple):
     args: tuple[Any, ...]
     options: dict[str, Any]
+    result: Any
 
 
 @contextmanager
@@ -29,8 +30,8 @@ def watched(owner: object, name: str) -> Iterator[list[Call]]:
     calls: list[Call] = []
 
     def record(*args: Any, **options: Any) -> Any:
-        calls.append(Call(args, options))
-        return function(*args, **options)
+        calls.append(Call(args, options, function(*args, **options)))
+        return calls[-1].result
 
     with replaced(owner, name, record):
         yield calls

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.core.table import Key, Row, Table
+from tuner.ops import as_written
 from tuner.ops.family import Family, chosen_by
 from tuner.ops.identity import open_table
 from tuner.ops.operation import Operation
@@ -13,6 +14,7 @@ from tuner.ops.registry import op_of, operations, stored_key
 from tuner.support.errors import InputError
 from tuner.support.files import read_text, write_text
 from tuner.tables import dispatch, manifest
+from tuner.tables.built_modules import BuiltModule, read_modules
 from tuner.tables.dispatch import Route, read_dispatch
 from tuner.tables.manifest import Manifest, read_manifest
 
@@ -38,6 +40,7 @@ class Tuned:
     routes: dict[Key, Route]
     manifest: Manifest
     half_written: frozenset[NewRow] = frozenset()  # by a run that was cut off before its manifest
+    modules: tuple[BuiltModule, ...] = ()  # too large to commit
 
     @classmethod
     def read(cls, directory: Path) -> "Tuned":
@@ -47,6 +50,7 @@ class Tuned:
             read_dispatch(routes) if routes.exists() else {},
             read_manifest(record) if record.exists() else Manifest(),
             _read_half_written(directory / HALF_WRITTEN),
+            read_modules(directory),
         )
 
     @classmethod
@@ -63,7 +67,9 @@ class Tuned:
     def is_ours(self, row: Row, families: Iterable[Family]) -> bool:
         """Tells whether a run wrote the row. Any other was written or edited by the user."""
         route = self.routes.get(row.key)
-        return row.key in self.manifest.entries and bool(route and str(chosen_by(families, row)) == route.table_kernel)
+        if not (route and row.key in self.manifest.entries):
+            return False
+        return str(chosen_by(families, row)) == route.table_kernel or as_written.is_row(route.table_kernel, row)
 
     def is_half_written(self, row: Row) -> bool:
         return bool(self.half_written) and as_new_row(row) in self.half_written

@@ -20,7 +20,7 @@ CUT_OFF = "its run ended before it was verified"
 # Added since the format began. They are left out where unset, so that an unchanged result is an unchanged file.
 _ONLY_WHERE_SET = (
     *("unverified", "unfinished", "withdrawn", "via_triton", "masks", "shields", "call", "gain", "triton_gains"),
-    *("needs", "modules", "asked", "err_ratio_binds", "engine", "architecture"),
+    *("needs", "rocm_build", "asked", "err_ratio_binds", "engine", "architecture"),
 )
 
 _STORED_AS = {"blocks_neighbour": "shields"}
@@ -78,7 +78,7 @@ class Entry:
     call: dict[str, str] = field(default_factory=dict)  # see Shape.call_cells
     raced: list[str] | None = None  # see TableFormat.choice: the rows that it met. Early releases did not say.
     needs: dict[str, str] = field(default_factory=dict)  # variables without which aiter never looks the row up
-    modules: dict[str, str] = field(default_factory=dict)  # see Module.digest: the builds that it was proven with
+    rocm_build: str = ""  # see jit.rocm_build: the one that numbered its kernel, where that counts
     asked: str = ""  # the engine and its version, where that was asked and kept the layer on its path
     status: Status = Status.DONE
     cause: str = ""  # why it does not ship

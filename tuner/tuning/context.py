@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from tuner.deploy.server import Server
@@ -48,9 +49,12 @@ class Run:
         self.deadline = (started or time.monotonic()) + share * job.time_budget_s if job.time_budget_s else None
         self.scope, self.output = Scope(job, runner.machine, runner.families), Output(job.out, sole(job.ops))
         self.record = self._record()
+        self.warnings: list[str] = []  # of what makes the search smaller or less sure than it should be
         self.server = Server.found(
             self.output.directory, runner.machine.aiter, self.record, asked=self.workload.engine_roots
         )
+        if runner.machine.rocm_build:  # which may be another machine's
+            self.server = replace(self.server, rocm_build=runner.machine.rocm_build)
 
     def _record(self) -> RunRecord:
         job, machine = self.job, self.runner.machine

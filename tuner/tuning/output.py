@@ -24,6 +24,7 @@ from tuner.support.csv_files import number
 from tuner.support.errors import InputError
 from tuner.support.files import DRAFTS, has_content, write_text
 from tuner.tables import dispatch, trials
+from tuner.tables.built_modules import remove_modules
 from tuner.tables.directory import Tuned, as_new_row, directory_of, note_half_written
 from tuner.tables.manifest import Status
 from tuner.tables.trials import read_trials_in, render_trials
@@ -153,11 +154,20 @@ class Output:
     def write_overlay(self, written: Tuned, server: Server) -> Overlay | None:
         """Deploys the tables, and returns the overlay unless there is no aiter to make it with."""
         asked = {name: root for name, root in server.engines.items() if root}
-        server = Server.found(self.directory, server.tree, written.manifest.run, asked=asked)
+        found = Server.found(self.directory, server.tree, written.manifest.run, asked=asked)
+        server = replace(found, rocm_build=server.rocm_build)
         overlay = write_deployment(self.directory, written, server)
+        self._remove_superseded_modules(overlay)
         for draft in (*self.directory.glob(DRAFTS), *self.directory.glob(f"deploy/{DRAFTS}")):  # of a killed run
             draft.unlink()
         return overlay if written.tables and not needs_aiter(written, server) else None
+
+    def _remove_superseded_modules(self, overlay: Overlay) -> None:
+        """One for another aiter, ROCm or GPU stays, since another server may use it."""
+        used = overlay.builds.ours.values()
+        stale = [m for m in self.tuned.modules if m not in used and any(m.about.is_like(u.about) for u in used)]
+        remove_modules(stale)
+        self.tuned = replace(self.tuned, modules=tuple(m for m in self.tuned.modules if m not in stale))
 
     def _sparing_live_rows(self, replayed: Tuned) -> Tuned:
         """Returns a replay's results, but for the keys of rows that no replay wrote.

@@ -4,18 +4,20 @@ import logging
 import math
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tuner.core.candidate import Candidate
 from tuner.core.merge import merge_tables
+from tuner.core.outcomes import Failed
 from tuner.core.shape import Shape
 from tuner.core.table import Key, Row, Table
 from tuner.deploy.overlay import make_overlay
 from tuner.deploy.server import DEFAULT
 from tuner.ops import as_written
-from tuner.ops.family import chosen_by, default_for, file_families, table_families
+from tuner.ops.family import Family, chosen_by, default_for, file_families, table_families
 from tuner.ops.registry import op_of
 from tuner.runners import Runner
 from tuner.search.race import Incumbents
@@ -23,13 +25,15 @@ from tuner.search.settings import SEARCH
 from tuner.search.spaces import space_warnings
 from tuner.tables.directory import Tuned
 from tuner.tuning import costs
-from tuner.tuning.context import Run
+from tuner.tuning.borrowing import UnlistedRows
+from tuner.tuning.context import Progress, Run
 from tuner.tuning.history import History, read_earlier
 from tuner.tuning.job import Job
 from tuner.tuning.scope import Scope
 from tuner.workload.requests import Refusal, Request
 
 log = logging.getLogger(__name__)
+_Listed = dict[tuple[Shape, Family], list[Candidate]]
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Plan:
     exposed: list[Key]  # of the server's own rows, which would serve the shape if we gave it none
     rivals: list[str]  # see Entry.raced
     baseline_source: str  # what chose `incumbents.baseline`
+    borrowed: int = 0  # of `first`, the rows of other shapes that are tried as they are written
     patience: int | None = None  # see ShapeStudy
     trial_seconds: float = costs.REPLAYED_TRIAL_S
     audit_compile_s: float = 0.0
@@ -82,19 +87,47 @@ def make_plans(run: Run, requests: Sequence[Request], probe: bool = True) -> tup
     for family in table_families(in_use) if probe else ():
         if missing := family.probe(run.runner.run):
             log.warning("this build of aiter lacks %d %s kernels: %s", len(missing), family.name, ", ".join(missing))
-    for warning in () if run.job.replay else space_warnings(run.runner.machine, in_use):
-        log.warning("%s", warning)
     plans = []
-    for plan in _plans(run, usable):
+    for plan in _plans(run, usable, _listed_on_device(run, usable) if probe else {}):
         has_space = any(family.parameters for family in in_use if family.does(plan.shape))
-        if plan.candidates or (plan.first and not has_space):
+        if plan.candidates or plan.borrowed or (plan.first and not has_space):
             plans.append(plan)
         else:
             refusals.append(Refusal(plan.request.origin, f"{plan.shape}: no candidate of the search space fits it"))
+    asked = [family for family in run.scope.searched if any(family.does(request.shape) for request in requests)]
+    run.warnings += [] if run.job.replay else space_warnings(run.runner.machine, asked)
+    for warning in run.warnings:
+        log.warning("%s", warning)
     return plans, refusals
 
 
-def _plans(run: Run, requests: Sequence[Request]) -> list[Plan]:
+def _listed_on_device(run: Run, requests: Sequence[Request]) -> _Listed:
+    """Asks the GPUs for the candidates that only they can list."""
+    spaces, families = run.scope.spaces, table_families(run.scope.searched)
+    shapes = (request.shape for request in requests)
+    asked = [(s, f) for s in shapes for f in families if f.does(s) and f.lists_on_device(s, spaces[f.name])]
+    budget_s = (run.job.time_budget_s or math.inf) * SEARCH.screening_share * run.runner.devices
+    seconds, listed, failures = min(SEARCH.screening_s, budget_s / max(len(asked), 1)), _Listed(), {}
+    with ThreadPoolExecutor(run.runner.devices) as threads:
+        try:
+            answers = [threads.submit(run.runner.listed, s, f.name, spaces[f.name], seconds) for s, f in asked]
+            for done, ((shape, family), answer) in enumerate(zip(asked, answers, strict=True)):
+                run.watcher(Progress("listing kernels", done, len(asked), str(shape)))
+                if isinstance(found := answer.result(), Failed):
+                    failures[family.name] = found
+                else:
+                    listed[shape, family] = found
+        except BaseException:
+            run.runner.cancel()
+            raise
+    for name, failure in failures.items():
+        run.warnings.append(
+            f"some kernels of {name} are unknown and not tried, as the GPU did not list them: {failure}"
+        )
+    return listed
+
+
+def _plans(run: Run, requests: Sequence[Request], listed: _Listed) -> list[Plan]:
     job, scope, output, server, runner = run.job, run.scope, run.output, run.server, run.runner
     ops, overlaid = (
         dict.fromkeys(op_of(request.shape) for request in requests),
@@ -106,6 +139,9 @@ def _plans(run: Run, requests: Sequence[Request]) -> list[Plan]:
     earlier = read_earlier(job.warm_starts, job.settings.err_ratio)
     history = History(scope.searched, list(serving.values()), earlier, output.trials)
     unset, plans = server.with_variables_unset() if server.users else server, []
+    # The user's tables can hide aiter's, whose kernels are there all the same.
+    unlisted = UnlistedRows([] if job.replay else [t for op in ops for t in (serving[op], unset.table(op))], scope)
+    most = min(SEARCH.borrowed_rows, job.trials // 2) if job.trials else SEARCH.borrowed_rows
     for request in requests:
         op, key = op_of(request.shape), scope.key(request.shape)
         looked_up = map(scope.key, request.shape.lookup_order(scope.machine.aiter))
@@ -114,7 +150,10 @@ def _plans(run: Run, requests: Sequence[Request]) -> list[Plan]:
         incumbents = _incumbents(key, scope, output.tuned, serving[op], had, stock)
         rivals = list(dict.fromkeys(op.table.choice(row.cells) for row in (had, stock) if row))
         source = server.source_of(had) if had else DEFAULT
-        plans.append(Plan(request, *_search(job, request, scope, incumbents), history, exposed, rivals, source))
+        by_family = {f: [*c, *listed.get((request.shape, f), ())] for f, c in scope.candidates(request.shape).items()}
+        borrowed = unlisted.nearest(request.shape, most, {*incumbents.all(), *incumbents.as_written.values()})
+        search = _search(job, by_family, incumbents, borrowed)
+        plans.append(Plan(request, *search, history, exposed, rivals, source, len(borrowed)))
     counts = Counter(plan.shape.OP for plan in plans)
     return [_paced(plan, job, runner, counts[plan.shape.OP]) for plan in plans]
 
@@ -175,10 +214,9 @@ def _incumbents(key: Key, scope: Scope, tuned: Tuned, serving: Table, had: Row |
 
 
 def _search(
-    job: Job, request: Request, scope: Scope, incumbents: Incumbents
+    job: Job, by_family: Mapping[Family, list[Candidate]], incumbents: Incumbents, borrowed: list[Candidate]
 ) -> tuple[list[Candidate], int, Incumbents, list[Candidate]]:
     """Returns the candidates, the most trials, the incumbents that can take part, and the candidates to try first."""
-    by_family = scope.candidates(request.shape)
     candidates = [candidate for members in by_family.values() for candidate in members]
     if job.replay:  # only what was recorded can take part
         recorded = set(candidates)
@@ -187,7 +225,7 @@ def _search(
         incumbents = replace(
             incumbents, row=row, dispatch=dispatch, baseline=baseline, stock=None, configured=(), as_written={}
         )
-    first = [candidate for candidate in incumbents.all() if candidate.family != as_written.FAMILY]
+    first = [candidate for candidate in incumbents.all() if candidate.family != as_written.FAMILY] + borrowed
     if job.exhaustive or (job.time_budget_s and not job.trials):
         budget = sys.maxsize
     elif job.trials:
@@ -203,7 +241,8 @@ def _search(
             c for f in table_families(by_family) if by_family[f] not in small for c in f.always_tried(by_family[f])
         ]
         first += listed
-        budget = SEARCH.base_trials + SEARCH.trials_per_family * (len(by_family) - len(small)) + len(listed)
+        budget = SEARCH.base_trials + SEARCH.trials_per_family * (len(by_family) - len(small))
+        budget += len(listed) + len(borrowed)
     if job.exhaustive or (not job.time_budget_s and len({*first, *candidates}) <= budget):
         first += candidates
     return candidates, budget, incumbents, list(dict.fromkeys(first))

@@ -13,6 +13,7 @@ from tuner.measure.proof import Calls, Proof, StepQuery, StepTimes, claims_of
 from tuner.tables.comparison import StepGain
 from tuner.tables.directory import Tuned
 from tuner.tables.manifest import CUT_OFF, Status
+from tuner.tuning.building import build_modules, lacking_modules
 from tuner.tuning.context import Progress, Run
 from tuner.tuning.results import Result, Results, applied, held_back, stored_result
 from tuner.tuning.steps import TunedModel, step_gain
@@ -34,6 +35,19 @@ def prove(run: Run, results: Results) -> tuple[Results, ModelSteps | None]:
     """Holds back each result that is not proven or that slows a step. A replay has nothing to prove."""
     if run.job.replay or not any(result.ships for result in results.values()):
         return results, None
+    while True:
+        proven, steps = _prove_once(run, build_modules(run, results))
+        # A module that goes by shapes would still launch the kernel of a row that was held back.
+        if _shipping(proven) == _shipping(results) or not lacking_modules(run, proven):
+            return proven, steps
+        results = proven
+
+
+def _shipping(results: Results) -> set[Key]:
+    return {key for key, result in results.items() if result.ships}
+
+
+def _prove_once(run: Run, results: Results) -> tuple[Results, ModelSteps | None]:
     run.watcher(Progress("verifying"))
     try:
         results = _prove_rows(run, results)
@@ -56,8 +70,10 @@ def _prove_rows(run: Run, results: Results) -> Results:
     for key, (cause, status) in overlay.left_out.items():
         if key in results and results[key].ships:
             results[key] = held_back(results[key], status, cause)
-    keys = {key for key, result in results.items() if result.ships}
-    claims, proofs = claims_of(proposed, keys), dict[Key, list[Proof]]()
+    device = runner.machine.device
+    if ours := overlay.builds.contents((device.gfx, device.cu_num)):
+        runner.load_modules(ours)
+    claims, proofs = claims_of(proposed, _shipping(results)), dict[Key, list[Proof]]()
     for proof in runner.prove(overlay.files(), claims) if claims else ():
         proofs.setdefault(proof.key, []).append(proof)
     for key in {claim.key for claim in claims}:
@@ -65,9 +81,6 @@ def _prove_rows(run: Run, results: Results) -> Results:
         assert result.entry
         if cause := max(proof.objection for proof in result.proofs) if result.proofs else CUT_OFF:
             results[key] = held_back(result, Status.UNPROVEN, cause)
-        else:
-            modules = {pattern: digest for proof in result.proofs for pattern, digest in proof.modules.items()}
-            results[key] = replace(result, entry=replace(result.entry, modules=modules))
     return results
 
 

@@ -14,7 +14,7 @@ from tuner.ops import as_written
 from tuner.ops.family import TableFamily, chosen_by
 from tuner.ops.registry import op_of, operations
 from tuner.search.race import RaceResult
-from tuner.tables.directory import Tuned
+from tuner.tables.directory import Tuned, as_new_row
 from tuner.tables.dispatch import Route
 from tuner.tables.manifest import Entry, Gain, Manifest, Status
 from tuner.tuning.context import Run
@@ -57,19 +57,24 @@ def judge(
     if not best or not verdict.winner:
         return Result(key, None, existing, tuned.routes.get(key), [_why_nothing({**outcomes, **verdict.results})])
 
-    row, needs, stays = None, {}, False
-    if verdict.served and served and scope.fits_table(verdict.served):
-        family = scope.families[verdict.served.family]
+    row, needs, rocm_build = None, {}, ""
+    is_as_written = bool(verdict.served and verdict.served.family == as_written.FAMILY)
+    if stays := is_as_written and verdict.served in (incumbents.row, incumbents.baseline):
+        row = existing if existing and as_written.is_row(str(verdict.served), existing) else None
+        notes.append("nothing beats the row that serves it now")
+    elif verdict.served and served and scope.fits_table(verdict.served):
+        family = scope.families.get(verdict.served.family)
+        cells = family.to_cells(verdict.served) if family else as_written.row_of(verdict.served, key).cells
         figures = op_of(plan.shape).measured_cells(plan.shape, served.kernel_us or served.us, served.err_ratio)
-        row = Row(key, {**key.cells(), **family.to_cells(verdict.served), **figures})
+        row = Row(key, {**key.cells(), **cells, **figures})
         if existing and chosen_by(scope.usable, existing) == verdict.served:
-            row = existing
+            is_respelt = tuned.is_ours(existing, scope.usable) and as_new_row(existing) != as_new_row(row)
+            row = row if is_respelt else existing
+        if isinstance(family, TableFamily) and family.is_tied_to_rocm(row):
+            rocm_build = scope.machine.rocm_build
         if isinstance(family, TableFamily) and (needs := family.needed_variables(plan.shape)):
             settings = " ".join(f"{name}={value}" for name, value in needs.items())
             notes.append(f"aiter looks this row up only where the server sets {settings}, which this shell does not")
-    elif stays := bool(verdict.served and verdict.served.family == as_written.FAMILY):
-        row = existing if existing and as_written.candidate_of(existing) == verdict.served else None
-        notes.append("nothing beats the row that serves it now")
     elif served:
         notes.append("nothing that aiter's table can name beats its default, so there is no row")
     else:
@@ -106,6 +111,7 @@ def judge(
         call=plan.shape.call_cells(),
         raced=plan.rivals if is_live else None,
         needs=needs,
+        rocm_build=rocm_build,
     )
     route = Route(entry.winner, str(entry.us), str(verdict.served or ""), str(round(served.us, 4)) if served else "")
     before = tuned.routes.get(key)
@@ -177,10 +183,9 @@ def trials_of(
     key, trials = scope.key(plan.shape), []
     failures = {c: o for c, o in verdict.results.items() if isinstance(o, Failed)} if verdict else {}
     for candidate, outcome in {**outcomes, **failures}.items():
-        if not (family := scope.families.get(candidate.family)):
-            continue
-        is_numbered = family.in_aiter and candidate.params and isinstance(outcome, Measured)
-        kernel_id = family.to_cells(candidate).get(family.table.id_column, "") if is_numbered else ""
+        family, kernel_id = scope.families.get(candidate.family), ""
+        if family and family.in_aiter and candidate.params and isinstance(outcome, Measured):
+            kernel_id = family.to_cells(candidate).get(family.table.id_column, "")
         trials.append(Trial(key, candidate, outcome, bool(verdict and candidate == verdict.winner), kernel_id))
     return trials
 
@@ -212,7 +217,7 @@ def applied(run: Run, results: Iterable[Result]) -> Tuned:
             ours = {key: row for key, row in rows.items() if op_of(key.shape) is op}
             tables[op] = tuned.table(op).updated(filter(None, ours.values()), (key for key in ours if not ours[key]))
     half_written = frozenset(new_row for new_row in tuned.half_written if new_row[0] not in rows)
-    return Tuned(tables, routes, Manifest(run.record, entries), half_written)
+    return Tuned(tables, routes, Manifest(run.record, entries), half_written, tuned.modules)
 
 
 def stored_result(tuned: Tuned, key: Key) -> Result:

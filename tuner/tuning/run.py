@@ -28,6 +28,7 @@ class Summary:
     mode: str
     directory: Path
     refusals: list[Refusal]
+    warnings: list[str] = field(default_factory=list)  # see Run.warnings
     results: list[Result] = field(default_factory=list)
     comparison: Comparison | None = None  # the steps of the model, where one is known
     overlay: Overlay | None = None  # what env.sh gives this shell's server; None where there is no env.sh
@@ -52,7 +53,7 @@ def tune(run: Run, requests: Sequence[Request], salvage: bool = True) -> Summary
     With `salvage`, a KeyboardInterrupt ends the search, and what it has found is proven. Another ends that too.
     """
     plans, refusals = make_plans(run, requests)
-    summary = Summary(run.runner.machine, run.runner.mode, run.output.directory, refusals)
+    summary = Summary(run.runner.machine, run.runner.mode, run.output.directory, refusals, run.warnings)
     if len(run.workload.observations) == 1:
         write_observation(run.output.directory, run.workload.observations[0])
     if not plans:

@@ -7,6 +7,7 @@ from tuner.core.candidate import Candidate
 from tuner.core.machine import Machine
 from tuner.core.shape import Shape
 from tuner.core.table import Key
+from tuner.ops import as_written
 from tuner.ops.family import Family, available, table_families
 from tuner.ops.registry import op_of
 from tuner.search.spaces import load_spaces
@@ -38,7 +39,9 @@ class Scope:
         for request in requests:
             shape = request.shape
             lacks = (family.refusal(shape) for family in self.searched if family.does(shape))
-            if lack := (not self.is_replay and shape.unsupported()) or next(filter(None, lacks), None):
+            if lack := (not self.is_replay and (shape.unsupported() or self._unreachable(shape))) or next(
+                filter(None, lacks), None
+            ):
                 if lack not in refused_types:
                     refusals.append(Refusal(request.origin, lack))
                 refused_types.add(lack)
@@ -52,11 +55,21 @@ class Scope:
                 usable.append(request)
         return usable, refusals
 
+    def _unreachable(self, shape: Shape) -> str | None:
+        """Says why no row can be given to this aiter's public op, and be seen to be taken."""
+        op, tree = op_of(shape), self.machine.aiter
+        lookup, is_tabled = op.sources.lookup, any(f.in_aiter and f.does(shape) for f in self.searched)
+        if tree and lookup and is_tabled and not tree.capabilities.has_lookup(op.table.loader, lookup.name):
+            return f"it is unknown how this aiter looks up the rows of {op.table.file_name}, so none can be proven"
+        return None
+
     def candidates(self, shape: Shape) -> dict[Family, list[Candidate]]:
         return {f: list(f.candidates(shape, self.spaces[f.name])) for f in self.searched if f.does(shape)}
 
     def fits_table(self, candidate: Candidate) -> bool:
         """Tells whether a row may name it. On AMD, aiter has to launch it; elsewhere our runtime reads the tables."""
+        if candidate.family == as_written.FAMILY and self.machine.device.is_amd:
+            return True
         family = self.families.get(candidate.family)
         return bool(family and candidate.params and (family.in_aiter or not self.machine.device.is_amd))
 

@@ -98,7 +98,7 @@ def _studies(run: Run, plans: Sequence[Plan]) -> dict[ShapeStudy, Plan]:
             plan.first,
             plan.incumbents.all(),
             plan.patience,
-            groups.__getitem__,
+            lambda name: groups.get(name, name),
         ): plan
         for plan, old in zip(plans, stored, strict=True)
     }
@@ -122,6 +122,7 @@ def build_ahead(studies: Iterable[ShapeStudy], runner: Runner, progress: Watcher
 
 
 def _one_of_each_kind(studies: Iterable[ShapeStudy], runner: Runner) -> list[tuple[Shape, Candidate]]:
+    native = {name for name, family in runner.families.items() if family.in_aiter}
     smallest: dict[object, ShapeStudy] = {}
     for study in sorted((study for study in studies if study.remaining), key=lambda study: study.shape.work().flops):
         smallest.setdefault((study.shape.OP, *study.shape.unusual_cells().items()), study)
@@ -131,7 +132,7 @@ def _one_of_each_kind(studies: Iterable[ShapeStudy], runner: Runner) -> list[tup
         for candidate in one_of_each_source(
             candidate
             for candidate in chain(study.outsiders, study.candidates)
-            if runner.families[candidate.family].in_aiter and study.is_new(candidate)
+            if candidate.family in native and study.is_new(candidate)
         )
     ]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+from tuner.aiter import jit
 from tuner.core.outcomes import Failed
 from tuner.core.shape import Shape
 from tuner.core.statistics import mean_of
@@ -103,7 +104,8 @@ def compare_steps(
     steps: list[StepGain] = []
     environment, faults = environments(directory)[True], []
     with closing(Verifier(replace(tuned.manifest.run.settings, seed=0), family_types())) as verifier:
-        place = Place({name: value for name, value in environment.items() if verifier.clean.get(name) != value}, 0)
+        changed = [name for name, value in environment.items() if verifier.clean.get(name) != value]
+        place = Place({name: value for name, value in environment.items() if name in (*changed, jit.VARIABLE)}, 0)
         device, before = verifier.device(place), verifier.staged(model.server.files(tuned.tables))
         if (device.gfx, device.cu_num) != (model.device.gfx, model.device.cu_num):
             raise InputError(

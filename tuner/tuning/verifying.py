@@ -47,6 +47,8 @@ def verify_directory(
                         raise
                     return [], outdated
             else:  # as in a directory that was committed
+                device = (run.device.gfx, run.device.cu_num) if run else None
+                verifier.load_modules(overlay.builds.contents(device), [t.name for t in overlay.builds.at_start])
                 variables = verifier.staged(overlay.files())
             proofs = verifier.prove(Place(variables, 0), claims)
     if not outdated:  # else it is not the table's rows that have failed

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from tuner.aiter.jit import cache_directory
 from tuner.aiter.tree import TRITON_CONFIGS
 from tuner.core.merge import CONFIGS
 from tuner.support.files import write_text
@@ -26,7 +27,7 @@ def key(environment: Mapping[str, str], question: object) -> str:
 
 
 def _directory() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aiter-tuner/answers"
+    return cache_directory() / "answers"
 
 
 def _stamps(paths: Iterable[str]) -> dict[str, list[int]]:

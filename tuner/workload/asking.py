@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tuner.aiter import jit
 from tuner.aiter.tree import LANDMARK, TRITON_CONFIGS, AiterTree
 from tuner.core.machine import Device
 from tuner.deploy.server import Server
@@ -60,6 +61,7 @@ class Staged:
     tables: Mapping[str, str] = field(default_factory=dict)
     triton: Mapping[str, str] = field(default_factory=dict)
     tree: AiterTree | None = None  # whose other Triton files stay
+    modules: Mapping[str, Path] = field(default_factory=dict)  # which only a real server loads
 
 
 def without_ours(question: Question, directory: Path) -> Question:
@@ -99,8 +101,20 @@ def ask(question: Question, staged: Staged | None = None, tell: Callable[[str], 
             records = _ask_probe(command, {**env, **_ON_META, "TMPDIR": name}, launch, work, tell)
             answer_cache.store(key, records, work)
         else:
-            records = _ask_server(question, env, work, tell)
+            records = _ask_server(question, _building_apart(env, question.tree, staged), work, tell)
         return read_answer(records)
+
+
+def _building_apart(env: dict[str, str], tree: AiterTree | None, staged: Staged) -> dict[str, str]:
+    """Returns the variables under which a real server has our modules, and builds none into the installed aiter."""
+    if not (tree := tree or AiterTree.installed()):
+        return env
+    installed = jit.installed_directory(tree.root, env)
+    made_for = (str(installed), tree.version(), jit.aiter_build(tree.root), jit.rocm_build(), jit.gpu())
+    stock = jit.cache_directory() / "live" / jit.short_digest(*made_for)
+    directory = stock / jit.short_digest(staged.modules) if staged.tables else stock
+    jit.link_modules(directory, {**jit.modules_in(stock), **jit.modules_in(installed), **staged.modules}, installed)
+    return {**env, jit.VARIABLE: str(directory), "AITER_REBUILD": "0"}
 
 
 def _stage(work: Path, staged: Staged, asked: Mapping[str, object]) -> dict[str, str]:

@@ -3,16 +3,13 @@
 import json
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from tuner.aiter.capabilities import TRITON_GEMMS
-from tuner.aiter.definitions import load_definitions
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.core.candidate import Candidate, Value
 from tuner.core.machine import Device
@@ -191,9 +188,12 @@ class Fp4Op(TritonOp):
 
     def normalise(self, tree: AiterTree, k: int, block_k: int, splits: int) -> tuple[int, int]:
         """Returns the K tile and split count that aiter really launches."""
-        if splits > 1:
-            in_elements = self.switches_at_32 and self.module in tree.capabilities.triton.split_by_elements
-            _, block_k, splits = _get_splitk(tree)(k if in_elements else k // 2, block_k, splits)
+        triton = tree.capabilities.triton
+        if not triton.split_rule:
+            splits = 1
+        elif splits > 1:
+            in_elements = self.switches_at_32 and self.module in triton.split_by_elements
+            _, block_k, splits = triton.split_rule(k if in_elements else k // 2, block_k, splits)
         return (next_power_of_two(k), 1) if block_k >= k else (block_k, splits)
 
     def bounds(self, tree: AiterTree) -> Sequence[int]:
@@ -205,11 +205,3 @@ class Fp4Op(TritonOp):
             return dict(config)
         block_m = config["BLOCK_SIZE_M"]
         return {**config, "BLOCK_SIZE_M": min(block_m, 16) if m < 32 else max(block_m, 32)}
-
-
-@cache
-def _get_splitk(tree: AiterTree) -> Callable[[int, int, int], tuple[int, int, int]]:
-    triton = SimpleNamespace(cdiv=lambda a, b: -(-a // b))
-    found = load_definitions(tree.path(f"{TRITON_GEMMS}/gemm_afp4wfp4.py"), ["get_splitk"], {"triton": triton})
-    get_splitk: Callable[[int, int, int], tuple[int, int, int]] = found["get_splitk"]
-    return get_splitk

@@ -46,7 +46,13 @@ class CatalogueFamily(TableFamily[ShapeType]):
     def warnings(self) -> list[str]:
         self._fitting(self.table.shape_type.from_cells(_SAMPLE_SIZES), self.listing.kernels)
         fault = self.listing.fault
-        return [f"no {self.name} kernel is tried, since their catalogue cannot be read ({fault})"] if fault else []
+        cost = "so only those that rows name are tried"
+        return [f"the kernels of {self.name} are unknown, as their catalogue cannot be read ({fault}), {cost}"] * bool(
+            fault
+        )
+
+    def knows(self, row: Row) -> bool:
+        return self.chosen(row.cells)[0] in self.listing.by_name
 
     def candidates(self, shape: ShapeType, space: Space) -> list[Candidate]:
         fitting = self._fitting(shape, self.listing.by_name.values())

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._C._autograd import DeviceType
 
+from tuner.ops.gemm.rebuilding import BUILD
 from tuner.ops.operation import Launched
 
 Call = Callable[[], Any]
@@ -24,7 +25,7 @@ def kernel_names(call: Call) -> frozenset[str]:
     return frozenset(event.name for event in profile.events() or () if event.device_type == DeviceType.CUDA)
 
 
-def identified(claimed: Launched, public: Call, wanted: str, known: Mapping[str, Call], rebuild: str) -> Launched:
+def identified(claimed: Launched, public: Call, wanted: str, known: Mapping[str, Call]) -> Launched:
     """Returns what Python claims of the public op, confirmed, refuted or put in doubt by the device.
 
     `known` launches each kernel by name through the tuning module, which holds them all.
@@ -40,7 +41,7 @@ def identified(claimed: Launched, public: Call, wanted: str, known: Mapping[str,
         return names <= seen if names else None
 
     def in_doubt(why: str) -> Launched:
-        return replace(claimed, doubt=f"the kernel is compiled in, and {why}; to be sure, {rebuild}")
+        return replace(claimed, doubt=f"the kernel is compiled in, and {why}")
 
     if not seen:
         return in_doubt("the profiler saw nothing on the device")
@@ -52,5 +53,5 @@ def identified(claimed: Launched, public: Call, wanted: str, known: Mapping[str,
         can_differ = any(is_seen(name) is False for name in others)
         return claimed if can_differ else in_doubt("the profiler's names do not tell the kernels apart")
     if instead := next(filter(is_seen, others), None):
-        return replace(claimed, kernel=instead, obeys_row=False, remedy=rebuild)
+        return replace(claimed, kernel=instead, obeys_row=False, remedy=BUILD)
     return in_doubt("what ran on the device matches no kernel of aiter's tuning module")

@@ -4,12 +4,13 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
-from tuner.aiter.imported import forget_table_paths
+from tuner.aiter.imported import forget_rows, forget_table_paths, module_name
 from tuner.aiter.tree import AiterTree
 from tuner.core.layers import Layer, Linear
 from tuner.core.merge import merge_over_shipped
@@ -19,7 +20,8 @@ from tuner.ops.family import Launcher
 from tuner.ops.finding import MERGE, Finding
 from tuner.ops.gemm.shape import GemmShape
 from tuner.ops.kinds import UNHANDLED, is_newer_name
-from tuner.ops.operation import LogFormat, Lookup, LookupFunction, ShapeSources, TracedOp
+from tuner.ops.operation import Launched, LogFormat, Lookup, LookupFunction, ShapeSources, TracedOp
+from tuner.support.patching import watched
 
 MARK = "shape is M:"
 OTHER_MARKS = ("shape M:", "shape is B:")  # of a hit in the tables that have q_dtype_w, and of the batched tables
@@ -34,7 +36,7 @@ _WITH_Q_DTYPE = ("a8w8", "a8w8_bpreshuffle")
 _BLOCK_SCALED = ("a8w8_blockscale", "a8w8_blockscale_bpreshuffle")
 _SIZES_ALONE = ("a4w4", *_BLOCK_SCALED)
 HANDLED = ("bf16", *_WITH_Q_DTYPE, *_SIZES_ALONE)
-_LOOKUPS = {
+LOOKUPS = {
     "a4w4": "get_GEMM_config",
     "bf16": "get_GEMM_A16W16_config",
     **dict.fromkeys(_WITH_Q_DTYPE, "get_GEMM_config_with_quant_type"),
@@ -134,7 +136,7 @@ def gemm_sources(table: TableFormat) -> ShapeSources:
         types = {"dtype": op.dtypes[0], "q_dtype_w": op.dtypes[1], "bias": any(op.sizes[2:3])}
         return table.shape_type.from_cells({name: str(value) for name, value in (cells | types).items()})
 
-    lookup = LookupFunction(table.loader.removesuffix(".py").replace("/", "."), _LOOKUPS[table.op], from_lookup)
+    lookup = LookupFunction(module_name(table.loader), LOOKUPS[table.op], from_lookup)
     return ShapeSources(from_layer=from_layer, lookup=lookup, from_trace=from_trace, from_task=from_task)
 
 
@@ -144,13 +146,7 @@ def gemm_header_findings(columns: Collection[str], origin: str) -> Iterator[Find
         yield Finding(origin, cause, MERGE, is_error=False)
 
 
-def under_row(
-    table: TableFormat,
-    public: Callable[[Shape], Launcher],
-    forget: Callable[[], None],
-    row: Row,
-    tree: AiterTree | None,
-) -> Launcher:
+def under_row(table: TableFormat, public: Callable[[Shape], Launcher], row: Row, tree: AiterTree | None) -> Launcher:
     """Returns the public op under this row.
 
     aiter's own rows stay in the table, since aiter may build a module from it.
@@ -164,7 +160,18 @@ def under_row(
         if os.environ.get(table.variable) != file.name:
             os.environ[table.variable] = file.name
             forget_table_paths()
-            forget()
+            forget_rows(table.loader)
         return launcher.run(*args)
 
     return replace(launcher, run=run)
+
+
+def by_its_lookup(row: Row, table: TableFormat, public: Launcher, operands: Sequence[Any]) -> Launched:
+    """Judges a row whose launch we cannot watch. If aiter's lookup returns it, aiter does what it did in the trial."""
+    with watched(import_module(module_name(table.loader)), LOOKUPS[table.op]) as lookups:
+        public(*operands)
+    columns = [column for column in (*table.choice_columns, *table.kernel_columns) if row.cells.get(column)]
+    found = [lookup.result or {} for lookup in lookups]
+    if any(all(str(each.get(column)) == row.cells[column] for column in columns) for each in found):
+        return Launched(public, " ".join(dict.fromkeys(row.cells[column] for column in columns)), obeys_row=True)
+    return Launched(public, "another row's kernel, or aiter's default", obeys_row=False)

@@ -1,6 +1,5 @@
 """The operations of the bf16 table and the four 8-bit ones, whose rows name a library."""
 
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -35,17 +34,15 @@ from tuner.ops.gemm.bf16.families import TorchBf16, TritonA16w16
 from tuner.ops.gemm.bf16.table import BF16_TABLE, Bf16Shape, bf16_operands
 from tuner.ops.gemm.native import asm, ck, flydsl, opus, plain
 from tuner.ops.gemm.native.checks import library_findings, libtype_of, mended
-from tuner.ops.gemm.native.family import LibraryFamily
+from tuner.ops.gemm.native.family import MOST_SLICES, LibraryFamily
 from tuner.ops.gemm.native.hipblaslt import Bf16Hipblaslt
 from tuner.ops.gemm.operation import gemm_header_findings, gemm_log, gemm_sources, under_row
-from tuner.ops.gemm.shape import BF16_LOADER, EIGHT_BIT_LOADER, FP8, FP8_FNUZ, FP16, FP32, INT8
+from tuner.ops.gemm.shape import FP8, FP8_FNUZ, FP16, FP32, INT8
 from tuner.ops.gemm.unpacked_triton import UnpackedTriton
 from tuner.ops.operation import AiterOp, Operand, Operation, RowRules, imported_on_call, rate_cells
 from tuner.ops.profiles import outcome_of, profile_rows
 from tuner.support.csv_files import CsvFile
 from tuner.support.errors import InputError
-
-_MOST_SLICES = 16  # that a row of aiter's or of our shipped spaces asks for
 
 
 def _operation(
@@ -76,9 +73,8 @@ def _operation(
         AiterOp(
             files=tuple(dict.fromkeys(files)),
             public=_public,
-            under_row=partial(under_row, table, _public, _forget_tables),
-            launched=imported_on_call("tuner.ops.gemm.native.proof", "launched"),
-            forget_table=_forget_tables,
+            under_row=partial(under_row, table, _public),
+            launched=partial(imported_on_call("tuner.ops.gemm.native.proof", "launched"), table),
             has_sound_default=has_sound_default,
             read_profile=partial(_read_profile, table, {library.libtype: library for library in libraries}),
         ),
@@ -88,7 +84,7 @@ def _operation(
 def _public(shape: Any) -> Launcher:
     from tuner.ops.gemm.native.calls import public
 
-    return public(shape, _MOST_SLICES)
+    return public(shape, MOST_SLICES)
 
 
 def _error_column(table: TableFormat) -> str:
@@ -122,18 +118,6 @@ def _read_profile(
             run, choice = run._replace(name=libtype), {"solidx": kernel_id}
         candidate = Candidate.of(libraries[libtype].name, choice)
         yield Trial(run.key, candidate, outcome_of([run], err_ratio), kernel_id=str(kernel_id))
-
-
-def _forget_tables() -> None:
-    if loader := sys.modules.get(BF16_LOADER):
-        loader.get_GEMM_A16W16_config_.cache_clear()
-        loader.get_GEMM_A16W16_config.cache_clear()
-    if loader := sys.modules.get(EIGHT_BIT_LOADER):
-        loader.get_CKGEMM_config.cache_clear()
-        loader.get_GEMM_config_with_quant_type.cache_clear()
-        vars(loader.get_GEMM_config_with_quant_type).pop("file_cache", None)
-        for name in ("_CKGEMM_CONFIG_CACHE", "_GEMM_QUANT_TYPE_CACHE"):
-            (getattr(loader, name, None) or {}).clear()
 
 
 def _bf16_types(shape: Bf16Shape) -> str:

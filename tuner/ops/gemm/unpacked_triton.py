@@ -121,10 +121,9 @@ class UnpackedTriton(AiterTriton[Gemm]):
         function = import_function(self.triton_op, device)
         if not device.is_amd:
             config = {key: value for key, value in config.items() if key not in _AMD_OPTIONS}
-        if self.triton_op.module in self.tree.capabilities.triton.derive_split:
-            config = import_module(TRITON_CONFIG_READER.removesuffix(".py").replace("/", ".")).compute_splitk_params(
-                config, shape.k
-            )
+        if derive := self.tree.capabilities.triton.derive_split.get(self.triton_op.module):
+            reader = import_module(TRITON_CONFIG_READER.removesuffix(".py").replace("/", "."))
+            config = getattr(reader, derive)(config, shape.k)
         return partial(_with_a_copy, function, config)
 
 

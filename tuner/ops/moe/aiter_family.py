@@ -2,36 +2,32 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Sequence
 from functools import cached_property
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from tuner.aiter.modules import Module
 from tuner.core.candidate import Candidate
 from tuner.core.machine import Machine
-from tuner.core.table import Key, Row, Table
+from tuner.core.table import Key, Row
 from tuner.ops.family import Launcher, Space, TableFamily
-from tuner.ops.moe.catalogue import KERNEL_SOURCES, moe_kernels
+from tuner.ops.flydsl_compiler import compile_row
+from tuner.ops.moe.catalogue import KERNEL_SOURCES, PREFIXES, moe_kernels
 from tuner.ops.moe.catalogue.kernel import FP8_OF, MoeTypes
 from tuner.ops.moe.catalogue.native import ck_modules
-from tuner.ops.moe.choice import FAMILY, Choice, shipped_choices
+from tuner.ops.moe.choice import CKTILE, FAMILY, Choice, shipped_choices, takes_cktile_path
 from tuner.ops.moe.formats import FP8, FP8_FNUZ, SEPARATED
 from tuner.ops.moe.pairing import BLOCKS, LaunchableChoices
 from tuner.ops.moe.serving import is_selectable, needed_variables
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.moe.table import MOE_TABLE
 from tuner.support.csv_files import Cells
-from tuner.support.patching import variables_set
 
 # aiter launches other kernels for the same row under these.
 _VARIANTS = ("AITER_MXFP4_INTERMEDIATE", "AITER_FLYDSL_STAGE2_FP8", "AITER_FLYDSL_FORCE_REDUCE")
 _PLAIN_MXMOE = re.compile(r"flydsl_mxmoe_g\d_a4w4_\d+x256x256(?:_(?:f16in|nt|atomic|cshuffle|swiglu|situv2))*")
 _EVERYTHING: Space = {"block_m": BLOCKS, "ksplit": (0, 2), "kernelName1": ("*",), "kernelName2": ("*",)}
 _ROOMY_SIZES = {"model_dim": 7168, "inter_dim": 1536}  # which kernels of every type divide
-_done: set[str] = set()  # thousands of pairs share a few hundred kernels
 
 
 class AiterMoe(TableFamily[MoeShape]):
@@ -56,8 +52,8 @@ class AiterMoe(TableFamily[MoeShape]):
             for label, fault in moe_kernels(self.tree, types).faults.items()
         }
         warnings = [
-            f"aiter's list of {label} MoE kernels could not be read ({fault}), so of those only the ones in its own "
-            "tables are tried; please report this"
+            f"aiter's {label} MoE kernels are unknown, as their list could not be read ({fault}), so only those that "
+            "rows name are tried"
             for label, fault in faults.items()
         ]
         if gfx == "gfx950" and self.tree.capabilities.moe.has_flydsl and not self.machine.has_flydsl:
@@ -74,7 +70,8 @@ class AiterMoe(TableFamily[MoeShape]):
             other = FP8 if FP8_OF[gfx] == FP8_FNUZ else FP8_FNUZ
             return f"aiter never looks up {kind} as {other} on {gfx}, whose FP8 is {FP8_OF[gfx]}"
         roomy = MoeShape.from_cells(shape.cells() | {name: str(size) for name, size in _ROOMY_SIZES.items()})
-        if not moe_kernels(self.tree, types).faults and not self._has_any(roomy, types, self.machine.has_flydsl):
+        is_known = not moe_kernels(self.tree, types).faults and not self._ships_others(types)
+        if is_known and not self._has_any(roomy, types, self.machine.has_flydsl):
             without = " without FlyDSL, which it cannot use here" if self._has_any(roomy, types, True) else ""
             return f"this aiter has no kernel for {kind} on {gfx}{without}"
         return self._call_refusal(shape, types, kind)
@@ -90,6 +87,12 @@ class AiterMoe(TableFamily[MoeShape]):
         if is_separated_swiglu and "gate_mode" not in tree.capabilities.moe.options:
             return f"this aiter reads the weights of {kind} only with --gate-mode interleave"
         return None
+
+    def _ships_others(self, types: MoeTypes) -> bool:
+        """Tells whether aiter's own rows name a backend that we have no catalogue of."""
+        return any(
+            not choice.first.startswith((*PREFIXES, CKTILE)) for choice in shipped_choices(self.tree).get(types, ())
+        )
 
     def _has_any(self, shape: MoeShape, types: MoeTypes, has_flydsl: bool) -> bool:
         launchable = self._launchable(shape, types, _EVERYTHING, has_flydsl)
@@ -117,6 +120,15 @@ class AiterMoe(TableFamily[MoeShape]):
         choice = Choice.of(self.to_cells(candidate))
         return self._launchable(shape, types, space, self.machine.has_flydsl).holds(choice, shape.token)
 
+    def knows(self, row: Row) -> bool:
+        assert isinstance(row.key.shape, MoeShape)
+        if not (types := MoeTypes.of(row.key.gfx, row.key.shape)):
+            return True
+        choice, kernels = Choice.of(row.cells), moe_kernels(self.tree, types)
+        if takes_cktile_path(choice, types) and choice.first.startswith((*PREFIXES, CKTILE)):
+            return True
+        return all(name in kernels.listed for name in choice.names) or any(map(kernels.denies, choice.names))
+
     def _launchable(self, shape: MoeShape, types: MoeTypes, space: Space, has_flydsl: bool) -> LaunchableChoices:
         key = (shape.with_batch(1), shape.call, str(space), has_flydsl)
         if key not in self._launchables:
@@ -137,13 +149,17 @@ class AiterMoe(TableFamily[MoeShape]):
 
     def needs_compiling(self, candidate: Candidate) -> bool:
         names_flydsl = any(str(value).startswith("flydsl_") for _, value in candidate.params)
-        return names_flydsl and self.tree.capabilities.moe.compiles_flydsl_ahead
+        return names_flydsl and self._compiles_ahead
+
+    @cached_property
+    def _compiles_ahead(self) -> bool:
+        return self.tree.capabilities.compiles_ahead("moe")
 
     def compile_ahead(self, shape: MoeShape, candidate: Candidate, blank_args: Sequence[Any]) -> None:
-
         # Pads are compiled into a kernel without biases, and aiter's compiler knows none.
         if shape.call.bias or not (shape.call.hidden_pad or shape.call.intermediate_pad):
-            compile_row(self._row(shape, candidate), shape.call.bias)
+            row = self._row(shape, candidate)
+            compile_row(row, self.table, _compilers(row), shape.call.bias)
 
     def bind(self, shape: MoeShape, candidate: Candidate) -> Launcher:
         from tuner.ops.moe.calls import pinned
@@ -166,24 +182,6 @@ class AiterMoe(TableFamily[MoeShape]):
 
     def needed_variables(self, shape: MoeShape) -> dict[str, str]:
         return needed_variables(shape, self.machine.device.gfx, self.machine.aiter)
-
-
-def compile_row(row: Row, has_bias: bool) -> None:
-    # Without a GPU to ask, aiter and FlyDSL have to be told what to compile for.
-    os.environ.update(FLYDSL_GPU_ARCH=row.key.gfx, GPU_ARCHS=row.key.gfx, CU_NUM=str(row.key.cu_num))
-    os.environ["AITER_AOT_IMPORT"] = "1"  # and not to load the native ops
-    with tempfile.TemporaryDirectory() as directory:
-        path = Path(directory, MOE_TABLE.file_name)
-        path.write_text(Table(MOE_TABLE, (row,)).render())
-        for name in _compilers(row):
-            with variables_set(
-                {MOE_TABLE.variable: str(path)}
-            ):  # or importing it merges, and may rewrite, aiter's tables
-                compiler = import_module(f"aiter.aot.flydsl.{name}")
-            for job in compiler.parse_csv(str(path)):
-                if bool(job.get("enable_bias", has_bias)) == has_bias and repr(job) not in _done:
-                    _done.add(repr(job))
-                    compiler.compile_one_config(**job)
 
 
 def _compilers(row: Row) -> list[str]:

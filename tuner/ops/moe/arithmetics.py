@@ -13,12 +13,21 @@ FUSED = "fused"  # the activation is quantised straight from float32, and never 
 UNQUANTISED: tuple[Arithmetic, ...] = ((None, None),)
 
 
+def has_fixed_scale(shape: MoeShape) -> bool:
+    """Tells whether aiter has to be given the scale between the stages.
+
+    It would take one for a whole tensor from the rows of other ranks' experts too, which nothing writes.
+    """
+    return shape.is_masked and shape.q_type == "QuantType.per_Tensor"
+
+
 def two_stage(shape: MoeShape) -> tuple[Arithmetic, ...]:
     """Returns those with a quantiser before each stage.
 
     Which one runs depends on the release, the token count and the kernel.
     """
-    return tuple(sorted(product(shape.format.rules, repeat=2), key=lambda rules: rules[0] != rules[1]))
+    fixed = [(rule, "fp8_cast") for rule in shape.format.rules] if has_fixed_scale(shape) else []
+    return (*sorted(product(shape.format.rules, repeat=2), key=lambda rules: rules[0] != rules[1]), *fixed)
 
 
 def fused(shape: MoeShape) -> tuple[Arithmetic, ...]:

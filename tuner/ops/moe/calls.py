@@ -6,25 +6,28 @@ import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiter
+import torch
 from torch import Tensor
 
-from tuner.aiter.imported import forget_table_paths
+from tuner.aiter.imported import forget_rows, forget_table_paths
 from tuner.aiter.tree import AiterTree
 from tuner.core.table import Row, Table
 from tuner.ops.family import Arithmetic, Family, Launcher, Unsupported
 from tuner.ops.moe import arithmetics
+from tuner.ops.moe.catalogue import PREFIXES
 from tuner.ops.moe.catalogue.kernel import MoeTypes
 from tuner.ops.moe.catalogue.native import ck_modules
-from tuner.ops.moe.choice import WHOLE_IMPLEMENTATION, Choice, Stages
+from tuner.ops.moe.choice import CKTILE, Choice, Stages
 from tuner.ops.moe.formats import FP4, PER_32, SEPARATED
 from tuner.ops.moe.operands import ArgumentNamer
 from tuner.ops.moe.serving import SWIGLU_BOUND, needed_variables, selecting_variables
 from tuner.ops.moe.shape import MoeShape
-from tuner.ops.moe.table import MOE_TABLE, forget_rows
+from tuner.ops.moe.table import MOE_TABLE
 from tuner.ops.operation import Launched
 from tuner.ops.tensors import as_scales, shuffled_as
 from tuner.support.patching import replaced, variables_set
@@ -33,7 +36,7 @@ _moe = importlib.import_module("aiter.fused_moe")
 _tree = AiterTree(Path(aiter.__file__).parents[1])
 # First stages that quantise their own output: FlyDSL's with a suffix, mxmoe, Opus, and ASM's for block scales.
 _REQUANTISES = re.compile(r"^flydsl_moe1_.*x\d+.*_(fp4|fp8|fq)|^flydsl_mxmoe_|^opus_|_blockscale_")
-_INTERFERING = ("AITER_BYPASS_TUNE_CONFIG", "AITER_KSPLIT", "AITER_ONLINE_TUNE", "AITER_FLYDSL_FORCE")
+_INTERFERING = ("AITER_BYPASS_TUNE_CONFIG", "AITER_KSPLIT", "AITER_ONLINE_TUNE", "AITER_FLYDSL_FORCE", "AITER_USE_NT")
 
 
 def fused_moe(*args: Any, **options: Any) -> Tensor:
@@ -83,6 +86,7 @@ class _Call:
         self._named, self._options, self._selecting = ArgumentNamer(shape), _options(shape), selecting
         self._as_weights = shuffled_as(shape.q_dtype_w)
         self._has_e8m0 = shape.format.storage.scale_dtype == "uint8"
+        self._has_fixed_scale = arithmetics.has_fixed_scale(shape)
 
     def __call__(self, *args: Tensor) -> Tensor:
         tensors = self._named(*args)
@@ -90,9 +94,16 @@ class _Call:
         given = {name: tensor for name in optional if (tensor := getattr(tensors, name)) is not None}
         if self._has_e8m0:
             given |= {name: as_scales(given[name]) for name in ("w1_scale", "w2_scale")}
+        if self._has_fixed_scale:
+            given["a2_scale"] = _one(tensors.hidden.device)
         weights = (self._as_weights(tensors.w1), self._as_weights(tensors.w2))
         with _selected(self._selecting):
             return fused_moe(tensors.hidden, *weights, tensors.topk_weights, tensors.topk_ids, **given, **self._options)
+
+
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones(1, dtype=torch.float32, device=device)
 
 
 class _PinnedCall:
@@ -110,7 +121,7 @@ class _PinnedCall:
         if _moe.cfg_2stages is self._loaded and len(args[0]) in self._seen:
             return self._call(*args)
         if _moe.cfg_2stages is not self._loaded:
-            forget_rows()
+            forget_rows(MOE_TABLE.loader)
             self._seen.clear()
         with self._in_force(), _lookups() as results:
             out = self._call(*args)
@@ -124,7 +135,7 @@ class _PinnedCall:
         return out
 
     def _is_built(self, name: str) -> bool:
-        return not any(module.lacks_kernel(_tree) for module in ck_modules(self._types, [name]))
+        return not any(module.is_missing_here(_tree) for module in ck_modules(self._types, [name]))
 
     def obeys(self, choice: Choice) -> bool:
         return self._stages is not None and self._stages.obeys(choice) and self._looked_up == self._q_dtype_a
@@ -193,10 +204,10 @@ def _options(shape: MoeShape) -> dict[str, Any]:
 
 
 def _arithmetics(shape: MoeShape, choice: Choice | None) -> tuple[Arithmetic, ...]:
-    """Returns those in which the choice may be right. Without one, aiter may run any kind of kernel."""
+    """Returns those in which the choice may be right. Without one that we know, aiter may run any kind of kernel."""
     # With split-K, CKTile leaves FP4 activations unquantised.
     unquantised = arithmetics.UNQUANTISED if (shape.q_dtype_a, shape.q_type) == (FP4, PER_32) else ()
-    if choice is None or choice.first.startswith(WHOLE_IMPLEMENTATION):
+    if choice is None or not all(name.startswith((*PREFIXES, CKTILE)) for name in choice.names):
         kinds = (arithmetics.two_stage(shape), arithmetics.one_stage(shape), unquantised)
         return tuple(dict.fromkeys(arithmetic for kind in kinds for arithmetic in kind))
     if choice.is_one_stage:

@@ -33,6 +33,7 @@ _BLOCKS_IN_NAMES = (
     re.compile(r"_ZN\w*?fmoe_stage1_\w*?_(\d+)x"),
 )
 _STAGE_WORDS = {WHOLE: "a one-stage kernel", 1: "a kernel of stage 1", 2: "a kernel of stage 2"}
+_OTHER_BACKEND = "their MoE kernels are of a kind that we have no catalogue of"
 # For when no aiter is at hand: the expert counts for which any release that we have read builds mxmoe's sort kernel.
 _SORTED_EXPERTS = (32, 33, 48, 56, 64, 96, 128, 129, 256, 257, 288, 289, 384, 385, 512, 513, 896)
 
@@ -173,8 +174,10 @@ def _block_findings(origin: str, stage: int, name: str, block_m: int) -> Iterato
 def _name_findings(origin: str, shape: MoeShape, stage: int, name: str) -> Iterator[Finding]:
     """Yields what can be told without an aiter. Each backend but ASM and CKTile has a tile in its names."""
     has_tile = name.startswith(("_ZN", "cktile_")) or re.search(r"\d+x\d+", name)
-    if not name.startswith(PREFIXES) or not has_tile:
+    if not has_tile:
         yield Finding(origin, f"aiter has no kernel {name} for these types", RETUNE)
+    elif not name.startswith(PREFIXES):
+        yield unjudged(origin, _OTHER_BACKEND)
     elif name.startswith("flydsl_mxmoe_") and stage == 1 and shape.expert not in _SORTED_EXPERTS:
         cause = f"in no release that we know has mxmoe a sort kernel for {shape.expert} experts"
         yield Finding(origin, cause, "tune the shape again, or name a later aiter with --aiter")
@@ -196,10 +199,19 @@ def _absence_finding(origin: str, name: str, types: MoeTypes, tree: AiterTree) -
     catalogue, is_shipped = moe_kernels(tree, types), _ships(tree, types, name)
     if catalogue.denies(name) and is_shipped:
         return Finding(origin, f"aiter's own tables name {name}, but it lists no such kernel", "run verify", False)
-    if catalogue.denies(name) or not (is_shipped or name.startswith(PREFIXES)):
+    if not name.startswith(PREFIXES) and name.partition("_")[0] in _shipped_backends(tree):
+        return unjudged(origin, _OTHER_BACKEND)
+    if catalogue.denies(name) or not name.startswith(PREFIXES):
         return Finding(origin, f"aiter has no kernel {name} for these types", RETUNE)
     return unjudged(origin, "the list of aiter's that would hold their MoE kernels could not be read")
 
 
 def _ships(tree: AiterTree, types: MoeTypes, name: str) -> bool:
     return any(name in choice.names for choice in shipped_choices(tree).get(types, ()))
+
+
+@cache
+def _shipped_backends(tree: AiterTree) -> set[str]:
+    """Returns the first words of the names in aiter's own rows that no catalogue of ours would hold."""
+    names = (name for choices in shipped_choices(tree).values() for choice in choices for name in choice.names)
+    return {name.partition("_")[0] for name in names if not name.startswith(PREFIXES)}

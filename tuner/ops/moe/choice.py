@@ -19,8 +19,8 @@ CKTILE = "cktile"
 NO_KERNEL = "Null"  # as aiter's tuner names the second stage of a one-stage kernel
 WHOLE_IMPLEMENTATION = "impl__"
 _HEURISTIC = "the heuristic kernel"
-# A backend's name that aiter hands to another backend, as it does without FlyDSL, is ignored there.
-_LAUNCHERS = {"flydsl_": ("flydsl", "mxfp4"), "opus_": ("opus",)}
+# These ignore the name of another backend's kernel, which aiter hands them where it has no FlyDSL, say.
+_LAUNCHERS = {"ck_moe_stage": "moe_ck2stages_", "asm_stage1": "_ZN"}
 
 
 class Choice(NamedTuple):
@@ -31,6 +31,7 @@ class Choice(NamedTuple):
     is_one_stage: bool = False
     xbf16: int = 0
     flat: int = 0
+    nt: int = 0  # whether CK loads the weights past the cache
 
     @classmethod
     def of(cls, cells: Cells) -> "Choice":
@@ -42,7 +43,7 @@ class Choice(NamedTuple):
             return cls(block_m, 0, first, NO_KERNEL, True, xbf16, int(cells.get("flat", 0)))
         if first == second and first.endswith(f"_{CKTILE}"):
             first = second = CKTILE
-        return cls(block_m, ksplit if ksplit > 1 else 0, first, second)
+        return cls(block_m, ksplit if ksplit > 1 else 0, first, second, nt=int(cells.get("nt", "0") != "0"))
 
     def candidate(self) -> Candidate:
         params: tuple[tuple[str, Value], ...] = (
@@ -51,8 +52,8 @@ class Choice(NamedTuple):
             ("kernelName2", self.second),
             ("ksplit", self.ksplit),
         )
-        if not self.is_one_stage:
-            return Candidate(FAMILY, params)  # in order already, which counts for tens of thousands
+        if not self.is_one_stage:  # in order already, which counts for tens of thousands
+            return Candidate(FAMILY, (*params, ("nt", 1)) if self.nt else params)
         flat = {"flat": self.flat} if self.flat else {}
         return Candidate.of(FAMILY, {**dict(params), "run_1stage": 1, "xbf16": self.xbf16, **flat})
 
@@ -159,7 +160,6 @@ def _kernel_name(stage: Callable[..., Any]) -> str:
         return CKTILE
     names = [str(value) for key, value in getattr(stage, "keywords", {}).items() if key.startswith("kernelName")]
     name = names[0] if names else ""
-    for prefix, words in _LAUNCHERS.items():
-        if name.startswith(prefix) and not any(word in function for word in words):
-            return _HEURISTIC
+    if any(function.startswith(launcher) and not name.startswith(own) for launcher, own in _LAUNCHERS.items()):
+        return _HEURISTIC
     return name or _HEURISTIC

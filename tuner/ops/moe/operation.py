@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path
 
-from tuner.aiter.capabilities import MOE_COMPILER
 from tuner.core.candidate import parse_value
 from tuner.core.layers import Experts
 from tuner.core.shape import round_up
@@ -21,7 +20,7 @@ from tuner.ops.moe.observed import from_lookup, from_trace
 from tuner.ops.moe.operands import operands_of
 from tuner.ops.moe.serving import call_remarks, layer_shape, settled
 from tuner.ops.moe.shape import MoeCall, MoeShape
-from tuner.ops.moe.table import MOE_TABLE, MOST_SOUND_ERR, forget_rows
+from tuner.ops.moe.table import MOE_TABLE, MOST_SOUND_ERR
 from tuner.ops.operation import (
     AiterOp,
     LogFormat,
@@ -177,11 +176,10 @@ FUSED_MOE = Operation(
         blank_effect=_blank_effect,
     ),
     aiter=AiterOp(
-        files=(*KERNEL_SOURCES, MOE_COMPILER),
+        files=KERNEL_SOURCES,
         public=imported_on_call(_CALLS, "public"),
         under_row=imported_on_call(_CALLS, "under_row"),
         launched=imported_on_call(_CALLS, "launched"),
-        forget_table=forget_rows,
         read_profile=lambda file, err_ratio: profile_trials(file),
         module_name="cfg_2stages.py",
         render_module=render_overrides,

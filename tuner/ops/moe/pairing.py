@@ -85,7 +85,10 @@ class LaunchableChoices:
         counts = [0]
         if first.kind == "ck" and first.splits:  # FlyDSL has the count in its names
             counts = [count for count in self._ksplits if count and self._shape.model_dim % (128 * count) == 0]
-        return [Choice(first.block_m, count, first.name, second.name) for count in counts]
+        # Only CK's kernels for block scales take the hint.
+        takes_nt = self._types.quant == "per_1x128" and "ck" in (first.kind, second.kind)
+        hints = (0, 1) if takes_nt and self._tree.capabilities.moe.reads_nt else (0,)
+        return [Choice(first.block_m, count, first.name, second.name, nt=nt) for count in counts for nt in hints]
 
     def _is_wanted(self, name: str, stage: int, block_m: int) -> bool:
         space = self._space

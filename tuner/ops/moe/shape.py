@@ -1,15 +1,11 @@
 """The key of aiter's MoE table, the call that is made under it, and how aiter pads its token count."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from functools import cache
 from typing import ClassVar
 
 from typing_extensions import Self
 
-from tuner.aiter.capabilities import MOE_OP
-from tuner.aiter.definitions import load_definitions
 from tuner.aiter.tree import AiterTree
 from tuner.core.shape import Product, Shape, Work, next_power_of_two
 from tuner.ops.moe.formats import (
@@ -243,14 +239,8 @@ class MoeShape(Shape):
 
 
 def pad_tokens(tokens: int, tree: AiterTree | None) -> int:
-    """Returns the token count that this aiter looks up, or where none is at hand, a current release."""
-    if tree:
-        return _rule_of(tree)(tokens)
+    """Returns the token count that this aiter looks up, or where that is not known, a current release."""
+    if tree and (rule := tree.capabilities.moe.pad_tokens):
+        return rule(tokens)
     low, high = _TOKEN_TIERS
     return high if tokens >= high else min(next_power_of_two(tokens), low)
-
-
-@cache
-def _rule_of(tree: AiterTree) -> Callable[[int], int]:
-    rule: Callable[[int], int] = load_definitions(tree.path(MOE_OP), ["get_padded_M"])["get_padded_M"]
-    return rule

@@ -1,6 +1,5 @@
 """The columns of tuned_fmoe.csv."""
 
-import sys
 from dataclasses import replace
 
 from tuner.aiter.capabilities import MOE_OP
@@ -45,14 +44,7 @@ MOE_TABLE = _MoeTable(
     ),
     kernel_columns=("kernelName1", "kernelName2"),
     choice_columns=("block_m", "kernelName1", "kernelName2"),
-    integer_columns=("block_m", "ksplit", "run_1stage", "xbf16", "flat"),
+    integer_columns=("block_m", "ksplit", "run_1stage", "xbf16", "flat", "nt"),
     launch_columns=("block_m", "ksplit"),
     text_columns=TYPES,
 )
-
-
-def forget_rows() -> None:
-    """Makes an aiter that is already imported read this table again."""
-    if module := sys.modules.get("aiter.fused_moe"):
-        vars(module)["cfg_2stages"] = None
-        module.get_2stage_cfgs.cache_clear()

@@ -34,6 +34,7 @@ def run(question: dict[str, Any]) -> None:
     recorder.say(gfx=gfx, cu_num=cu_num, is_pretended=not gpu, progress="importing the engine")
     if not gpu:
         rocm.pretend(recorder, work, gfx, cu_num, _MOST_RANKS)
+    rocm.spare_aiter(work, has_rocm=bool(gpu))
     meta.install(recorder, gpu[2] if gpu else rocm.memory_of(gfx), _MOST_RANKS)
     natives.install(recorder, work, has_rocm=bool(gpu))
     absent.fill_in_imports(recorder)

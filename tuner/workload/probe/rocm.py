@@ -1,9 +1,10 @@
 """Answers an engine's and aiter's questions about the GPU, on a machine that does not have it."""
 
+import importlib.util
 import os
 import sys
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -120,3 +121,23 @@ def _give_triton_a_target(triton: Any, gpu: SimpleNamespace) -> None:
             utils=SimpleNamespace(get_device_properties=returning(limits)),
         )
     )
+
+
+def spare_aiter(work: Path, has_rocm: bool) -> None:
+    """Keeps builds and Python's caches out of the installed aiter."""
+    os.environ.pop("AITER_REBUILD", None)
+    if not ((spec := importlib.util.find_spec("aiter")) and spec.origin):
+        return
+    package, write = Path(spec.origin).parent, SourceFileLoader.set_data
+    own = tuple(f"{package.parent / name}{os.sep}" for name in ("aiter", "aiter_meta", "csrc"))
+
+    def set_data(loader: Any, path: str, *args: Any, **options: Any) -> None:
+        if not os.path.normpath(path).startswith(own):
+            write(loader, path, *args, **options)
+
+    SourceFileLoader.set_data = set_data  # type: ignore[method-assign, assignment]
+    if has_rocm:
+        (work / "jit").mkdir(exist_ok=True)
+        for module in Path(os.environ.get("AITER_JIT_DIR") or package / "jit").glob("*.so"):
+            (work / "jit" / module.name).symlink_to(module.resolve())
+        os.environ["AITER_JIT_DIR"] = str(work / "jit")

@@ -39,7 +39,7 @@ def get_padded_M(tokens):
 
 def ck_moe_stage(): ...
 def cktile_moe_stage(): ...
-def _flydsl_stage1_wrapper(): ...
+def flydsl_moe_stage1(): ...
 def fused_moe_1stage(): ...
 
 
@@ -61,9 +61,9 @@ def get_2stage_cfgs(
     if cfg_2stages is None:
         cfg_2stages = _load()
 
-    def key(act_type):
-        types = map(str, (dtype, a, w, q_type))
-        return (*device(), token, model_dim, inter_dim, expert, topk, act_type, *types, g1u1, doweight)[-len(_KEY) :]
+    def key(activation):
+        sizes = (*device(), token, model_dim, inter_dim, expert, topk)
+        return (*sizes, activation, str(dtype), str(a), str(w), str(q_type), g1u1, doweight)[-len(_KEY) :]
 
     primary, fallback = cfg_2stages if "pair" in FORM else (cfg_2stages, {})
     row = primary.get(key(activation if "enum" in FORM else f"{activation}")) or fallback.get(key("__ignore__"))
@@ -80,14 +80,25 @@ def get_2stage_cfgs(
     block_m, ksplit = (row["block_m"], row["ksplit"]) if row else (32, 0)
     is_cktile = ksplit > 1 and w == torch.float4_e2m1fn_x2
     launchers = (
-        cktile_moe_stage if is_cktile else _flydsl_stage1_wrapper if "flydsl" in name else ck_moe_stage
-        for name in names
+        cktile_moe_stage if is_cktile else flydsl_moe_stage1 if "flydsl" in name else ck_moe_stage for name in names
     )
     first, second = (partial(launcher, kernelName=name) for launcher, name in zip(launchers, names, strict=True))
     return SimpleNamespace(stage1=first, stage2=second, block_m=block_m, ksplit=ksplit)
 
 
-def fused_moe(hidden, w1, w2, weights, ids, activation, quant_type, doweight_stage1=False, expert_mask=None, **given):
+def fused_moe(
+    hidden,
+    w1,
+    w2,
+    weights,
+    ids,
+    activation,
+    quant_type,
+    doweight_stage1=False,
+    expert_mask=None,
+    swiglu_limit=0.0,
+    **given,
+):
     """As in aiter, only FlyDSL's kernels take biases and a clamp, and a flat kernel never sees the mask."""
     assert w1.is_shuffled and activation in (ActivationType.Silu, ActivationType.Swiglu)
     sizes = (get_padded_M(len(hidden)), hidden.shape[1], w1.shape[1] // 2, len(w1), ids.shape[1])
@@ -98,11 +109,9 @@ def fused_moe(hidden, w1, w2, weights, ids, activation, quant_type, doweight_sta
     stages = [stage for stage in (chosen.stage1, chosen.stage2) if stage]
     native_moe.timed([stage.keywords["kernelName"] for stage in stages], chosen.block_m, chosen.ksplit)
 
-    first, second = (
-        stage.func is _flydsl_stage1_wrapper or not stage.keywords["kernelName"] for stage in (stages * 2)[:2]
-    )
+    first, second = (stage.func is flydsl_moe_stage1 or not stage.keywords["kernelName"] for stage in (stages * 2)[:2])
     pads = {name: given.get(name, 0) for name in ("hidden_pad", "intermediate_pad")}
-    call = MoeCall(swiglu_limit=given.get("swiglu_limit", 0.0) if first else 0.0, **pads)
+    call = MoeCall(swiglu_limit=swiglu_limit if first else 0.0, **pads)
     shape = MoeShape(*sizes, f"{activation}", *map(str, types), 1, int(doweight_stage1), call)
     biases = (given.get("bias1") if first else None, given.get("bias2") if second else None)
     mask = None if chosen.stage1.keywords.get("flat") else expert_mask

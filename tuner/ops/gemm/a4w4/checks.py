@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tuner.aiter.capabilities import A4W4_OP
 from tuner.aiter.tree import AiterTree
 from tuner.core.table import Row, Table
 from tuner.ops.finding import RETUNE, Finding, unjudged
-from tuner.ops.gemm.a4w4.native_families import CK_MODULE, ck_goes_by_name, is_asm, is_opus, listing_for, unbuilt_effect
+from tuner.ops.gemm.a4w4.native_families import ck_goes_by_name, ck_module, is_asm, is_opus, listing_for
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.gemm.family import GemmKernel
-from tuner.ops.gemm.rebuilding import START_ONCE, rebuild_advice, unbuilt_finding
+from tuner.ops.gemm.rebuilding import unbuilt_finding
 from tuner.support.csv_files import Cells
 
 _SPLITTING_TILES = ("_256x256", "_128x512")  # for where no aiter is at hand to say
@@ -30,7 +31,7 @@ def _ignores_split(row: Row, tree: AiterTree | None) -> bool:
 def table_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
     """Judges each kernel once in each layer. Only the need for a rebuild depends on M."""
     verdicts: dict[tuple[object, ...], tuple[list[Finding], bool]] = {}
-    unbuilt: list[tuple[Row, str]] = []
+    unbuilt: list[Row] = []
     for row in table.rows:
         alike = (*row.key.shape.sizes[1:], *map(row.cells.get, ("gfx", "kernelName", "kernelId", "splitK")))
         if alike not in verdicts:
@@ -40,11 +41,10 @@ def table_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
         findings, is_ck = verdicts[alike]
         for finding in findings:
             yield replace(finding, origin=row.origin)
-        if tree and is_ck and (effect := unbuilt_effect(row, tree)):
-            unbuilt.append((row, effect))
+        if tree and is_ck and not ck_module(row, tree).is_held(tree):
+            unbuilt.append(row)
     if tree and unbuilt:
-        first, effect = unbuilt[0]
-        yield unbuilt_finding(first, len(unbuilt), effect, rebuild_advice(tree, CK_MODULE, START_ONCE))
+        yield unbuilt_finding(unbuilt[0], len(unbuilt), ck_module(unbuilt[0], tree))
 
 
 def _row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
@@ -55,7 +55,7 @@ def _row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     if not name or row.key.gfx != "gfx950":
         return
     if is_opus(name):
-        if tree and not tree.capabilities.gemm.has_opus_a4w4:
+        if tree and not tree.capabilities.code(A4W4_OP).mentions("opus_a4w4_"):
             yield Finding(row.origin, f"this aiter has no Opus a4w4 kernels, and takes {name} for a CK one", RETUNE)
         else:
             yield unjudged(row.origin, "Opus a4w4 kernels have no catalogue that we can read")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
-from tuner.aiter.modules import Module
+from tuner.aiter.modules import FoundBy, Module
 from tuner.aiter.tree import AiterTree
 from tuner.core.candidate import Candidate
 from tuner.core.merge import shipped_table
@@ -45,17 +45,15 @@ def is_opus(kernel_name: str) -> bool:
 
 def _ck_kernels(source: Source) -> Iterator[GemmKernel]:
     """CK counts K in bytes of two values each."""
-    listed = source.defined(_CK, "kernels_list")["kernels_list"] if source.tree.path(_CK).is_file() else {}
-    for index, k in listed.items():
+    for index, k in source.defined(_CK, "kernels_list")["kernels_list"].items():
         yield GemmKernel(index, k.name, A4w4Tile(k.MPerBLOCK, k.NPerBLOCK, 2 * k.KPerBLOCK, splits=True))
 
 
 def _asm_kernels(source: Source) -> Iterator[GemmKernel]:
     """Yields those for preshuffled weights. An id is only a label, numbered on from the CK kernels as aiter does."""
-    rows = source.rows(_ASM) if source.tree.path(_ASM).is_file() else []
     listed = sorted(
         (int(row["tilem"]), int(row["tilen"]), row["knlname"], row["splitk"] == "1")
-        for row in rows
+        for row in source.rows(_ASM)
         if row["bpreshuffle"] == "1"
     )
     for index, (m, n, name, splits) in enumerate(listed, start=len(AiterCk.catalogue.of(source).by_name) + 1):
@@ -66,11 +64,6 @@ class _A4w4Family(CatalogueFamily[A4w4Shape]):
     table = A4W4_TABLE
     allowed: Space = {"splitK": _LOG2_SLICES}
     missing: frozenset[str] = frozenset()
-
-    def unavailable(self) -> str | None:
-        if reason := super().unavailable():
-            return reason
-        return None if self.listing.kernels or self.listing.fault else "this aiter has no catalogue of them"
 
     def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
         outcomes = {name: run(_PROBE_SHAPE, self.candidate(name, 0)) for name in self.listing.by_name}
@@ -128,9 +121,7 @@ class AiterCk(_A4w4Family):
         return launcher(partial(ck_gemm, kernel_id=self.kernel_named(name).id, log2_splits=log2_splits), log2_splits)
 
     def modules_for(self, row: Row) -> list[Module]:
-        if ck_goes_by_name(self.tree):
-            return [Module(CK_MODULE, row.cells["kernelName"])]
-        return [Module(CK_MODULE)] if unbuilt_effect(row, self.tree) else []
+        return [ck_module(row, self.tree)]
 
 
 def listing_for(kernel_name: str, tree: AiterTree) -> Listing[GemmKernel]:
@@ -138,16 +129,16 @@ def listing_for(kernel_name: str, tree: AiterTree) -> Listing[GemmKernel]:
     return (AiterAsm if is_asm(kernel_name) else AiterCk).catalogue.of(Source(tree, "gfx950"))
 
 
+@cache
 def ck_goes_by_name(tree: AiterTree) -> bool:
-    return tree.capabilities.gemm.dispatch[A4W4_TABLE.loader].passes_name
+    return tree.capabilities.gemm(A4W4_TABLE.loader).passes_name(CK_MODULE)
 
 
-def unbuilt_effect(row: Row, tree: AiterTree) -> str | None:
-    """Returns what aiter does with a CK row until it is rebuilt: it builds only the kernels that its table names."""
+def ck_module(row: Row, tree: AiterTree) -> Module:
     name, (by_key, names) = row.cells["kernelName"], _shipped_names(tree)
     if ck_goes_by_name(tree):
-        return None if (*row.key[:2], name) in names else "raises an error"
-    return None if by_key.get(row.key) == name else "silently runs another kernel"
+        return Module(CK_MODULE, name, FoundBy.NAME, (*row.key[:2], name) in names)
+    return Module(CK_MODULE, f"{row.key.shape} {name}", FoundBy.SHAPE, by_key.get(row.key) == name)
 
 
 @cache

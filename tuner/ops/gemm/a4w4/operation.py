@@ -1,6 +1,5 @@
 """The operation `a4w4`."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -43,12 +42,6 @@ def _read_profile(file: CsvFile, err_ratio: float) -> Iterator[Trial]:
         yield Trial(run.key, candidate, outcome_of([run], err_ratio), kernel_id=str(kernel_id))
 
 
-def _forget_table() -> None:
-    if module := sys.modules.get("aiter.ops.gemm_op_a4w4"):
-        vars(module.get_GEMM_config).pop("gemm_dict", None)
-        module.get_GEMM_config.cache_clear()
-
-
 A4W4_GEMM = Operation(
     A4W4_TABLE,
     label="a4w4 GEMM",
@@ -68,9 +61,8 @@ A4W4_GEMM = Operation(
             "aiter/ops/triton/configs/gfx950/triton/gemm/gemm_a*wfp4*/*.json",
         ),
         public=imported_on_call(_CALLS, "public"),
-        under_row=partial(under_row, A4W4_TABLE, imported_on_call(_CALLS, "public"), _forget_table),
+        under_row=partial(under_row, A4W4_TABLE, imported_on_call(_CALLS, "public")),
         launched=imported_on_call("tuner.ops.gemm.a4w4.proof", "launched"),
-        forget_table=_forget_table,
         has_sound_default=lambda shape: shape.k % 256 == 0,  # the default is an ASM kernel, and wrong for any other K
         read_profile=_read_profile,
     ),

@@ -12,9 +12,11 @@ from tuner.aiter.tree import AiterTree
 from tuner.core.table import Row
 from tuner.ops.family import Family, chosen_by
 from tuner.ops.gemm.a4w4.calls import Quantised, ck_gemm, launcher, public, public_gemm, quantise
-from tuner.ops.gemm.a4w4.native_families import CK_MODULE, ck_goes_by_name, is_asm, listing_for
+from tuner.ops.gemm.a4w4.native_families import ck_goes_by_name, is_asm, listing_for
+from tuner.ops.gemm.a4w4.table import A4W4_TABLE
 from tuner.ops.gemm.identification import identified
-from tuner.ops.gemm.rebuilding import explaining_unbuilt, rebuild_advice
+from tuner.ops.gemm.operation import by_its_lookup
+from tuner.ops.gemm.rebuilding import explaining_unbuilt
 from tuner.ops.operation import Launched
 from tuner.support.patching import watched
 
@@ -24,12 +26,11 @@ def launched(
 ) -> Launched:
     tree, (a, b, b_scale) = AiterTree.installed(), operands
     assert tree
-    quantised, advice = (quantise(a), b, b_scale), rebuild_advice(tree, CK_MODULE)
-    with explaining_unbuilt(advice):
+    quantised = (quantise(a), b, b_scale)
+    with explaining_unbuilt():
         cells = _launched_cells(*quantised)
     if cells is None:
-        doubt = "aiter launched neither an ASM nor a CK kernel, and we cannot watch its other backends"
-        return Launched(public(row.key.shape), "another backend", obeys_row=True, doubt=doubt)
+        return by_its_lookup(row, A4W4_TABLE, public(row.key.shape), operands)
     if not (ran := chosen_by(families, replace(row, cells=cells))):
         return Launched(public(row.key.shape), "aiter's heuristic kernel", obeys_row=False)
     name, log2_splits = cells["kernelName"], ran.integers()["splitK"]
@@ -42,7 +43,7 @@ def launched(
     if not claimed.obeys_row or is_asm(name) or ck_goes_by_name(tree):
         return claimed
     known = {k.name: partial(ck_gemm, *quantised, k.id, log2_splits) for k in listing_for(name, tree).by_name.values()}
-    return identified(claimed, partial(public_gemm, *quantised), name, known, advice)
+    return identified(claimed, partial(public_gemm, *quantised), name, known)
 
 
 def _launched_cells(a: Quantised, b: Tensor, b_scale: Tensor) -> dict[str, str] | None:

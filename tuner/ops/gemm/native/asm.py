@@ -122,7 +122,7 @@ class _EightBitAsm(_AsmFamily[EightBitShape]):
     def row_findings(self, cells: Cells, shape: EightBitShape) -> Iterator[Finding]:
         name, split = self.chosen(cells)
         traits: _Traits = self.kernel_named(name).traits
-        is_strict = self.catalogue.files[1] in self.tree.capabilities.gemm.launchers_refusing_empty_slices
+        is_strict = self.tree.capabilities.refuses_empty_slices(self.catalogue.files[1])
         if _misfits_blocks(traits, shape):
             yield row_error(f"{name} needs N to be a multiple of {traits.tile_n} and K of {_SLICE_STEP}")
         elif traits.splits and split > 0 and not _fills(shape.k, split) and is_strict:

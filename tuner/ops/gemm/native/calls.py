@@ -82,7 +82,7 @@ def _shuffled_int8(shape: EightBitShape) -> Launcher:
         return aiter.gemm_a8w8_ASM(x, w, x_scale, w_scale, _zero_bias(len(w), x.device))
 
     launcher, tree = _eight_bit(shape, run), AiterTree.installed()
-    if tree and tree.capabilities.gemm.shuffles_int8_by_32:
+    if tree and tree.capabilities.shuffles_int8_by_32:
         return replace(launcher, run=partial(_reshuffled, launcher))
     return launcher
 

@@ -1,20 +1,22 @@
 """What can be wrong with the rows of the bf16 and 8-bit tables."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
+from tuner.aiter.modules import Module
 from tuner.aiter.tree import AiterTree
 from tuner.core.machine import Device, Machine
 from tuner.core.shape import Shape, next_power_of_two
-from tuner.core.table import Key, Row, Table, TableFormat
+from tuner.core.table import Row, Table, TableFormat
 from tuner.ops.finding import RETUNE, Finding, unjudged
 from tuner.ops.gemm.a8w8.tables import A8W8_TABLE, BpreshuffleShape
-from tuner.ops.gemm.native.ck import SILENTLY_ANOTHER, CkFamily
+from tuner.ops.gemm.native.ck import CkFamily
 from tuner.ops.gemm.native.family import DEVICES, LibraryFamily
-from tuner.ops.gemm.rebuilding import START_ONCE, unbuilt_finding
+from tuner.ops.gemm.native.hipblaslt import NO_SOLUTIONS_NAME
+from tuner.ops.gemm.rebuilding import unbuilt_finding
 from tuner.ops.gemm.shape import FP8, FP8_FNUZ
 from tuner.quant.sizes import fp8_of
 from tuner.support.csv_files import Cells
@@ -31,16 +33,14 @@ class _Verdict:
 
     findings: list[Finding] = field(default_factory=list)
     batch_limit: tuple[float, str] = (math.inf, "")
-    rebuild_advice: str = ""
-    unbuilt_effect: str | None = None
-    stock_map: Mapping[Key, str] | None = None  # the rows that need none
+    library: LibraryFamily | None = None  # where it has the kernel, and a module that may lack it
 
 
 def library_findings(libraries: Libraries, table: Table, tree: AiterTree | None) -> Iterator[Finding]:
     fmt = table.format
     columns = _alike_columns(fmt)
     verdicts: dict[_Alike, dict[_Alike, _Verdict]] = {}  # by the cells, and then by the layer
-    unbuilt: dict[tuple[str, str], tuple[Row, int]] = {}  # by the effect and the advice
+    unbuilt: dict[str, list[tuple[Row, Module]]] = {}
     for row in table.rows:
         alike = _alike(row, columns)
         by_layer, layer = verdicts.setdefault(alike[2:], {}), alike[:2]
@@ -51,17 +51,18 @@ def library_findings(libraries: Libraries, table: Table, tree: AiterTree | None)
         most, why = verdict.batch_limit
         if why and row.key.shape.batch > most:
             yield Finding(row.origin, f"{why}, so aiter raises above M = {most}", RETUNE)
-        is_stock = verdict.stock_map is not None and verdict.stock_map.get(row.key) == row.cells["kernelName"]
-        if verdict.unbuilt_effect and not is_stock:
-            first, count = unbuilt.get((verdict.unbuilt_effect, verdict.rebuild_advice), (row, 0))
-            unbuilt[verdict.unbuilt_effect, verdict.rebuild_advice] = first, count + 1
-    for (effect, advice), (first, count) in unbuilt.items():
-        yield unbuilt_finding(first, count, effect, advice)
+        for module in verdict.library.modules_for(row) if verdict.library else ():
+            if tree and not module.is_held(tree):
+                unbuilt.setdefault(module.pattern, []).append((row, module))
+    for (first, module), *rest in unbuilt.values():
+        yield unbuilt_finding(first, 1 + len(rest), module)
     if fmt is A8W8_TABLE:
         yield from _shared_map_findings(table)
 
 
 def mended(libraries: Libraries, row: Row, tree: AiterTree | None) -> Cells:
+    if row.cells.get("kernelName") == NO_SOLUTIONS_NAME:
+        return {**row.cells, "kernelName": ""}
     return {**row.cells, "splitK": "0"} if _ignores_split(row, libraries) else row.cells
 
 
@@ -104,7 +105,11 @@ def _judged(row: Row, fmt: TableFormat, libraries: Libraries, tree: AiterTree | 
     libtype = libtype_of(row.cells, shape)
     library = next((_on(kind, tree, *row.key[:2]) for kind in libraries if kind.libtype == libtype), None)
     if library is None or gfx not in library.devices or (tree and library.absence()):
-        if tree and libtype in tree.capabilities.gemm.libtypes[fmt.loader] - _KNOWN_LIBTYPES:
+        if (
+            tree
+            and libtype not in _KNOWN_LIBTYPES
+            and tree.capabilities.gemm(fmt.loader).launches("", libtype, fmt.stem)
+        ):
             return _Verdict([unjudged("", f"this aiter has a library type for {fmt.op} that we do not know")])
         effect = _UNKNOWN_LIBTYPE.get(fmt.op, "does not launch the row's kernel, though it logs a hit")
         cause = f"{'this ' if tree else ''}aiter has no library type {libtype!r} for {fmt.op} on {gfx}, and {effect}"
@@ -147,9 +152,7 @@ def _judge_kernel(verdict: _Verdict, row: Row, library: LibraryFamily) -> None:
     else:
         verdict.findings += library.row_findings(cells, shape)
         verdict.batch_limit = library.batch_limit(cells, shape) or verdict.batch_limit
-        verdict.rebuild_advice, verdict.unbuilt_effect = library.rebuild_advice(START_ONCE), library.unbuilt_effect(row)
-        if isinstance(library, CkFamily) and not library.dispatch.passes_name:
-            verdict.unbuilt_effect, verdict.stock_map = SILENTLY_ANOTHER, library.stock_map
+        verdict.library = library
 
 
 @cache

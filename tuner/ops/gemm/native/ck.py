@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from tuner.aiter.definitions import run_file
-from tuner.aiter.modules import Module
+from tuner.aiter.modules import FoundBy, Module
 from tuner.core.candidate import Candidate
 from tuner.core.shape import Shape
 from tuner.core.table import Key, Row
@@ -24,7 +24,6 @@ from tuner.ops.gemm.native.family import LibraryFamily, row_error
 from tuner.ops.gemm.shape import EIGHT_BIT_LOADER
 from tuner.support.csv_files import Cells
 
-SILENTLY_ANOTHER = "silently runs another kernel"
 _MOST_LOG2_SLICES = 6
 _MOST_GROUPS_PER_CU = 4  # slices are for filling the device, and beyond this it is full
 # Each catalogue has its own words for the tile.
@@ -55,13 +54,17 @@ class CkFamily(LibraryFamily[EightBitShape]):
     def does(self, shape: Shape) -> bool:
         return super().does(shape) and not (isinstance(shape, BpreshuffleShape) and shape.is_int8)
 
-    @property
+    @cached_property
     def _is_built_from_ids(self) -> bool:
-        return self.catalogue.files[1] not in self.tree.capabilities.gemm.generators_by_name
+        return not self.tree.capabilities.builds_by_name(self.catalogue.files[1])
 
-    @property
+    @cached_property
+    def goes_by_name(self) -> bool:
+        return self.capabilities.passes_name(self.module)
+
+    @cached_property
     def _honours_split(self) -> bool:
-        return self.can_split and self.dispatch.passes_split
+        return self.can_split and self.capabilities.passes_split(self.public)
 
     def splits(self, kernel: GemmKernel, shape: EightBitShape) -> Collection[int]:
         if not self._honours_split:
@@ -109,24 +112,24 @@ class CkFamily(LibraryFamily[EightBitShape]):
             elif name != cells["kernelName"]:
                 yield Finding("", f"this aiter builds the row from kernelId, which is {name}", RETUNE, False)
 
-    def unbuilt_effect(self, row: Row) -> str | None:
-        name = row.cells["kernelName"]
-        if not self.dispatch.passes_name:
-            return None if self.stock_map.get(row.key) == name else SILENTLY_ANOTHER
-        holds_all = self.catalogue.files[1] in self.tree.capabilities.gemm.generators_of_all
-        return None if holds_all or name in self._stock_names else "raises an error"
-
     def modules_for(self, row: Row) -> list[Module]:
-        return [Module(self.module, row.cells["kernelName"])] if self.dispatch.passes_name else super().modules_for(row)
+        name = row.cells["kernelName"]
+        if not self.goes_by_name:
+            return [Module(self.module, f"{row.key.shape} {name}", FoundBy.SHAPE, self._stock_map.get(row.key) == name)]
+        return [Module(self.module, name, FoundBy.NAME, self._builds_every_kernel or name in self._stock_names)]
 
     @cached_property
-    def stock_map(self) -> dict[Key, str]:
+    def _builds_every_kernel(self) -> bool:
+        return self.tree.capabilities.builds_every_kernel(self.catalogue.files[1])
+
+    @cached_property
+    def _stock_map(self) -> dict[Key, str]:
         """Returns the kernel for each key in a build from aiter's own rows."""
         return {row.key: row.cells["kernelName"] for row in self.shipped}
 
     @cached_property
     def _stock_names(self) -> set[str]:
-        return set(self.stock_map.values())
+        return set(self._stock_map.values())
 
 
 class A8w8Ck(CkFamily):
@@ -157,6 +160,9 @@ class BpreshuffleCkTile(CkFamily):
     entries = (f"{EIGHT_BIT_LOADER}:gemm_a8w8_bpreshuffle_cktile",)
     public = "gemm_a8w8_bpreshuffle"
     module = "module_gemm_a8w8_bpreshuffle_cktile"
+
+    def splits(self, kernel: GemmKernel, shape: EightBitShape) -> Collection[int]:
+        return (0,)  # slices add to an output that nothing clears
 
 
 class BlockscaleCk(CkFamily):
@@ -204,3 +210,6 @@ class BlockscaleBpreshuffleCkTile(CkFamily):
     public = "gemm_a8w8_blockscale_bpreshuffle"
     module = "module_gemm_a8w8_blockscale_bpreshuffle_cktile"
     can_split = False
+
+    def splits(self, kernel: GemmKernel, shape: EightBitShape) -> Collection[int]:
+        return () if kernel.name.endswith("_aqrm") else (0,)  # it reads scales by rows, and here they come by columns

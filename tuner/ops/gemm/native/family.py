@@ -3,17 +3,15 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from tuner.aiter.capabilities import GemmDispatch
-from tuner.aiter.modules import Module
+from tuner.aiter.capabilities import GemmCapabilities
 from tuner.core.candidate import Candidate, parse_value
-from tuner.core.table import Row
 from tuner.ops.family import Launcher, ShapeType
 from tuner.ops.finding import RETUNE, Finding
 from tuner.ops.gemm.family import CatalogueFamily, GemmKernel, choice_of
-from tuner.ops.gemm.rebuilding import TUNE_AGAIN, rebuild_advice
 from tuner.support.csv_files import Cells
 
 DEVICES = ("gfx950", "gfx942")
+MOST_SLICES = 16  # that a row of aiter's or of our shipped spaces asks for
 
 
 class LibraryFamily(CatalogueFamily[ShapeType]):
@@ -30,19 +28,14 @@ class LibraryFamily(CatalogueFamily[ShapeType]):
     default_row: Mapping[str, object] | None = None  # what aiter's lookup returns on a miss
 
     @property
-    def dispatch(self) -> GemmDispatch:
-        return self.tree.capabilities.gemm.dispatch.get(self.public or self.table.loader, GemmDispatch())
+    def capabilities(self) -> GemmCapabilities:
+        return self.tree.capabilities.gemm(self.table.loader)
 
     def absence(self) -> str | None:
         """Says why this aiter launches no rows of this library on this device."""
-        if self.libtype not in self.dispatch.libtypes and not (self.is_sole_library and self.dispatch.exists):
+        if not self.capabilities.launches(self.public, self.libtype, self.table.stem):
             return f"this aiter launches no {self.libtype} kernels from its {self.table.op} table"
         return None
-
-    @property
-    def is_sole_library(self) -> bool:
-        """Tells whether its public op launches nothing else, and so does not look at libtype."""
-        return self.public.endswith(("_CK", "_ASM"))
 
     def unavailable(self) -> str | None:
         return super().unavailable() or self.absence()
@@ -85,16 +78,6 @@ class LibraryFamily(CatalogueFamily[ShapeType]):
 
     def unknown_kernel_remedy(self, name: str) -> str:
         return RETUNE
-
-    def unbuilt_effect(self, row: Row) -> str | None:
-        """Returns what a stock build of aiter does with the row, where it lacks the kernel."""
-        return None
-
-    def modules_for(self, row: Row) -> list[Module]:
-        return [Module(self.module)] if self.module and (self.listing.fault or self.unbuilt_effect(row)) else []
-
-    def rebuild_advice(self, then: str = TUNE_AGAIN) -> str:
-        return rebuild_advice(self.tree, self.module, then)
 
 
 def as_looked_up(cells: Cells) -> dict[str, object]:

@@ -1,16 +1,21 @@
 """FlyDSL kernels. The name spells out the kernel, which is compiled when it is first launched."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from tuner.aiter.definitions import load_definitions, run_file
+from tuner.aiter.imported import module_name
+from tuner.aiter.syntax import parameters
 from tuner.core.candidate import Candidate
 from tuner.core.shape import Shape, round_up
+from tuner.core.table import Key, Row
 from tuner.ops.catalogue import Catalogue, Source
-from tuner.ops.family import ShapeType, Space
+from tuner.ops.family import Screen, ShapeType, Space, matches
 from tuner.ops.finding import RETUNE, Finding
+from tuner.ops.flydsl_compiler import compile_row
 from tuner.ops.gemm.a8w8.tables import BPRESHUFFLE_TABLE, BpreshuffleShape, EightBitShape
 from tuner.ops.gemm.bf16.table import BF16_TABLE, Bf16Shape
 from tuner.ops.gemm.family import GemmKernel, choice_of, output_tiles
@@ -22,7 +27,8 @@ from tuner.support.csv_files import Cells
 HGEMM = "aiter/ops/flydsl/gemm_kernels.py"
 PRESHUFFLE = "aiter/ops/flydsl/gemm_tune/flydsl_gemm_a8w8_bpreshuffle_common.py"
 EIGHT_WAVES = "aiter/ops/flydsl/gemm_a8w8_bpreshuffle_8wave.py"
-_SPLIT_IN_NAME = re.compile(r"_split_k(\d{1,3})_")
+POLICY = "aiter/ops/flydsl/gemm_a16w16_policy.py"  # where later releases list the bf16 kernels for a shape and a GPU
+_SPLIT_IN_NAME = re.compile(r"_(?:split_k|ks)(\d{1,3})_")
 _OLD_PRESHUFFLE_OPTIONS = re.compile(r"_(\d)x\dx(\dx\dx\d)_")
 _MOST_SPLIT_TILES = 128  # the oldest kernels have no more counters, and aiter's tuner still stops there
 # What aiter's check of a tiling takes, by the names in a kernel's description.
@@ -40,20 +46,31 @@ def _device(gfx: str) -> dict[str, Any]:
 
 
 @cache
-def _hgemm(source: Source) -> dict[str, Any]:
-    names = ("get_flydsl_splitk_hgemm_kernels", "_parse_hgemm_kernel_params", "selection_filter")
-    return load_definitions(source.tree.path(HGEMM), names, _device(source.gfx))
+def _hgemm(source: Source, name: str) -> Any:
+    return load_definitions(source.tree.path(HGEMM), [name], _device(source.gfx), source.tree.root)[name]
 
 
 def _hgemm_kernels(source: Source) -> list[GemmKernel]:
-    listed = _hgemm(source)["get_flydsl_splitk_hgemm_kernels"]("bf16", "bf16")
+    if source.tree.path(POLICY).is_file():
+        return []
+    listed = _hgemm(source, "get_flydsl_splitk_hgemm_kernels")("bf16", "bf16")
     return [GemmKernel(index, name, listed[name]) for index, name in enumerate(sorted(listed))]
 
 
 @cache
 def _hgemm_kernel_named(source: Source, name: str) -> GemmKernel | None:
-    parse = _hgemm(source).get("_parse_hgemm_kernel_params")
-    return GemmKernel(-1, name, traits) if parse and (traits := parse(name)) is not None else None
+    kind = "" if source.tree.path(POLICY).is_file() else "splitk_"
+    traits = _hgemm(source, f"get_flydsl_{kind}hgemm_kernel_params")(name)
+    return None if traits is None else GemmKernel(-1, name, traits)
+
+
+@cache
+def _tiling_test(source: Source) -> Callable[..., bool] | None:
+    """Returns the function that takes M, N, K and a tiling, in the releases that have one."""
+    functions = source.tree.capabilities.code(HGEMM).functions.items()
+    tests = (name for name, f in functions if parameters(f)[:3] == ["m", "n", "k"] and len(parameters(f)) == 4)
+    name = next((name for name in tests if "STAGES" in source.tree.capabilities.code(HGEMM).function(name).strings), "")
+    return _hgemm(source, name) if name else None
 
 
 def _preshuffle_kernels(source: Source) -> list[GemmKernel]:
@@ -67,7 +84,7 @@ def _preshuffle_kernels(source: Source) -> list[GemmKernel]:
             "_lds_bytes_8wave": eight["lds_bytes"],
         }
     defined = run_file(tree.path(PRESHUFFLE), given)
-    if "PIPELINES" in defined:
+    if tree.path(EIGHT_WAVES).is_file():
         lists = [(pipeline.kernels_list, pipeline.fits) for pipeline in defined["PIPELINES"]]
     else:
         lds, most = defined["kernel_instance_estimated_lds_bytes"], LDS_BYTES[source.gfx]
@@ -80,8 +97,8 @@ def _tiles_evenly(instance: Any, m: int, n: int, k: int) -> bool:
 
 
 def _preshuffle_kernel_named(source: Source, name: str) -> GemmKernel | None:
-    parse = source.defined(BPRESHUFFLE_TABLE.loader, "_parse_flydsl_kernel_name").get("_parse_flydsl_kernel_name")
-    return GemmKernel(-1, name) if parse and parse(name) is not None else None
+    parse = source.defined(BPRESHUFFLE_TABLE.loader, "_parse_flydsl_kernel_name")["_parse_flydsl_kernel_name"]
+    return GemmKernel(-1, name) if parse(name) is not None else None
 
 
 class _FlydslFamily(LibraryFamily[ShapeType]):
@@ -93,7 +110,11 @@ class _FlydslFamily(LibraryFamily[ShapeType]):
         return super().unavailable() or lack
 
     def needs_compiling(self, candidate: Candidate) -> bool:
-        return False  # aiter's FlyDSL GEMMs insist on a GPU's tensors, so each compiles in its trial
+        return self.tree.capabilities.compiles_ahead("gemm")
+
+    def compile_ahead(self, shape: ShapeType, candidate: Candidate, blank_args: Sequence[Any]) -> None:
+        key = Key(self.machine.device.gfx, self.machine.device.cu_num, shape)
+        compile_row(Row(key, {**key.cells(), **self.to_cells(candidate)}), self.table, ["gemm"])
 
 
 class Bf16Flydsl(_FlydslFamily[Bf16Shape]):
@@ -101,7 +122,7 @@ class Bf16Flydsl(_FlydslFamily[Bf16Shape]):
 
     name = "aiter_bf16_flydsl"
     table = BF16_TABLE
-    catalogue = Catalogue("FlyDSL", (HGEMM,), _hgemm_kernels, _hgemm_kernel_named)
+    catalogue = Catalogue("FlyDSL", (HGEMM, POLICY), _hgemm_kernels, _hgemm_kernel_named)
     allowed: Space = {"splitK": range(1, 17)}
     entries = ("aiter.ops.flydsl.gemm_kernels:flydsl_hgemm",)
     unknown_kernel_effect = "aiter passes the row over"
@@ -118,10 +139,26 @@ class Bf16Flydsl(_FlydslFamily[Bf16Shape]):
             return ()
         if split > 1 and output_tiles(shape, tile_m, tile_n) > _MOST_SPLIT_TILES:
             return ()
-        allows = _hgemm(self.listing.source).get("selection_filter")
+        allows = _tiling_test(self.listing.source)
         if allows and not allows(shape.m, shape.n, shape.k, {field.upper(): traits[field] for field in _TILING}):
             return ()
         return (split,)
+
+    def lists_on_device(self, shape: Bf16Shape, space: Space) -> bool:
+        return self.tree.path(POLICY).is_file() and not shape.shuffled
+
+    def listed_on_device(self, shape: Bf16Shape, space: Space, fastest: Screen) -> list[Candidate]:
+        import torch
+
+        dtype, out = (getattr(torch, name.removeprefix("torch.")) for name in (shape.dtype, shape.outdtype))
+        configs = import_module(module_name(POLICY)).get_flydsl_a16w16_configs(*shape.sizes, dtype, out, shape.bias)
+        name_of = import_module(module_name(HGEMM)).flydsl_hgemm_kernel_name
+        names = (name_of(dtype=dtype, out_dtype=out, config=config, has_bias=shape.bias) for config in configs)
+        chosen = (self.chosen({"kernelName": name}) for name in names if matches(name, space["kernelName"]))
+        return [self.candidate(name, split) for name, split in chosen if split in space["splitK"]]
+
+    def offers(self, shape: Bf16Shape, space: Space, candidate: Candidate) -> bool:
+        return self.lists_on_device(shape, space) or super().offers(shape, space, candidate)
 
     def slices(self, candidate: Candidate) -> int:
         return max(choice_of(candidate)[1], 1)
@@ -132,6 +169,8 @@ class Bf16Flydsl(_FlydslFamily[Bf16Shape]):
 
     def row_findings(self, cells: Cells, shape: Bf16Shape) -> Iterator[Finding]:
         traits = self.kernel_named(cells["kernelName"]).traits
+        if "tile_k" not in traits:  # a later release's, which takes any shape or raises
+            return
         step = traits["split_k"] * traits["tile_k"]
         if not step or not traits["tile_n"] or shape.n % traits["tile_n"] or shape.k % step:
             yield row_error(f"this FlyDSL kernel needs N to be a multiple of {traits['tile_n']} and K of {step}")

@@ -1,14 +1,14 @@
 """Opus kernels. A row names one by its id, and aiter's module is compiled from a list of ids."""
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache, cached_property
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 from tuner.aiter.definitions import load_definitions, run_file
-from tuner.aiter.modules import jit_directory
+from tuner.aiter.modules import FoundBy, Module
 from tuner.aiter.tree import AiterTree
 from tuner.core.candidate import Candidate
 from tuner.core.shape import Shape
@@ -20,13 +20,12 @@ from tuner.ops.gemm.a8w8.tables import BLOCKSCALE_BPRESHUFFLE_TABLE, EightBitSha
 from tuner.ops.gemm.bf16.table import BF16_TABLE, Bf16Shape
 from tuner.ops.gemm.family import GemmKernel, choice_of
 from tuner.ops.gemm.native.family import LibraryFamily, row_error
-from tuner.ops.gemm.rebuilding import TUNE_AGAIN
 from tuner.ops.gemm.shape import BF16, FP32
 from tuner.support.csv_files import Cells
 
 CATALOGUE = "csrc/opus_gemm/opus_gemm_common.py"
 TUNER = "csrc/opus_gemm/opus_gemm_tune.py"
-_ID_LIST = "build/compiled_kids_opus.json"  # beside the modules
+_BUILDER = "_ensure_kids_compiled"
 
 
 def _fp8_kernels(source: Source) -> list[GemmKernel]:
@@ -48,13 +47,27 @@ class _OpusFamily(LibraryFamily[ShapeType]):
         kernel = self.kernel_numbered(index)
         return kernel.name if kernel else f"with {self.table.id_column} {index}", 0
 
+    def warnings(self) -> list[str]:
+        unknown = "it is unknown how this aiter adds kernels to its Opus module, so only those that it holds can win"
+        return super().warnings() or ([] if self._can_build else [unknown])
+
+    @cached_property
+    def _can_build(self) -> bool:
+        return _BUILDER in self.tree.capabilities.code(TUNER).functions
+
     def bind(self, shape: ShapeType, candidate: Candidate) -> Launcher:
         launcher = super().bind(shape, candidate)
-        _build_opus_kernels(self.tree, self.machine.device.gfx)
+        if self._can_build:  # all at once, as the module is loaded only once
+            _build(self.tree, _device_ids(self.tree, self.machine.device.gfx))
         return launcher
 
-    def unbuilt_effect(self, row: Row) -> str | None:
-        return None if int(row.cells.get(self.table.id_column, -1)) in self._stock_ids else "raises an error"
+    def modules_for(self, row: Row) -> list[Module]:
+        index = int(row.cells.get(self.table.id_column, -1))
+        return [Module(self.module, str(index), FoundBy.NUMBER, index in self._stock_ids or not self._can_build)]
+
+    def build_module(self, rows: Sequence[Row], launch: Callable[[], object]) -> None:
+        """A plain build reads aiter's own bf16 rows, and not the table in force."""
+        _build(self.tree, tuple(int(module.kernel) for row in rows for module in self.modules_for(row)))
 
     @cached_property
     def _stock_ids(self) -> set[int]:
@@ -107,6 +120,13 @@ class Bf16Opus(_OpusFamily[Bf16Shape]):
         splits: list[int] = rules.candidate_splitK(shape.m, shape.n, shape.k, 1, self.machine.device.cu_num, instance)
         return splits
 
+    def candidates(self, shape: Bf16Shape, space: Space) -> list[Candidate]:
+        found = super().candidates(shape, space)
+        if not found or self.tree.capabilities.opus_splits_under_capture:
+            return found
+        split = _defined(self.tree)["SPLITK_KIDS"]
+        return [candidate for candidate in found if self.kernel_named(choice_of(candidate)[0]).id not in split]
+
     def slices(self, candidate: Candidate) -> int:
         # The slices are summed in float32, so however many there are, they amount to one more rounding.
         kernel = self.listing.find(choice_of(candidate)[0])
@@ -115,21 +135,19 @@ class Bf16Opus(_OpusFamily[Bf16Shape]):
     def chosen(self, cells: Cells) -> tuple[str, int]:
         return super().chosen(cells)[0], int(cells.get("splitK", 0))
 
-    def rebuild_advice(self, then: str = TUNE_AGAIN) -> str:
-        # The build reads aiter's own bf16 rows, not the table in use.
-        return f"see that {jit_directory(self.tree) / _ID_LIST} lists the solidx, {super().rebuild_advice(then)}"
-
     def row_findings(self, cells: Cells, shape: Bf16Shape) -> Iterator[Finding]:
         if self.chosen(cells)[1] < 0:
             yield row_error("splitK counts the slices here, and cannot be negative")
 
 
-def _device_ids(tree: AiterTree, gfx: str) -> list[int]:
+@cache
+def _device_ids(tree: AiterTree, gfx: str) -> tuple[int, ...]:
     """Returns the ids of all the kernels that rows for this architecture can name."""
     defined = _defined(tree)
     wanted = {*defined["SPLITK_KIDS"], *defined["NON_SPLITK_KIDS"], *defined.get("gfx942_a8w8_kernels_list", ())}
     listed = defined["kernels_list"]
-    return [i for i in sorted(wanted & listed.keys()) if (getattr(listed[i], "arch_prefix", "") or "gfx950") == gfx]
+    ids = sorted(wanted & listed.keys())
+    return tuple(i for i in ids if (getattr(listed[i], "arch_prefix", "") or "gfx950") == gfx)
 
 
 def _has_bf16_workspace(instance: Any) -> bool:
@@ -151,7 +169,7 @@ def _rules(tree: AiterTree) -> SimpleNamespace:
 
 
 @cache
-def _build_opus_kernels(tree: AiterTree, gfx: str) -> None:
-    """Has aiter's own tuner add the device's kernels to the Opus module: all at once, as it is loaded only once."""
+def _build(tree: AiterTree, ids: tuple[int, ...]) -> None:
+    """Has aiter's own tuner add these kernels to the Opus module."""
     sys.path.insert(0, str(tree.path(TUNER).parent))
-    import_module(tree.path(TUNER).stem)._ensure_kids_compiled(_device_ids(tree, gfx))
+    getattr(import_module(tree.path(TUNER).stem), _BUILDER)(ids)

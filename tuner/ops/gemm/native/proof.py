@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tuner.core.candidate import Candidate
-from tuner.core.table import Row
+from tuner.core.table import Row, TableFormat
 from tuner.ops.family import Family
 from tuner.ops.gemm.identification import identified
 from tuner.ops.gemm.native.calls import as_if_tuned, public
+from tuner.ops.gemm.native.checks import libtype_of
 from tuner.ops.gemm.native.ck import CkFamily
-from tuner.ops.gemm.native.family import LibraryFamily, as_looked_up
+from tuner.ops.gemm.native.family import MOST_SLICES, LibraryFamily, as_looked_up
+from tuner.ops.gemm.operation import by_its_lookup
 from tuner.ops.gemm.rebuilding import explaining_unbuilt
 from tuner.ops.operation import Launched
 from tuner.support.patching import Call, watched
@@ -32,36 +34,34 @@ class _Launch(NamedTuple):
 
 
 def launched(
-    row: Row, operands: Sequence[Tensor], environment: Mapping[str, str], families: Iterable[Family]
+    table: TableFormat, row: Row, operands: Sequence[Tensor], environment: Mapping[str, str], families: Iterable[Family]
 ) -> Launched:
     """The row is obeyed if the public op makes the very calls that it makes when it is handed the row."""
     shape: Any = row.key.shape
     libraries = [family for family in families if isinstance(family, LibraryFamily) and family.does(shape)]
-    chosen = next(((f, candidate) for f in libraries if (candidate := f.from_cells(row.cells))), None)
-    if chosen is None:
-        launcher = public(shape, 1)
-        return Launched(launcher, _described(_launches(partial(launcher, *operands), libraries)), obeys_row=False)
-
-    family, candidate = chosen
-    launcher = public(shape, family.slices(candidate))
-    with explaining_unbuilt(family.rebuild_advice()):
+    family = next((f for f in libraries if f.libtype == libtype_of(row.cells, shape)), None)
+    candidate = family.from_cells(row.cells) if family else None
+    launcher = public(shape, family.slices(candidate) if family and candidate and family.knows(row) else MOST_SLICES)
+    with explaining_unbuilt():
         ran = _launches(partial(launcher, *operands), libraries)
-    handed = as_if_tuned(shape, as_looked_up(row.cells), 1)
-    is_its_library = {launch.libtype for launch in ran} == {family.libtype}
-    if not is_its_library or ran != _launches(partial(handed, *operands), libraries):
+    if any(launch.libtype != libtype_of(row.cells, shape) for launch in ran):
+        return Launched(launcher, _described(ran), obeys_row=False)
+    if not ran:  # its library, or the way into it, is one that we do not know
+        claimed = by_its_lookup(row, table, launcher, operands)
+    elif ran == _launches(partial(as_if_tuned(shape, as_looked_up(row.cells), 1), *operands), libraries):
+        claimed = Launched(launcher, _titled(family, candidate) if family and candidate else _described(ran), True)
+    else:
         return Launched(launcher, _described(ran), obeys_row=False)
 
-    claimed = Launched(launcher, _titled(family, candidate), obeys_row=True)
     # A module that is given the kernel's name or id launches that one, or raises.
-    if not isinstance(family, CkFamily) or family.dispatch.passes_name:
+    if not (claimed.obeys_row and candidate and isinstance(family, CkFamily)) or family.goes_by_name:
         return claimed
     values = candidate.values()
     known = {
         name: partial(family.bind(shape, Candidate.of(family.name, {**values, "kernelName": name})), *operands)
         for name in family.listing.by_name
     }
-    advice = family.rebuild_advice()
-    return identified(claimed, partial(launcher, *operands), str(values["kernelName"]), known, advice)
+    return identified(claimed, partial(launcher, *operands), str(values["kernelName"]), known)
 
 
 def _launches(call: Callable[[], Any], libraries: Iterable[LibraryFamily]) -> list[_Launch]:
@@ -81,7 +81,7 @@ def _arguments(call: Call) -> tuple[str, ...]:
 
 
 def _described(launches: Sequence[_Launch]) -> str:
-    return " and ".join(map(str, launches)) or "a kernel of no library that we know"
+    return " and ".join(map(str, launches))
 
 
 def _titled(library: LibraryFamily, candidate: Candidate) -> str:

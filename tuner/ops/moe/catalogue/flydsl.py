@@ -1,7 +1,6 @@
 """FlyDSL's general stage kernels."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tuner.ops.catalogue import Catalogue, Source
@@ -16,32 +15,31 @@ Params = Mapping[str, Any]
 def _general_kernels(source: Source) -> Iterator[MoeKernel]:
     if not _general_has_types(source):
         return
-    suffixes = source.defined(_KERNELS, "_SUFFIX_RE")
-    endings = suffixes["_SUFFIX_RE"].groupindex if suffixes else {}
     is_a16 = source.types.a == "bf16"
-    fused = next((f"_{ending}" for ending in (source.types.a, "fq") if ending in endings and not is_a16), None)
     for name, params in _general_list(source, 1).items() if source.tree.capabilities.moe.has_flydsl_first_stage else ():
         if is_a16 and params["tile_n"] * params.get("k_wave", 1) < 64:  # too narrow for its waves: writes nothing
             continue
         kernel = _first(name, params)
         if not kernel.splits or is_a16:  # a split MX kernel finishes only through its requantising epilogue
             yield kernel
-        if fused:
-            yield _first(name + fused, params, requantises=True)
+        endings = () if is_a16 else (source.types.a, "fq")
+        if fused := next((f"{name}_{ending}" for ending in endings if _parsed(source, f"{name}_{ending}")), None):
+            yield _first(fused, params, requantises=True)
     for name, params in _general_list(source, 2).items():
         if is_a16 and params["tile_n"] > 128:  # too large for the LDS
             continue
         yield _second(name, "flydsl", params["tile_m"], params)
-        if "sbm" in endings and not is_a16:
-            yield _second(f"{name}_sbm{2 * params['tile_m']}", "flydsl", 2 * params["tile_m"], params)
+        if not is_a16 and _parsed(source, doubled := f"{name}_sbm{2 * params['tile_m']}"):
+            yield _second(doubled, "flydsl", 2 * params["tile_m"], params)
+
+
+def _parsed(source: Source, name: str) -> Params | None:
+    params: Params | None = source.defined(_KERNELS, "get_flydsl_kernel_params")["get_flydsl_kernel_params"](name)
+    return params
 
 
 def _general_kernel_named(source: Source, name: str) -> MoeKernel | None:
-    found = source.defined(_KERNELS, "get_flydsl_kernel_params", "_register_all_configs")
-    if "_register_all_configs" not in found:
-        return None
-    _once(found["_register_all_configs"])
-    params = found["get_flydsl_kernel_params"](name)
+    params = _parsed(source, name) if source.tree.capabilities.moe.has_flydsl else None
     if not params or (params["a_dtype"], params["b_dtype"]) != (source.types.a, source.types.w):
         return None
     if params["stage"] == 1:
@@ -51,12 +49,10 @@ def _general_kernel_named(source: Source, name: str) -> MoeKernel | None:
 
 def _general_has_types(source: Source) -> bool:
     types: MoeTypes = source.types
-    if (
-        not types.is_mx or not source.tree.capabilities.moe.has_flydsl or types.activation == "gelu"
-    ):  # it would compute SiLU
+    if not types.is_mx or not source.tree.capabilities.moe.has_flydsl:
         return False
     if types.activation != "silu" and types.activation.title() not in source.tree.capabilities.moe.activations:
-        return False
+        return False  # as for GELU, in whose place it would compute SiLU
     if (types.a, types.w) == ("bf16", "int4"):
         return source.tree.capabilities.moe.has_flydsl_int4
     if (types.a, types.w) == ("bf16", "fp4"):
@@ -107,11 +103,6 @@ def _first(name: str, params: Params, requantises: bool = False) -> MoeKernel:
 
 def _second(name: str, kind: str, block_m: int, params: Params) -> MoeKernel:
     return MoeKernel(name, 2, kind, block_m, params["tile_n"], params["tile_k"])
-
-
-@cache
-def _once(register: Callable[[], None]) -> None:
-    register()
 
 
 FLYDSL = Catalogue(

@@ -109,7 +109,7 @@ def _require_launcher(source: Source, stage: int, params: Mapping[str, Any], sha
 
 def _has_sort_kernel(source: Source, shape: MoeShape) -> bool:
     test = "is_mxfp4_moe_shape_supported"
-    if source.tree.capabilities.moe.tests_mxmoe_shapes:
+    if test in source.tree.capabilities.code(_SORT_OPS).functions:
         return bool(source.defined(_SORT_OPS, test)[test](shape.expert, shape.model_dim, shape.inter_dim, shape.topk))
     built = source.defined(_SORT_SHAPES, "SHAPES")["SHAPES"]  # the kernels do not depend on inter_dim
     return (shape.expert, shape.model_dim, shape.topk) in {(experts, dim, topk) for experts, dim, _, topk in built}

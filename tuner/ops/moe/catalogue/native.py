@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tuner.aiter.capabilities import OPUS_MOE_LISTS
-from tuner.aiter.modules import Module
+from tuner.aiter.modules import Module, installed_names
 from tuner.ops.catalogue import Catalogue, Source
 from tuner.ops.moe.catalogue.kernel import WHOLE, MoeKernel, MoeTypes
 
@@ -33,7 +33,8 @@ def ck_modules(types: MoeTypes | None, names: Iterable[str]) -> list[Module]:
     """
     if not types or types.a not in _CK_FORMATS or types.w not in _CK_FORMATS:
         return []
-    return [Module(_ck_pattern(types, "Splitk" in name), name) for name in names if name.startswith(_CK_PREFIX)]
+    held = (name for name in names if name.startswith(_CK_PREFIX))
+    return [Module(_ck_pattern(types, "Splitk" in name), name, follows_table=False) for name in held]
 
 
 def _ck_pattern(types: MoeTypes, is_split: bool) -> str:
@@ -49,7 +50,7 @@ def _ck_kernels(source: Source) -> Iterator[MoeKernel]:
     if types.a != types.w or types.a not in formats or (types.is_mx and types.gfx != "gfx950"):
         return
     for is_split in (False, True):
-        built = Module(_ck_pattern(types, is_split)).names(source.tree, _CK_PREFIX)
+        built = installed_names(source.tree, _ck_pattern(types, is_split), _CK_PREFIX)
         if built is None:
             yield from (kernel for kernel in _ck_in_the_source(source, quant) if kernel.splits == is_split)
         for match in filter(None, map(_CK_NAME.fullmatch, sorted(built or ()))):
@@ -59,11 +60,11 @@ def _ck_kernels(source: Source) -> Iterator[MoeKernel]:
 
 def _ck_in_the_source(source: Source, quant: int) -> Iterator[MoeKernel]:
     types: MoeTypes = source.types
-    found = source.defined(_CK, "get_gemm1_kernels_list", "get_gemm2_kernels_list", "ACT_OP_MAP")
-    has_more = "ACT_OP_MAP" in found and not types.is_mx
-    if types.activation not in (found["ACT_OP_MAP"] if has_more else ("silu", "gelu")):
-        return
+    found = source.defined(_CK, "get_gemm1_kernels_list", "get_gemm2_kernels_list")
     firsts, seconds = found["get_gemm1_kernels_list"], found["get_gemm2_kernels_list"]
+    has_more = types.activation in source.tree.capabilities.code(_CK).strings and not types.is_mx
+    if types.activation not in ("silu", "gelu") and not has_more:
+        return
     common = (_CK_FORMATS[types.a], _CK_FORMATS[types.w], "b16", False, quant)
     first = (*common, types.activation, types.weighs_first, True)
     for instance in firsts(*first)[1].values():
@@ -78,11 +79,8 @@ def _ck_in_the_source(source: Source, quant: int) -> Iterator[MoeKernel]:
 def _cktile_kernels(source: Source) -> Iterator[MoeKernel]:
     """Yields CKTile's second stages, which can follow another backend's first. A row cannot name its first stage."""
     types: MoeTypes = source.types
-    if (types.gfx, types.a, types.w) == (
-        "gfx950",
-        "fp8",
-        "fp4",
-    ) and source.tree.capabilities.moe.has_cktile_second_stage:
+    has_types = (types.gfx, types.a, types.w) == ("gfx950", "fp8", "fp4")
+    if has_types and source.tree.capabilities.moe.has_cktile_second_stage:
         for block_m in (32, 64):
             yield MoeKernel(f"cktile_a8w4_bm{block_m}", 2, "cktile", block_m, inter_multiple=256)
 
@@ -106,6 +104,7 @@ def _asm_first_stages(source: Source) -> Iterator[MoeKernel]:
 
 def _asm_whole(source: Source) -> Iterator[MoeKernel]:
     types: MoeTypes = source.types
+    moe = source.tree.capabilities.moe
     quantisers = {
         ("per_Token", "fp8"): ("pertokenFp8",),
         ("per_Token", "int8"): ("pertokenInt8",),
@@ -118,9 +117,7 @@ def _asm_whole(source: Source) -> Iterator[MoeKernel]:
         for row in _asm_rows(source, "fmoe", name):
             flat = int(row.get("flat") or 0)
             xbf16 = int(quantiser == "blockscaleBf16" or (types.is_mx and flat > 0))
-            is_reachable = (not xbf16 or source.tree.capabilities.moe.has_asm_xbf16) and (
-                not flat or source.tree.capabilities.moe.has_asm_flat
-            )
+            is_reachable = (not xbf16 or moe.has_asm_xbf16) and (not flat or moe.has_asm_flat)
             if is_reachable and not int(row["smf"]):  # the others take smoothing scales
                 block_m, width = int(row["subgum"]), int(row["subgun"])
                 yield MoeKernel(row["knlname"], WHOLE, "asm", block_m, inter_multiple=width, xbf16=xbf16, flat=flat)

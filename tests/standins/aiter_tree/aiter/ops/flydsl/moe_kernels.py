@@ -12,3 +12,13 @@ def get_flydsl_stage1_kernels(a, w, out):
 
 def get_flydsl_stage2_kernels(a, w, out):
     return _kernels(2, ["_atomic"])
+
+
+_PARAMS = {}
+for _stage, _listed in enumerate((get_flydsl_stage1_kernels, get_flydsl_stage2_kernels), 1):
+    for _name, _tile in _listed("fp4", "fp4", "bf16").items():
+        _PARAMS[_name] = {**_tile, "stage": _stage, "a_dtype": "fp4", "b_dtype": "fp4", "out_dtype": "bf16"}
+
+
+def get_flydsl_kernel_params(name):
+    return _PARAMS.get(name)
