@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import standins
-from standins import AITER_TREE
 from support import ASM, GEMM_HEADER, GEMM_TABLE, cli, contents, gemm_row, python, rows, run, write
 from tuner.aiter.tree import AiterTree
 from tuner.core.machine import Device, Machine
@@ -57,14 +56,11 @@ def test_aiter_dispatches_to_each_winner(any_aiter):
     assert contents(tree / "aiter/configs") == before
 
 
-def test_a_k_that_asm_gets_wrong_has_no_asm_row_and_a_ck_winner_names_the_rebuild():
+def test_a_k_that_asm_gets_wrong_has_no_asm_row_and_a_ck_winner_gets_its_module():
     done = run("tune", "16x64x320", *NATIVE, env=STANDIN)
     assert [row["kernelName"] for row in rows(f"out/{GEMM_TABLE}")] == ["a4w4_blockscale_256x128x128x128"]
     assert "the default kernel is not sound here: wrong" in done.stdout
-    assert (
-        "aiter/jit/module_gemm_a4w4_blockscale.so, then start once"
-        in cli("deploy", "out", "--aiter", AITER_TREE).stderr
-    )
+    assert [path.name for path in Path("out/modules").glob("*/*.so")] == ["module_gemm_a4w4_blockscale.so"]
 
 
 def test_verify_names_what_ran_instead_of_an_ignored_row():

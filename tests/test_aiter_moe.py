@@ -261,7 +261,7 @@ def test_kernels_that_drop_a_part_of_the_call_are_rejected(any_aiter):
     tree, env = any_aiter
     family, trials, expected = family_of(tree), [], []
     for call, stages in (({"bias": "1"}, "12"), ({"swiglu_limit": "3"}, "1")):
-        is_passed_on = mentions(family.tree, MOE_OP, "_flydsl_stage1_wrapper")
+        is_passed_on = mentions(family.tree, MOE_OP, "flydsl_moe_stage1")
         for values in one_of_each_kind(offered(family, TINY.with_call(call))):
             trials.append((TINY.with_call(call), values))
             is_whole = is_passed_on and all(values[f"kernelName{stage}"].startswith("flydsl_") for stage in stages)

@@ -140,7 +140,7 @@ def test_vllms_probe_for_rows_is_not_tuned():
 )
 def test_a_triton_file_is_written_only_where_it_gains_and_moves_no_layer(engine, has_file, gains, is_written):
     op, shape = TritonBlockscale.triton_op, BlockscaleShape(32, 512, 1024)
-    write("aiter/__init__.py", "AITER_TRITON_ONLY")
+    write("aiter/__init__.py", 'ONLY = os.getenv("AITER_TRITON_ONLY")')
     write(f"aiter/ops/triton/gemm/basic/{op.module}.py", f"def {op.function}(): ...")
     write(f"aiter/ops/triton/_triton_kernels/gemm/basic/{op.module}.py", "def kernel(NUM_KSPLIT: int): ...")
     config = {

@@ -37,7 +37,7 @@ FAMILIES = """
 @pytest.fixture
 def tree():
     """The little of an aiter that the coordinator reads, with a kernel as old as the first gemm_a8w8."""
-    write("aiter/__init__.py", "AITER_TRITON_ONLY")
+    write("aiter/__init__.py", 'ONLY = os.getenv("AITER_TRITON_ONLY")')
     for family in (TritonA16w16, TritonA8w8, TritonBlockscale):
         op = family.triton_op
         write(f"aiter/ops/triton/gemm/basic/{op.module}.py", f"def {op.function}(): ...")

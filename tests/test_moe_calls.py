@@ -92,8 +92,18 @@ def test_gpt_oss_has_its_formats_by_token_count_and_its_call(gate_mode, large, l
     assert {(s.call.bias, s.call.hidden_pad, s.call.intermediate_pad) for s in shapes} == {(True, 192, 152)}
 
 
+OLD = (
+    "def fused_moe(M, row):",
+    "    name = row['kernelName1']",
+    "    bound = 512",
+    "    if M < bound:",
+    "        q_dtype_a = dtypes.bf16",
+    "    get_2stage_cfgs(get_padded_M(M))",
+)
+
+
 def test_an_aiter_without_gate_modes_has_its_own_bound_and_layout():
-    old, model = aiter_with("old", "bf16_fp8_bound = 512"), write("config.json", json.dumps(GPT_OSS))
+    old, model = aiter_with("old", *OLD), write("config.json", json.dumps(GPT_OSS))
     last = experts([model], old, tp=8, max_tokens=512)[-3:]
     assert [(s.token, s.format.label, s.gate_mode) for s in last] == [
         (256, "bf16 x FP4", "interleave"),

@@ -130,10 +130,13 @@ def test_a_type_without_kernels_is_refused_with_the_reason(any_aiter):
 
 def test_a_list_that_cannot_be_read_costs_only_its_own_kernels():
     tree = snapshot(standins.AITER_TREE)
-    rewrite(tree / "aiter/ops/flydsl/moe_kernels.py", "get_flydsl_stage1_kernels", "renamed")
+    rewrite(tree / "aiter/ops/flydsl/moe_kernels.py", "get_flydsl_(stage1_kernels|kernel_params)", r"renamed_\1")
     family = family_of(tree)
     (warning,) = space_warnings(family.machine, [family])
-    assert "list of FlyDSL MoE kernels could not be read (KeyError: 'get_flydsl_stage1_kernels')" in warning
+    assert (
+        "FlyDSL MoE kernels are unknown, as their list could not be read (KeyError: 'get_flydsl_stage1_kernels')"
+        in warning
+    )
     names = {v["kernelName1"] for v in offered(family)}
     assert {"_ZN_fmoe_MXfp4_32x256E", "flydsl_moe1_afp4_wfp4_bf16_t32x64x256"} <= names  # the second from its table
     assert "flydsl_moe1_afp4_wfp4_bf16_t64x64x256" not in names

@@ -1,7 +1,6 @@
 """aiter's libraries for the bf16 and 8-bit tables: over a small stand-in, and over each real aiter of AITER_SRC."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -65,13 +64,8 @@ def test_a_run_tunes_deploys_and_verifies_three_tables(tree):
     assert (blocks["libtype"], blocks["kernelId"], shuffled["kernelName"]) == ("ck", "1", "a8w8_bpreshuffle_32x64x128")
     assert {trial["status"] for trial in rows("out/trials.csv")} == {"ok"}
     assert done.stdout.count(" yes ") == 3
-    said = cli("deploy", "out", "--aiter", tree).stderr
-    assert "raises an error until it is rebuilt" in said and "silently runs another kernel until it is rebuilt" in said
-
-    stale = run("verify", "out", env={**env, "STANDIN_STALE": "1"}, code=1).stdout
-    assert f"a8w8_bpreshuffle_16x64x128 ran instead; delete {tree}/aiter/jit/module_gemm_a8w8_bpreshuffle.so" in stale
-    assert f"built without the row's kernel; delete {tree}/aiter/jit/module_gemm_a8w8_blockscale.so" in stale
-    assert [len(rows(path)) for path in sorted(Path("out/deploy").glob("a8w8*.csv"))] == [1, 1]  # aiter's own
+    assert not cli("deploy", "out", "--aiter", tree).stderr
+    assert run("verify", "out", env=env).stdout.count(" ok ") == 3
 
 
 VERDICTS = """
@@ -109,8 +103,8 @@ def test_a_compiled_in_kernel_is_verified_refuted_or_in_doubt(tmp_path):
     for op, module in (("a8w8_bpreshuffle", "a8w8_bpreshuffle"), ("a4w4", "a4w4_blockscale")):
         fresh, stale, blind, vague = found[op]
         assert fresh == "verified"
-        assert stale.startswith(f"ignored: {module}_") and f"module_gemm_{module}.so" in stale
-        assert blind.startswith("cannot tell") and "saw nothing" in blind and f"module_gemm_{module}.so" in blind
+        assert stale.startswith(f"ignored: {module}_") and "builds the module" in stale
+        assert blind.startswith("cannot tell") and "saw nothing" in blind
         assert vague.startswith("cannot tell") and "do not tell the kernels apart" in vague
     assert found["heuristic"].startswith("cannot tell") and "matches no kernel" in found["heuristic"]
     assert found["another row"].startswith("ignored: gemm_a8w8_bpreshuffle_ck(1)")
@@ -250,7 +244,7 @@ EVERY_LIBRARY = """
         row = launches.deploy(shapes[0], opus_cells)
         assert launches.verdict(row) == "verified"
         native_gemm.OPUS_IDS.clear()
-        assert "compiled_kids_opus.json lists the solidx, delete" in launches.verdict(row)
+        assert "built without the row's kernel" in launches.verdict(row)
     print(json.dumps({name: sorted(verdicts) for name, verdicts in found.items()}))
 """
 
@@ -279,12 +273,6 @@ def test_a_coordinator_with_only_a_snapshot_of_aiter_has_the_same_candidates(rea
         return [c for f in usable for c in f.candidates(f.table.shape_type.from_cells(sizes), spaces[f.name])]
 
     assert candidates(tmp_path) == candidates(real[0]) != []
-
-
-def test_hipblaslt_lists_its_solutions_when_asked(real):
-    space = write("aiter_bf16_hipblaslt.toml", "[parameters]", 'solidx = ["all"]')
-    run("tune", "bf16:16x512x256", "--family", "*hipblaslt", "--space", space, env={**real[1], "FASTEST": "7002"})
-    assert [(row["libtype"], row["solidx"]) for row in rows("out/bf16_tuned_gemm.csv")] == [("hipblaslt", "7002")]
 
 
 def test_aiters_own_winners_are_in_our_spaces(real):

@@ -380,14 +380,15 @@ def test_whatever_happens_the_overlay_loses_no_row_and_gains_no_unproven_one(use
 
 
 @pytest.mark.parametrize(("held", "code"), [("a8w8_blockscale_other", 1), ("a8w8_blockscale_ours", 0)])
-def test_a_row_is_deployed_only_while_the_built_module_holds_its_kernel(use, held, code):
+def test_without_our_module_a_row_is_deployed_only_while_the_installed_one_holds_its_kernel(use, held, code):
     tree = overlaid(Path.cwd())
-    runner = use(lambda shape, c: 5.0 if c.params else 9.0, tree=tree)
-    runner.families = families_on(runner.machine, [f for f in family_types() if f.name == "aiter_ck_a8w8_blockscale"])
+    runner = use(lambda shape, c: 5.0 if "32x64" in str(c) else 9.0, tree=tree)
+    runner.families = families_on(runner.machine, [f for f in family_types() if f.name == "aiter_a8w8_blockscale_ck"])
     cli("tune", "a8w8_blockscale:16x128x256")
+    shutil.rmtree("out/modules")
     (ours,) = rows("out/a8w8_blockscale_tuned_gemm.csv")
     module = tree / "aiter/jit/module_gemm_a8w8_blockscale.so"
     module.write_bytes(b"\0%s\0" % held.replace("a8w8_blockscale_ours", ours["kernelName"]).encode())
     said = cli("deploy", "out", "--aiter", tree, code=code).stderr
     is_deployed = any(row["N"] == "128" for row in rows("out/deploy/a8w8_blockscale_tuned_gemm.csv"))
-    assert ("was built without its kernel" in said, is_deployed) == (bool(code), not code)
+    assert ("lacks its kernel" in said, is_deployed) == (bool(code), not code)

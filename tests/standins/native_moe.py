@@ -141,7 +141,12 @@ def _result(module, given, routing, kernel):
         *(x_scale, w1_scale, kernel.first.get("bias1"), weighs_first),
         **{name: value for name, value in handed.items() if value is not None and name in _options_of(module)},
     )
+    if kind == module.QuantType.per_Tensor:  # the rows of other ranks' experts hold whatever the buffer did
+        unwritten = torch.empty_like(activated) if given.get("a2_scale") is None else torch.zeros_like(activated)
+        activated = torch.where((routing[1] >= 0)[..., None], activated, unwritten)
     h, h_scale = quantised(activated.flatten(0, 1))
+    if given.get("a2_scale") is not None:
+        h, h_scale = module.aiter.get_torch_quant(kind)(activated.flatten(0, 1), given["a2_scale"], quant_dtype=h.dtype)
     if kind == module.QuantType.per_Token:
         h_scale = h_scale.view(*activated.shape[:2], 1)
     scales = (w2_scale, h_scale, kernel.bias2, not weighs_first)

@@ -11,6 +11,7 @@ from tuner.measure.proof import Proof, StepTimes
 from tuner.ops import as_written
 from tuner.ops.family import chosen_by, default_for
 from tuner.ops.registry import families_on, family_types, op_of
+from tuner.runners import Runner
 from tuner.tables.comparison import LayerGain
 from tuner.tables.writing import parse_text
 
@@ -25,7 +26,7 @@ def times(default=20.0, others=15.0, **by_tile):
 
 
 @dataclass
-class ScriptedRunner:
+class ScriptedRunner(Runner):
     """`script` gives a candidate's time or its failure, and `on_verify` a key's fault or doubt."""
 
     script: object = lambda shape, candidate: 10.0
@@ -81,7 +82,5 @@ class ScriptedRunner:
             return default_for(self.families.values(), shape)
         return chosen_by(self.families.values(), row) or as_written.candidate_of(row)
 
-    def cancel(self):
-        pass
-
-    resume = close = end_proofs = cancel
+    def build(self, files, module, rows):
+        return " ".join(row.cells["kernelName"] for row in rows).encode()

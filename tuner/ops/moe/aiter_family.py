@@ -159,7 +159,7 @@ class AiterMoe(TableFamily[MoeShape]):
         # Pads are compiled into a kernel without biases, and aiter's compiler knows none.
         if shape.call.bias or not (shape.call.hidden_pad or shape.call.intermediate_pad):
             row = self._row(shape, candidate)
-            compile_row(row, self.table, _compilers(row), shape.call.bias)
+            compile_row(row, self.table, flydsl_compilers(row), shape.call.bias)
 
     def bind(self, shape: MoeShape, candidate: Candidate) -> Launcher:
         from tuner.ops.moe.calls import pinned
@@ -184,6 +184,6 @@ class AiterMoe(TableFamily[MoeShape]):
         return needed_variables(shape, self.machine.device.gfx, self.machine.aiter)
 
 
-def _compilers(row: Row) -> list[str]:
+def flydsl_compilers(row: Row) -> list[str]:
     names = row.cells["kernelName1"] + row.cells["kernelName2"]
     return ["moe", "mxfp4_moe"] if "flydsl_mxmoe_" in names or "flydsl_moe2_layout_" in names else ["moe"]

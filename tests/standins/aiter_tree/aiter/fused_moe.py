@@ -37,10 +37,12 @@ def get_padded_M(tokens):
     return 131072 if tokens >= 131072 else min(2 ** (tokens - 1).bit_length(), 32768)
 
 
+def asm_stage1(): ...
 def ck_moe_stage(): ...
 def cktile_moe_stage(): ...
 def flydsl_moe_stage1(): ...
 def fused_moe_1stage(): ...
+def wave_stage(): ...  # of a backend that no aiter has
 
 
 def _load():
@@ -73,14 +75,16 @@ def get_2stage_cfgs(
         whole = partial(fused_moe_1stage, kernelName=names[0], xbf16=row.get("xbf16"), flat=row.get("flat"))
         return SimpleNamespace(stage1=whole, stage2=None, block_m=row["block_m"], ksplit=0)
     is_forced = a == torch.float4_e2m1fn_x2 and os.environ.get("AITER_FLYDSL_FORCE") != "0"
-    if is_forced and not any(name.startswith("flydsl_") for name in names):
+    if is_forced and not any(name.startswith(("flydsl_", "wave_")) for name in names):
         row, names = None, ["", ""]
     elif not row and a == torch.float4_e2m1fn_x2:
         row = {"block_m": 16, "ksplit": 2}
     block_m, ksplit = (row["block_m"], row["ksplit"]) if row else (32, 0)
     is_cktile = ksplit > 1 and w == torch.float4_e2m1fn_x2
+    kinds = {"flydsl_": flydsl_moe_stage1, "_ZN": asm_stage1, "wave_": wave_stage}
     launchers = (
-        cktile_moe_stage if is_cktile else flydsl_moe_stage1 if "flydsl" in name else ck_moe_stage for name in names
+        cktile_moe_stage if is_cktile else next((kinds[k] for k in kinds if name.startswith(k)), ck_moe_stage)
+        for name in names
     )
     first, second = (partial(launcher, kernelName=name) for launcher, name in zip(launchers, names, strict=True))
     return SimpleNamespace(stage1=first, stage2=second, block_m=block_m, ksplit=ksplit)

@@ -1,7 +1,7 @@
 """FlyDSL kernels. The name spells out the kernel, which is compiled when it is first launched."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -31,6 +31,7 @@ POLICY = "aiter/ops/flydsl/gemm_a16w16_policy.py"  # where later releases list t
 _SPLIT_IN_NAME = re.compile(r"_(?:split_k|ks)(\d{1,3})_")
 _OLD_PRESHUFFLE_OPTIONS = re.compile(r"_(\d)x\dx(\dx\dx\d)_")
 _MOST_SPLIT_TILES = 128  # the oldest kernels have no more counters, and aiter's tuner still stops there
+_LOAD_ELEMENTS, _MOST_LOADS = 64 * 8, 63  # of one load by a wave; in flight
 # What aiter's check of a tiling takes, by the names in a kernel's description.
 _TILING = ("tile_m", "tile_n", "tile_k", "stages", "split_k", "block_m_warps", "block_n_warps", "block_k_warps")
 
@@ -71,6 +72,16 @@ def _tiling_test(source: Source) -> Callable[..., bool] | None:
     tests = (name for name, f in functions if parameters(f)[:3] == ["m", "n", "k"] and len(parameters(f)) == 4)
     name = next((name for name in tests if "STAGES" in source.tree.capabilities.code(HGEMM).function(name).strings), "")
     return _hgemm(source, name) if name else None
+
+
+def _has_sound_pipeline(traits: Mapping[str, int], k: int) -> bool:
+    """Tells whether a bf16 kernel compiles: it needs work for each wave and stage, and can await only so many loads."""
+    stages, tile_m, tile_n, tile_k = (traits[field] for field in ("stages", "tile_m", "tile_n", "tile_k"))
+    per_load = _LOAD_ELEMENTS * traits["block_m_warps"] * traits["block_n_warps"] * traits["block_k_warps"]
+    tiles = (tile_m * tile_k, tile_n * tile_k)
+    if any(elements % per_load for elements in (*tiles, tile_m * tile_n)) or tile_k % (32 * traits["block_k_warps"]):
+        return False
+    return k // traits["split_k"] // tile_k >= stages and (stages - 2) * (sum(tiles) // per_load) < _MOST_LOADS
 
 
 def _preshuffle_kernels(source: Source) -> list[GemmKernel]:
@@ -141,6 +152,8 @@ class Bf16Flydsl(_FlydslFamily[Bf16Shape]):
             return ()
         allows = _tiling_test(self.listing.source)
         if allows and not allows(shape.m, shape.n, shape.k, {field.upper(): traits[field] for field in _TILING}):
+            return ()
+        if allows and not _has_sound_pipeline(traits, shape.k):  # the releases with that test have such pipelines
             return ()
         return (split,)
 
