@@ -59,9 +59,8 @@ def main(root, count="6"):
             compilers = flydsl_compilers if name == "aiter_moe" else lambda row: ["gemm"]
             failed = [c for c, row in rows.items() if not compile_row(row, family.table, compilers(row))]
             each_s = (time.monotonic() - started) / len(sample)
-            print(
-                f"{kind}: {len(sample) - len(failed)} of {len(sample)} compile, of {len(candidates)}; {each_s:.0f} s each"
-            )
+            good = len(sample) - len(failed)
+            print(f"{kind}: {good} of {len(sample)} compile, of {len(candidates)}; {each_s:.0f} s each")
             print("".join(f"  does not compile: {candidate}\n" for candidate in failed), end="", flush=True)
 
 

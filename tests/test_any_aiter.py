@@ -241,7 +241,8 @@ def copy_of(real):
 def test_hipblaslt_is_searched_by_default_and_its_rows_hold_for_one_build(real):
     tree, env = copy_of(real)
     # Later releases pass over a row whose name is not its solution's.
-    test = r'\1if config is not None and config["libtype"] == "hipblaslt":\n\1    assert str(config["kernelName"]) in ("nan", "Cijk_%d" % config["solidx"])\n\1if config is not None:'
+    named = 'str(config["kernelName"]) in ("nan", "Cijk_%d" % config["solidx"])'
+    test = rf'\1assert not config or config["libtype"] != "hipblaslt" or {named}\n\g<0>'
     rewrite(tree / BF16_OP, r"( {8})if config is not None:", test)
     arguments = ("tune", "bf16:16x512x256", "bf16:32x512x256", "--family", "*hipblaslt", "--iters", 1)
     done = json_of(run(*arguments, "--json", env={**env, "FASTEST": "7013"}))

@@ -14,6 +14,7 @@ from tuner.aiter import jit
 from tuner.aiter.tree import AiterTree
 from tuner.core.merge import shipped_table
 from tuner.ops.registry import OPERATIONS
+from tuner.tables.built_modules import read_modules
 
 BY_NAME, BY_SHAPE = "a8w8_blockscale:16x128x256", "a8w8_bpreshuffle:16x64x256"
 MODULES = ["module_gemm_a8w8_blockscale", "module_gemm_a8w8_bpreshuffle"]
@@ -176,7 +177,7 @@ def test_a_tuning_module_that_was_built_for_several_architectures_is_built_again
 
 @pytest.mark.parametrize(("variable", "value"), [("GPU_ARCHS", "gfx950;gfx942"), ("CU_NUM", "80")])
 def test_a_variable_that_makes_aiter_take_the_gpu_for_another_stops_the_run(real, variable, value):
-    done = run("tune", "16x64x256", env={**real[1], variable: value}, code=2)
+    done = run("tune", "16x64x256", env={**real[1], variable: value}, code=1)
     assert f"under {variable}={value}, aiter takes" in done.stderr
 
 
@@ -207,3 +208,10 @@ def test_a_run_leaves_a_read_only_aiter_byte_for_byte_as_it_was(real):
     )
     done = run("tune", *shapes, "--trials", 12, "--iters", 1, env=env)
     assert done.stdout.count(" yes ") == 2 and everything_in(tree) == before
+
+
+def test_a_module_of_format_1_opens():
+    shutil.copytree(standins.HERE.parent / "samples/format1/modules", "out/modules")
+    write("out/modules/0123456789abcdef/module_gemm_a8w8.so", "a8w8_rowwise_a")
+    (module,) = read_modules(Path("out"))
+    assert (module.about.gfx, module.about.added) == ("gfx950", ("a8w8:16x64x256 a8w8_rowwise_a",))

@@ -24,7 +24,7 @@ TRITON_CONFIG_READER = "aiter/ops/triton/utils/gemm_config_utils.py"
 OPUS_MOE_LISTS = ("aiter/ops/opus/moe_stage2_a8w4_meta.py", "csrc/opus_moe/opus_moe_common.py")  # older, newer
 MOE_LOOKUP, MOE_OPTIONS = "get_2stage_cfgs", ("gate_mode", "swiglu_limit")
 _MOE_PARTS = "aiter/moev2/**/*.py"  # where later releases keep parts of `fused_moe`
-FILES = (_MOE_PARTS, "aiter/jit/core.py", "aiter/aot/flydsl/*.py", "aiter/ops/opus/*.py")  # that no operation lists
+FILES = (_MOE_PARTS, "aiter/jit/core.py", "aiter/aot/flydsl/*.py")  # that no operation lists
 _SWITCHES = (
     *("AITER_FLYDSL_FORCE", "AITER_BF16_FP8_MOE_BOUND", "GPTOSS_SWIGLU_MXFP4_BF16_BOUND"),
     *("AITER_SITUV2_A8W4", "AITER_SITUV2_A4W4"),
@@ -230,8 +230,8 @@ class Capabilities:
     @cached_property
     def opus_splits_under_capture(self) -> bool:
         """Tells whether split Opus kernels run in a server's graphs. Some releases need a stream to be set up first."""
-        setup = "opus_gemm_workspace_init"
-        return setup not in self.code("aiter/ops/opus/*.py").functions or self.code(BF16_OP).mentions(setup)
+        needs_it = any("workspace not initialized" in text for text in self._texts("csrc/opus_gemm/*.cu").values())
+        return not needs_it or "is_current_stream_capturing" in self.code(BF16_OP).names  # and so aiter sets it up
 
     @cached_property
     def shuffles_int8_by_32(self) -> bool:

@@ -63,7 +63,8 @@ def keep_private(tree: AiterTree, device: Device, served: Mapping[str, str] | No
         directory = _proofs_directory(home, [str(path.resolve()) for path in ours.values()], sorted(rebuilt), tables)
     jit.link_modules(directory, modules, installed)
     os.environ[jit.VARIABLE] = str(directory)
-    if Path(os.environ.get(_FLYDSL_CACHE) or tree.root).resolve().is_relative_to(tree.root.resolve()):
+    compiled = Path(os.environ.get(_FLYDSL_CACHE) or tree.path("aiter/jit/flydsl_cache"))  # as aiter chooses it
+    if compiled.is_dir() and compiled.resolve().is_relative_to(tree.root.resolve()):
         os.environ[_FLYDSL_CACHE] = str(home / "flydsl")
     if device.is_amd:
         _name_copies_of_tables(tree, home)
