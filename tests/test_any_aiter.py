@@ -12,7 +12,7 @@ from test_aiter_moe import BLOCKS, TINY, trial_outcomes
 from test_moe_catalogue import family_of, offered, rewrite, snapshot, typed
 
 import standins
-from support import FP4, MOE_HEADER, MOE_TABLE, cli_json, mentions, moe_row, python, rows, run, write
+from support import FP4, MOE_HEADER, MOE_TABLE, cli, cli_json, mentions, miss, moe_row, python, rows, run, write
 from test_native_gemm import HEADERS, PLAIN, findings, machine, overlaid
 from tuner.aiter import capabilities
 from tuner.aiter.capabilities import BF16_OP, MOE_OP
@@ -344,3 +344,18 @@ def test_flydsl_gemms_go_to_the_compilers_that_need_no_gpu(real):
     # Its five stages of sixteen loads are more than a wave can wait for.
     overlong = re.compile("gemm7_.*_t64x64x64_.*_m_warp1_block_n_warp1_block_k_warp1")
     assert not any(overlong.search(str(candidate)) for candidate in candidates)
+
+
+def test_a_lookup_that_spells_the_activation_out_at_the_last_moment_tells_activations_apart():
+    tree = shutil.copytree(standins.AITER_TREE, Path("tree").resolve())
+    assert AiterTree(standins.AITER_TREE).capabilities.moe.ignores_activation
+    rewrite(
+        tree / MOE_OP, r"    row = None if is_dropped", r"    spelt = key(activation)[:7] + (str(activation),)\n\g<0>"
+    )
+    assert not AiterTree(tree).capabilities.moe.ignores_activation
+
+
+@pytest.mark.parametrize("batches", [(8192,), (16, 8192)])
+def test_a_log_with_only_the_first_miss_of_each_layer_says_that_it_lacks_the_batch_sizes(batches):
+    log = write("server.log", *(miss(m, n) for m in batches for n in (64, 128, 256, 512)))
+    assert ("each layer has one batch size" in cli("shapes", log).stderr) == (len(batches) == 1)

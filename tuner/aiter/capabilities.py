@@ -381,9 +381,12 @@ def _lowers_topk(code: Code) -> Answer:
 
 def _ignores_activation(code: Code) -> Answer:
     """A key that holds the activation as text matches rows. One that holds the enum reaches only a second table."""
-    keys = ([*map(ast.unparse, node.elts)] for node in code.each(ast.Tuple) if "str(q_type)" in ast.unparse(node))
-    spellings = {cell for key in keys for cell in key if "activation" in cell}
-    return spellings == {"activation"} if spellings else None
+    tests = (node for node in code.each(ast.If) if ast.unparse(node.test) == "config_file is not None")
+    of_another_table = set(Code(statement for test in tests for statement in test.body).each(ast.Tuple))
+    tuples = [set(map(ast.unparse, node.elts)) for node in code.each(ast.Tuple) if node not in of_another_table]
+    if any("str(activation)" in cells for cells in tuples):
+        return False
+    return _answer(any({"activation", "str(q_type)"} <= cells for cells in tuples), True)
 
 
 def _drops_bias(code: Code) -> Answer:

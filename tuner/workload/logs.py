@@ -4,6 +4,7 @@ import gzip
 import os
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -48,6 +49,7 @@ _NO_LOOKUPS = (
     "aiter ran and logged no lookup. Either every shape found a row (AITER_LOG_TUNED_CONFIG=1 logs those too), the "
     "layers run on Triton ops, which log nothing, or the server had no request yet"
 )
+_TELLING_LAYERS = 4  # as many as any model has, and more than a pasted line or two
 
 
 class LogReader:
@@ -213,6 +215,12 @@ def read_log(path: Path, workload: Workload, named: Operation | None = None) -> 
         raise InputError("\n".join([f"{path}: read as a log, and {cause}", *notes]))
     if probed := _probed_layers(reader.requests):
         notes.append(f"{path}: vLLM only asked whether {len(probed)} layers have rows, and does not send them to aiter")
+    layers = Counter(shape.with_batch(1) for shape in reader.requests)
+    if len(layers) >= _TELLING_LAYERS and max(layers.values()) == 1:
+        notes.append(
+            f"{path}: each layer has one batch size here, as later releases of aiter log only its first miss. "
+            "For the others, give the launch command or the model too"
+        )
     workload.requests += without_probes(reader.requests)
     workload.others.update({family: len(shapes) for family, shapes in reader.others.items()})
     if hits := sum(request.is_served for request in reader.requests.values()):
