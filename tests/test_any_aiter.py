@@ -195,7 +195,7 @@ def test_an_aiter_with_a_library_that_we_have_never_seen_gets_a_better_row_than_
     moe = (moe_row(token, "512,256,4,2", FP4, 32, 0, f"wave_a_{token}x64,wave_b_{token}x64") for token in (4, 8, 16))
     write(tree / "aiter/configs/model_configs/wave_tuned_fmoe.csv", MOE_HEADER, *moe)
     env = standins.environment("gfx950", tree, FASTEST="wave_t64|wave_a_16")
-    arguments = ("tune", "bf16:16x64x256", "4x512x256x4x2", "--family", "aiter_[bm]*[me]", "--iters", 1)
+    arguments = ("tune", "bf16:16x64x256", "4x512x256x4x2", "--trials", 6, "--iters", 1)
     assert run(*arguments, env=env).stdout.count(" yes ") == 2
     (gemm,), (experts,) = rows(f"out/{BF16}"), rows(f"out/{MOE_TABLE}")
     assert [gemm[column] for column in ("M", "libtype", "kernelName", "waves")] == ["16", "wave", "wave_t64", "4"]
@@ -217,6 +217,16 @@ def test_a_row_of_the_users_is_tried_for_other_shapes():
     env = standins.environment("gfx950", tree, FASTEST="wave_mine", AITER_CONFIG_GEMM_BF16=str(theirs.resolve()))
     run("tune", "bf16:16x64x256", "--iters", 1, env=env)
     assert [row["kernelName"] for row in rows(f"out/{BF16}")] == ["wave_mine"]
+
+
+def test_a_borrowed_row_that_aiter_passes_over_does_not_win_with_the_time_of_the_default():
+    tree = overlaid(Path.cwd())
+    slow = f"gfx950,256,16,64,256,{PLAIN},wave,1,0,5,wave_slow"
+    write(tree / "aiter/configs" / BF16, HEADERS["bf16"], slow, f"gfx950,256,32,64,256,{PLAIN},gone,1,0,5,gone_a")
+    rewrite(tree / BF16_OP, r"clock.spend\(500\)", "clock.spend(1)")
+    run("tune", "bf16:16x64x256", "--iters", 1, env=standins.environment("gfx950", tree))
+    assert [trial["status"] for trial in rows("out/trials.csv") if trial["family"] == "borrowed_row"] == ["unsupported"]
+    assert [row["libtype"] for row in rows(f"out/{BF16}")] == ["torch"]
 
 
 def test_a_later_column_of_whole_numbers_is_filled_with_zeros_as_aiter_fills_it():

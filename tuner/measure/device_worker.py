@@ -2,6 +2,7 @@
 
 import re
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ from tuner.core.machine import Machine
 from tuner.core.outcomes import Failed, Fault, Measured, Outcome
 from tuner.core.settings import Settings
 from tuner.core.shape import Shape
-from tuner.core.table import Key
+from tuner.core.table import Key, Row, Table
 from tuner.measure import timing
 from tuner.measure.bench import Bench, Wrong
 from tuner.measure.guards import MemoryViolation
@@ -24,7 +25,7 @@ from tuner.measure.interface import Description, DeviceCalls, RestartNeeded, Tim
 from tuner.measure.private_aiter import kept_file, open_machine
 from tuner.measure.sharing import Watch
 from tuner.ops import as_written
-from tuner.ops.family import Family, Launcher, Space, TableFamily, Unsupported
+from tuner.ops.family import Family, Launcher, Space, TableFamily, Unsupported, available
 from tuner.ops.registry import families_on, op_of
 from tuner.support.errors import BuildFailed
 from tuner.support.files import write_text
@@ -105,10 +106,22 @@ class DeviceWorker(DeviceCalls):
         return self.measured(lambda: family.listed_on_device(shape, space, fastest))
 
     def bind(self, shape: Shape, candidate: Candidate) -> Launcher:
-        if candidate.family == as_written.FAMILY:
-            row = as_written.row_of(candidate, Key(self.machine.device.gfx, self.machine.device.cu_num, shape))
-            return op_of(shape).aiter.under_row(row, self.machine.aiter)
-        return self.families[candidate.family].bind(shape, candidate)
+        if candidate.family not in as_written.FAMILIES:
+            return self.families[candidate.family].bind(shape, candidate)
+        row = as_written.row_of(candidate, Key(self.machine.device.gfx, self.machine.device.cu_num, shape))
+        launcher = op_of(shape).aiter.under_row(row, self.machine.aiter)
+        if candidate.family == as_written.BORROWED:
+            self._require_obeyed(row, launcher)
+        return launcher
+
+    def _require_obeyed(self, row: Row, under_row: Launcher) -> None:
+        op, operands = op_of(row.key.shape), self.bench.case(row.key.shape).args
+        under_row(*operands)  # which puts its table in force
+        with tempfile.NamedTemporaryFile("w", suffix=".csv") as file:
+            print(Table(op.table, (row,)).render(), end="", file=file, flush=True)
+            ran = op.aiter.launched(row, operands, {op.table.variable: file.name}, available(self.families.values()))
+        if not ran.obeys_row:
+            raise Unsupported(f"aiter ran {ran.kernel} instead")
 
     def measured(self, task: Callable[[], Result]) -> Result | Failed:
         """Does as `contained`, for a task that takes times."""

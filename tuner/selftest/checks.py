@@ -12,7 +12,7 @@ from tuner.core.machine import Machine, may_have_gpu
 from tuner.core.outcomes import Failed, Fault, Outcome
 from tuner.core.settings import Settings
 from tuner.core.shape import Shape
-from tuner.core.table import Trial
+from tuner.core.table import Row, Trial
 from tuner.measure.proof import SLOWER, Proof
 from tuner.ops.family import Family, Space, TableFamily, file_families
 from tuner.ops.registry import OPERATIONS
@@ -93,6 +93,9 @@ def confined(family: Family, few: Sequence[Candidate], others: Collection[Shape]
 
         def offers(self, shape: Shape, space: Space, candidate: Candidate) -> bool:
             return isinstance(family, TableFamily) and family.offers(shape, space, candidate)
+
+        def knows(self, row: Row) -> bool:
+            return True
 
         def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
             return []

@@ -1,21 +1,24 @@
 """Rows whose kernels are in no catalogue that we can read. Each is tried as it is written, for shapes like its own."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+from itertools import islice
 
 from tuner.core.candidate import Candidate
 from tuner.core.shape import Shape
 from tuner.core.table import Row, Table, beyond_sizes
-from tuner.deploy.builds import families_for, family_of
+from tuner.deploy.builds import family_of
 from tuner.ops import as_written
-from tuner.ops.family import chosen_by
+from tuner.ops.family import table_families
 from tuner.tuning.scope import Scope
 
 
 class UnlistedRows:
     """These are the rows of some tables, of aiter, the engine or the user, that the families have no kernel for."""
 
-    def __init__(self, tables: Iterable[Table], scope: Scope) -> None:
+    def __init__(self, tables: Iterable[Table], scope: Scope, is_narrowed: bool) -> None:
+        """`is_narrowed` says that the user has named the families, so that no other library is tried."""
+        self._is_narrowed = is_narrowed
         self._scope, self._tree, device = scope, scope.machine.aiter, scope.machine.device
         self._rows: dict[tuple[object, ...], list[tuple[Row, str]]] = {}
         is_unlisted: dict[tuple[object, ...], bool] = {}
@@ -29,22 +32,19 @@ class UnlistedRows:
 
     def _is_unlisted(self, row: Row) -> bool:
         row = Row(self._scope.key(row.key.shape), row.cells)
-        family = family_of(row, self._tree)
-        return not (family and family.knows(row))
+        searched = [family for family in table_families(self._scope.searched) if family.does(row.key.shape)]
+        if family := family_of(row, self._tree):
+            return any(each.name == family.name and not each.knows(row) for each in searched)
+        return not self._is_narrowed or any(family.libtype == row.cells.get("libtype") for family in searched)
 
-    def nearest(self, shape: Shape, most: int, known: Collection[Candidate]) -> list[Candidate]:
-        """Returns the choices of the rows whose sizes are closest, but for those among `known`."""
-        key, found = self._scope.key(shape), dict[str, Candidate | None]()
-        families, searched = families_for(*key[:2], self._tree), {f.name for f in self._scope.searched}
+    def nearest(self, shape: Shape, most: int, serving: Iterable[Candidate]) -> list[Candidate]:
+        """Returns the choices of the rows whose sizes are closest, but for those of the rows that serve it now."""
         rows = sorted(self._rows.get(_types(shape), ()), key=lambda pair: _distance(pair[0].key.shape, shape))
-        for row, choice in rows:
-            if sum(map(bool, found.values())) >= most:
-                break
-            if choice not in found:
-                candidate, parsed = as_written.candidate_of(row), chosen_by(families, row)
-                is_wanted = parsed is None or parsed.family in searched
-                found[choice] = candidate if is_wanted and candidate not in known and parsed not in known else None
-        return list(filter(None, found.values()))
+        firsts = {choice: row for row, choice in reversed(rows)}
+        new = (firsts[choice] for choice in dict.fromkeys(choice for _, choice in rows))
+        known = list(map(str, serving))
+        others = (row for row in new if not any(as_written.is_row(name, row) for name in known))
+        return [as_written.candidate_of(row, as_written.BORROWED) for row in islice(others, most)]
 
 
 def _types(shape: Shape) -> tuple[object, ...]:

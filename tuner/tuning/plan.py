@@ -140,7 +140,8 @@ def _plans(run: Run, requests: Sequence[Request], listed: _Listed) -> list[Plan]
     history = History(scope.searched, list(serving.values()), earlier, output.trials)
     unset, plans = server.with_variables_unset() if server.users else server, []
     # The user's tables can hide aiter's, whose kernels are there all the same.
-    unlisted = UnlistedRows([] if job.replay else [t for op in ops for t in (serving[op], unset.table(op))], scope)
+    tables = [] if job.replay else [table for op in ops for table in (serving[op], unset.table(op))]
+    unlisted = UnlistedRows(tables, scope, is_narrowed=bool(job.families))
     most = min(SEARCH.borrowed_rows, job.trials // 2) if job.trials else SEARCH.borrowed_rows
     for request in requests:
         op, key = op_of(request.shape), scope.key(request.shape)
@@ -151,7 +152,7 @@ def _plans(run: Run, requests: Sequence[Request], listed: _Listed) -> list[Plan]
         rivals = list(dict.fromkeys(op.table.choice(row.cells) for row in (had, stock) if row))
         source = server.source_of(had) if had else DEFAULT
         by_family = {f: [*c, *listed.get((request.shape, f), ())] for f, c in scope.candidates(request.shape).items()}
-        borrowed = unlisted.nearest(request.shape, most, {*incumbents.all(), *incumbents.as_written.values()})
+        borrowed = unlisted.nearest(request.shape, most, incumbents.as_written.values())
         search = _search(job, by_family, incumbents, borrowed)
         plans.append(Plan(request, *search, history, exposed, rivals, source, len(borrowed)))
     counts = Counter(plan.shape.OP for plan in plans)

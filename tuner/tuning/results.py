@@ -58,8 +58,7 @@ def judge(
         return Result(key, None, existing, tuned.routes.get(key), [_why_nothing({**outcomes, **verdict.results})])
 
     row, needs, rocm_build = None, {}, ""
-    is_as_written = bool(verdict.served and verdict.served.family == as_written.FAMILY)
-    if stays := is_as_written and verdict.served in (incumbents.row, incumbents.baseline):
+    if stays := bool(verdict.served and verdict.served.family == as_written.FAMILY):
         row = existing if existing and as_written.is_row(str(verdict.served), existing) else None
         notes.append("nothing beats the row that serves it now")
     elif verdict.served and served and scope.fits_table(verdict.served):

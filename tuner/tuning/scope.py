@@ -68,7 +68,7 @@ class Scope:
 
     def fits_table(self, candidate: Candidate) -> bool:
         """Tells whether a row may name it. On AMD, aiter has to launch it; elsewhere our runtime reads the tables."""
-        if candidate.family == as_written.FAMILY and self.machine.device.is_amd:
+        if candidate.family == as_written.BORROWED:
             return True
         family = self.families.get(candidate.family)
         return bool(family and candidate.params and (family.in_aiter or not self.machine.device.is_amd))

@@ -42,6 +42,7 @@ LOOKUPS = {
     **dict.fromkeys(_WITH_Q_DTYPE, "get_GEMM_config_with_quant_type"),
     **dict.fromkeys(_BLOCK_SCALED, "get_CKGEMM_config"),
 }
+_in_force: dict[TableFormat, object] = {}
 # The torch ops that take the activations and then the weights, and read the table.
 _TRACED = {
     "bf16": ("aiter::gemm_a16w16", "vllm::rocm_unquantized_gemm"),
@@ -159,6 +160,7 @@ def under_row(table: TableFormat, public: Callable[[Shape], Launcher], row: Row,
     def run(*args: Any) -> Any:
         if os.environ.get(table.variable) != file.name:
             os.environ[table.variable] = file.name
+            _in_force[table] = file  # a later build reads it
             forget_table_paths()
             forget_rows(table.loader)
         return launcher.run(*args)

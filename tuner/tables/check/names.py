@@ -31,8 +31,8 @@ class Names:
         family = next((family for family in op.families if family.name == candidate.family), None)
         if not _FORM.fullmatch(name):
             fault = "it is not of the form family/parameter=value"
-        elif candidate.family == as_written.FAMILY:
-            return  # a row of the server's own
+        elif candidate.family in as_written.FAMILIES:
+            return  # the row is judged instead
         elif not family and candidate.family in self._recorded_families:
             yield unjudged(origin, "their kernels are known only from the manifest")
             return
