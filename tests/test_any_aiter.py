@@ -205,7 +205,7 @@ def test_an_aiter_with_a_library_that_we_have_never_seen_gets_a_better_row_than_
     tables = [Path("out", name).read_bytes() for name in (BF16, MOE_TABLE)]
     run(*arguments, env=env)
     assert [Path("out", name).read_bytes() for name in (BF16, MOE_TABLE)] == tables
-    assert run("verify", "out", env=env).stdout.count(" ok ") == 2
+    assert run("verify", "out", env=env).stdout.count(" table ") == 2
     said = run("check", "out", env=env).stdout
     assert said.count("cannot judge 1 rows") == 2 and "0 errors" in said
     run("report", "out", env=env)

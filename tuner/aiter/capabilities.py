@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,7 @@ class Question:
     FLYDSL_FIRST = "fused_moe launches FlyDSL's first stages"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GemmCapabilities:
     """Says what the native GEMMs of one of aiter's files do."""
 
@@ -76,6 +76,7 @@ class GemmCapabilities:
     file: str
     shipped: Callable[[str], str]  # the text of aiter's own tables with a stem
 
+    @cache  # noqa: B019 (it lasts as long as the process)
     def launches(self, op: str, libtype: str, stem: str) -> bool:
         """Tells whether the public op, or without one the whole file, has code for rows of this library type."""
         code = self.code.function(op) if op else self.code
@@ -83,6 +84,7 @@ class GemmCapabilities:
         read = _answer(bool(code) if is_sole else libtype in code.strings, f",{libtype}," in self.shipped(stem))
         return self.answers.settle(Question.LAUNCHES(op or self.file, libtype), read, True, _TRIED)
 
+    @cache  # noqa: B019 (it lasts as long as the process)
     def passes_name(self, module: str) -> bool:
         """Tells whether a CK module is given the kernel's name. If not, a compiled map of shapes picks it."""
         declared = [name for name, f in self.code.functions.items() if any(_holds(d, module) for d in f.decorator_list)]
@@ -92,6 +94,7 @@ class GemmCapabilities:
         cost = "the profiler has to show which kernel it runs for a row"
         return self.answers.settle(f"{module} finds its kernels by name", read, False, cost)
 
+    @cache  # noqa: B019 (it lasts as long as the process)
     def passes_split(self, op: str) -> bool:
         code = Code(filter(None, [self.code.functions.get(op)]))
         read = _answer("splitK" in code.strings, "splitK" in self.code.function(op).strings or not code)
