@@ -185,7 +185,7 @@ def test_mxmoe_keeps_its_shipped_kernels_when_a_name_is_gone(real, file, name):
     rewrite(tree / file, f"\n{name}", "\nRENAMED = ")
     family = family_of(tree)
     (warning,) = space_warnings(family.machine, [family])
-    assert "list of mxmoe MoE kernels could not be read" in warning
+    assert "mxmoe MoE kernels are unknown" in warning
     assert offered(family, kernelName1=["*mxmoe*"])
 
 

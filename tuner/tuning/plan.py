@@ -142,7 +142,7 @@ def _plans(run: Run, requests: Sequence[Request], listed: _Listed) -> list[Plan]
     # The user's tables can hide aiter's, whose kernels are there all the same.
     tables = [] if job.replay else [table for op in ops for table in (serving[op], unset.table(op))]
     unlisted = UnlistedRows(tables, scope, is_narrowed=bool(job.families))
-    most = min(SEARCH.borrowed_rows, job.trials // 2) if job.trials else SEARCH.borrowed_rows
+    most = min(SEARCH.borrowed_rows, job.trials // 4) if job.trials else SEARCH.borrowed_rows
     for request in requests:
         op, key = op_of(request.shape), scope.key(request.shape)
         looked_up = map(scope.key, request.shape.lookup_order(scope.machine.aiter))

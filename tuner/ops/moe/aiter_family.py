@@ -127,6 +127,8 @@ class AiterMoe(TableFamily[MoeShape]):
         choice, kernels = Choice.of(row.cells), moe_kernels(self.tree, types)
         if takes_cktile_path(choice, types) and choice.first.startswith((*PREFIXES, CKTILE)):
             return True
+        if choice in shipped_choices(self.tree).get(types, ()) and all(map(kernels.find, choice.names)):
+            return True  # `LaunchableChoices` offers it to the shapes that it suits
         return all(name in kernels.listed for name in choice.names) or any(map(kernels.denies, choice.names))
 
     def _launchable(self, shape: MoeShape, types: MoeTypes, space: Space, has_flydsl: bool) -> LaunchableChoices:
