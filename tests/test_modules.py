@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import standins
-from support import cli, cli_json, python, rows, run, source, write
+from support import cli, cli_json, miss, python, rows, run, source, write
 from test_native_gemm import overlaid
 from tuner.aiter import jit
 from tuner.aiter.tree import AiterTree
@@ -215,3 +215,21 @@ def test_a_module_of_format_1_opens():
     write("out/modules/0123456789abcdef/module_gemm_a8w8.so", "a8w8_rowwise_a")
     (module,) = read_modules(Path("out"))
     assert (module.about.gfx, module.about.added) == ("gfx950", ("a8w8:16x64x256 a8w8_rowwise_a",))
+
+
+def test_each_release_of_the_service_has_its_module_and_regen_builds_one_that_is_gone(use):
+    tree = prebuilt(Path.cwd())
+    runner = use(lambda shape, c: 5.0 if "32x64" in str(c) else 9.0, tree=tree)
+    runner.families = {family.name: family(runner.machine) for family in OPERATIONS["a8w8_blockscale"].families[:1]}
+    write("serve.toml", 'follow = "s.log"', 'out = "served"')
+    for batches in ((16,), (16, 64)):
+        write("s.log", *(miss(m, 128).replace("a4w4_", "a8w8_") for m in batches))
+        cli("serve", "serve.toml", "--once")
+        module = Path(sourced("served/current", tree)[1], f"{MODULES[0]}.so")
+        assert module.resolve().is_relative_to(Path("served/current").resolve()) and "32x64x128" in module.read_text()
+
+    write("regen.toml", f'sources = ["{BY_NAME}"]', 'out = "made"')
+    cli("regen", "regen.toml")
+    shutil.rmtree("made/modules")
+    cli("regen", "regen.toml")
+    assert len(list(Path("made/modules").glob("*/*.so"))) == 1
