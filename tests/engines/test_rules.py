@@ -75,7 +75,10 @@ def test_the_rules_invent_no_key_and_miss_one_only_where_they_say_so(name, gfx, 
         ]
         observed = {key(call.shape, call.path == "triton") for call in made}
         layers = model_step(guess, serving, step.tokens, Server(AiterTree(NEWEST)))
+        if not step.is_decode:  # an indexer makes no queries for prompts as short as those that we ask with
+            layers = [layer for layer in layers if not layer.name.endswith(("indexer.wq_b", "indexer.weights_proj"))]
         guessed = {key(layer.shape, layer.via_triton) for layer in layers if layer.shape}
-        assert not guessed - observed and (guess.warnings or not observed - guessed)
+        assert guessed - observed == set()
+        assert guess.warnings or observed - guessed == set()
         counts = [sum(layer.count for layer in layers if layer.shape), sum(call.count for call in made)]
         assert guess.warnings or counts[0] == counts[1]
