@@ -27,7 +27,8 @@ _start_fresh = subprocess.Popen._execute_child
 
 
 def install():
-    for name in ("tuner.cli", "tuner.tuning.run", "tuner.measure.device_worker", "triton"):  # for what they import
+    """A library that another thread is still importing at a fork would stay half made in the child."""
+    for name in ("tuner.cli", "tuner.tuning.run", "tuner.measure.device_worker", "triton", "pandas"):
         importlib.import_module(name)
     subprocess.Popen._execute_child = _start
 
@@ -67,6 +68,7 @@ def _start(popen, *values):
 def _forget_the_parent():
     gc.freeze()
     atexit._clear()
+    importlib._bootstrap._module_locks.clear()  # of threads that the child does not have
     loggers = [logging.root, *(logging.getLogger(name) for name in _anew(logging.root.manager.loggerDict))]
     kept = [sys.stdin, sys.stdout, sys.stderr, [logger.handlers for logger in loggers], sys.meta_path]
     kept += [sys.modules.pop(name) for name in _anew(sys.modules)]
