@@ -195,15 +195,16 @@ def test_an_aiter_with_a_library_that_we_have_never_seen_gets_a_better_row_than_
     moe = (moe_row(token, "512,256,4,2", FP4, 32, 0, f"wave_a_{token}x64,wave_b_{token}x64") for token in (4, 8, 16))
     write(tree / "aiter/configs/model_configs/wave_tuned_fmoe.csv", MOE_HEADER, *moe)
     env = standins.environment("gfx950", tree, FASTEST="wave_t64|wave_a_16")
-    arguments = ("tune", "bf16:16x64x256", "4x512x256x4x2", "--trials", 8, "--iters", 1)
-    assert run(*arguments, env=env).stdout.count(" yes ") == 2
+    commands = [("tune", "bf16:16x64x256"), ("tune", "4x512x256x4x2", "--family", "aiter_moe", "--trials", 8)]
+    assert all(" yes " in run(*command, "--iters", 1, env=env).stdout for command in commands)
     (gemm,), (experts,) = rows(f"out/{BF16}"), rows(f"out/{MOE_TABLE}")
     assert [gemm[column] for column in ("M", "libtype", "kernelName", "waves")] == ["16", "wave", "wave_t64", "4"]
     assert (experts["token"], experts["kernelName1"]) == ("4", "wave_a_16x64")
     assert [row["kernelName"] for row in rows(f"out/deploy/{BF16}")] == ["wave_t64", "wave_t32", "wave_t64"]
 
     tables = [Path("out", name).read_bytes() for name in (BF16, MOE_TABLE)]
-    run(*arguments, env=env)
+    for command in commands:
+        run(*command, "--iters", 1, env=env)
     assert [Path("out", name).read_bytes() for name in (BF16, MOE_TABLE)] == tables
     assert run("verify", "out", env=env).stdout.count(" table ") == 2
     said = run("check", "out", env=env).stdout
