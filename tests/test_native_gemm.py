@@ -1,6 +1,7 @@
 """aiter's libraries for the bf16 and 8-bit tables: over a small stand-in, and over each real aiter of AITER_SRC."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -66,6 +67,12 @@ def test_a_run_tunes_deploys_and_verifies_three_tables(tree):
     assert done.stdout.count(" yes ") == 3
     assert not cli("deploy", "out", "--aiter", tree).stderr
     assert run("verify", "out", env=env).stdout.count(" ok ") == 3
+
+    shutil.rmtree("out/modules")  # so that aiter builds them as it starts, and here from its own rows
+    run("deploy", "out", env=env)
+    stale = run("verify", "out", env={**env, "STANDIN_STALE": "1"}, code=1).stdout
+    assert "a8w8_bpreshuffle_16x64x128 ran instead" in stale and "built without the row's kernel" in stale
+    assert [len(rows(path)) for path in sorted(Path("out/deploy").glob("a8w8*.csv"))] == [1, 1]  # aiter's own
 
 
 VERDICTS = """
