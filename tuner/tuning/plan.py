@@ -140,7 +140,9 @@ def _plans(run: Run, requests: Sequence[Request], listed: _Listed) -> list[Plan]
     history = History(scope.searched, list(serving.values()), earlier, output.trials)
     unset, plans = server.with_variables_unset() if server.users else server, []
     # The user's tables can hide aiter's, whose kernels are there all the same.
-    tables = [] if job.replay else [table for op in ops for table in (serving[op], unset.table(op))]
+    tables = (
+        [] if job.replay else [table for op in ops for table in (serving[op], _hidden(unset.table(op), serving[op]))]
+    )
     unlisted = UnlistedRows(tables, scope, is_narrowed=bool(job.families))
     most = min(SEARCH.borrowed_rows, job.trials // 4) if job.trials else SEARCH.borrowed_rows
     for request in requests:
@@ -157,6 +159,10 @@ def _plans(run: Run, requests: Sequence[Request], listed: _Listed) -> list[Plan]
         plans.append(Plan(request, *search, history, exposed, rivals, source, len(borrowed)))
     counts = Counter(plan.shape.OP for plan in plans)
     return [_paced(plan, job, runner, counts[plan.shape.OP]) for plan in plans]
+
+
+def _hidden(stock: Table, serving: Table) -> Table:
+    return Table(stock.format, tuple(row for row in stock.rows if serving.by_key.get(row.key) is not row))
 
 
 def patience_among(shapes: int) -> int:
