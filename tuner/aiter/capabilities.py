@@ -22,6 +22,7 @@ TRITON_GEMMS = "aiter/ops/triton/gemm/basic"
 TRITON_KERNELS = "aiter/ops/triton/_triton_kernels/gemm/basic"
 TRITON_CONFIG_READER = "aiter/ops/triton/utils/gemm_config_utils.py"
 OPUS_MOE_LISTS = ("aiter/ops/opus/moe_stage2_a8w4_meta.py", "csrc/opus_moe/opus_moe_common.py")  # older, newer
+A4W4_LOOKUP, BF16_LOOKUP, BLOCKSCALE_LOOKUP = "get_GEMM_config", "get_GEMM_A16W16_config", "get_CKGEMM_config"
 MOE_LOOKUP, MOE_OPTIONS = "get_2stage_cfgs", ("gate_mode", "swiglu_limit")
 _MOE_PARTS = "aiter/moev2/**/*.py"  # where later releases keep parts of `fused_moe`
 FILES = (_MOE_PARTS, "aiter/jit/core.py", "aiter/aot/flydsl/*.py")  # that no operation lists
@@ -33,6 +34,11 @@ _TRIED = "they are tried, and each trial shows whether aiter launches its kernel
 _KEYS_MAY_MISS = "our keys may not be those that aiter looks up; a launch command or a log gives the real ones"
 
 Answer = bool | None
+
+
+def table_patterns(stem: str) -> list[str]:
+    """Returns the patterns of the files that aiter merges into one table."""
+    return [f"aiter/configs/{stem}.csv", f"aiter/configs/model_configs/*{stem}*.csv"]
 
 
 @dataclass
@@ -64,7 +70,6 @@ class Question:
     IGNORES_ACTIVATION = "fused_moe ignores the activation of a row"
     READS_TAGGED = "fused_moe reads rows that have a _tag"
     READS_NT = "fused_moe reads the column nt"
-    FLYDSL_FIRST = "fused_moe launches FlyDSL's first stages"
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,8 +187,8 @@ class Capabilities:
 
     def _shipped(self, stem: str) -> str:
         if stem not in self._tables:
-            patterns = (f"aiter/configs/{stem}.csv", f"aiter/configs/model_configs/*{stem}*.csv")
-            lines = (line for p in patterns for text in self._texts(p).values() for line in text.splitlines(True))
+            texts = (text for pattern in table_patterns(stem) for text in self._texts(pattern).values())
+            lines = (line for text in texts for line in text.splitlines(True))
             self._tables[stem] = "".join(line for line in lines if "flydsl_fallback" not in line)
         return self._tables[stem]
 
@@ -217,6 +222,7 @@ class Capabilities:
         """Tells whether a CK module is known to hold all its kernels, whatever the table."""
         return any(ast.unparse(call.func) == "runtime_kernels.update" for call in self.code(generator).each(ast.Call))
 
+    @cache  # noqa: B019 (it lasts as long as the process)
     def refuses_empty_slices(self, launcher: str) -> bool:
         """Tells whether a launcher of ASM kernels is known to raise on them. The others use fewer slices instead."""
         return any(re.search(r"==\s*actual_(splitK|ksplit)", text) for text in self._texts(launcher).values())
@@ -315,12 +321,7 @@ class Capabilities:
             ),
             limits_situv2=code.mentions("expert-parallel masking"),  # else the trials find out
             has_flydsl=backend("FlyDSL kernels", code.mentions("flydsl_"), "flydsl_moe"),
-            has_flydsl_first_stage=settle(
-                Question.FLYDSL_FIRST,
-                _answer("flydsl_moe_stage1" in code.names, is_elsewhere or "flydsl_moe1_" in shipped),
-                True,
-                _TRIED,
-            ),
+            has_flydsl_first_stage=backend("FlyDSL's first stages", "flydsl_moe_stage1" in code.names, "flydsl_moe1_"),
             has_flydsl_int4=backend("FlyDSL's int4 kernels", "int4" in code.strings, "_wint4_"),
             has_flydsl_mxfp8=backend("FlyDSL's MXFP8 kernels", code.mentions("mxfp8"), "_afp8_wfp8_"),
             has_flydsl_layout=backend("FlyDSL's layout kernels", code.mentions("moe2_layout_"), "flydsl_moe2_layout_"),

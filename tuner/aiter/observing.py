@@ -11,7 +11,18 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
-from tuner.aiter.capabilities import A4W4_OP, A8W8_OP, BF16_OP, MOE_LOOKUP, MOE_OP, MOE_OPTIONS, Question
+from tuner.aiter.capabilities import (
+    A4W4_LOOKUP,
+    A4W4_OP,
+    A8W8_OP,
+    BF16_LOOKUP,
+    BF16_OP,
+    BLOCKSCALE_LOOKUP,
+    MOE_LOOKUP,
+    MOE_OP,
+    MOE_OPTIONS,
+    Question,
+)
 from tuner.aiter.imported import forget_rows, forget_table_paths, module_name
 from tuner.support.patching import variables_set
 
@@ -23,9 +34,9 @@ _SIZES = {"M": 16, "N": 512, "K": 1024}
 _BF16_TYPES = {"bias": False, "dtype": _BF16, "outdtype": _BF16, "scaleAB": False, "bpreshuffle": False}
 # For each loader: a table's variable, its lookup, the key, and whether the lookup is given the file.
 _GEMMS: Mapping[str, tuple[str, str, _Row, bool]] = {
-    A4W4_OP: ("AITER_CONFIG_GEMM_A4W4", "get_GEMM_config", _SIZES, False),
-    A8W8_OP: ("AITER_CONFIG_GEMM_A8W8_BLOCKSCALE", "get_CKGEMM_config", _SIZES, True),
-    BF16_OP: ("AITER_CONFIG_GEMM_BF16", "get_GEMM_A16W16_config", _SIZES | _BF16_TYPES, False),
+    A4W4_OP: ("AITER_CONFIG_GEMM_A4W4", A4W4_LOOKUP, _SIZES, False),
+    A8W8_OP: ("AITER_CONFIG_GEMM_A8W8_BLOCKSCALE", BLOCKSCALE_LOOKUP, _SIZES, True),
+    BF16_OP: ("AITER_CONFIG_GEMM_BF16", BF16_LOOKUP, _SIZES | _BF16_TYPES, False),
 }
 
 
@@ -104,9 +115,8 @@ def _moe_lookup(device: _Row) -> _Seen:
         "act_type": aiter.ActivationType.Silu,
         "doweight_stage1": 0,
     }
-    names = {f"kernelName{stage}": f"moe_ck2stages_gemm{stage}_{_MARK}" for stage in (1, 2)}
+    names = {"kernelName1": f"moe_ck2stages_gemm1_{_MARK}", "kernelName2": "moe_ck2stages_gemm2"}
     row = {**device, **key, **names, "block_m": 64, "ksplit": 0, "run_1stage": 0, "us": 1, "_tag": ""}
-    row["kernelName2"] = "moe_ck2stages_gemm2"
 
     def stages(*rows: _Row, **options: Any) -> list[Any]:
         with _table(MOE_OP, "AITER_CONFIG_FMOE", rows):

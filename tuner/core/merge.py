@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from tuner.aiter.capabilities import table_patterns
 from tuner.aiter.tree import AiterTree
 from tuner.core.table import GFX_BY_CU_NUM, Key, Row, Table, TableFormat, read_table
 
@@ -56,7 +57,7 @@ def key_as_read(key: Key, fmt: TableFormat, tree: AiterTree | None) -> Key:
 
 
 def shipped_patterns(fmt: TableFormat) -> list[str]:
-    return [f"{CONFIGS}/{fmt.file_name}", f"{CONFIGS}/model_configs/*{fmt.stem}*.csv"]
+    return table_patterns(fmt.stem)
 
 
 def shipped_paths(fmt: TableFormat, tree: AiterTree) -> list[Path]:

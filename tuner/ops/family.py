@@ -15,7 +15,7 @@ from tuner.core.candidate import Candidate, Value
 from tuner.core.machine import Machine
 from tuner.core.outcomes import Outcome
 from tuner.core.shape import Shape
-from tuner.core.table import Row, TableFormat
+from tuner.core.table import Key, Row, TableFormat
 from tuner.core.versions import too_old_triton
 from tuner.support.csv_files import Cells
 
@@ -99,6 +99,10 @@ class Family(ABC, Generic[ShapeType]):
     def to_cells(self, candidate: Candidate) -> dict[str, str]:
         """Returns the cells of a table row that choose this candidate."""
         return self.table.named_cells(candidate)
+
+    def to_row(self, shape: Shape, candidate: Candidate) -> Row:
+        key = Key(self.machine.device.gfx, self.machine.device.cu_num, shape)
+        return Row(key, {**key.cells(), **self.to_cells(candidate)})
 
     def from_cells(self, cells: Cells) -> Candidate | None:
         """Returns the candidate that a row chooses, if it is of this family."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.aiter.capabilities import TRITON_GEMMS
+from tuner.aiter.imported import module_name
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.core.candidate import Candidate, Value
 from tuner.core.machine import Device
@@ -171,7 +172,7 @@ def import_function(op: TritonOp, device: Device) -> Any:
     if not device.is_amd:
         os.environ.setdefault("AITER_TRITON_ONLY", "1")
         vars(import_module("aiter.ops.triton.utils._triton.arch_info"))["_CACHED_ARCH"] = BORROWED_GFX
-    return getattr(import_module(f"{TRITON_GEMMS.replace('/', '.')}.{op.module}"), op.function)
+    return getattr(import_module(module_name(f"{TRITON_GEMMS}/{op.module}")), op.function)
 
 
 @dataclass(frozen=True)

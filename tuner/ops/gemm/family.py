@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
+from tuner.aiter.modules import FoundBy, Module
 from tuner.aiter.tree import AiterTree
 from tuner.core.candidate import Candidate
+from tuner.core.machine import Device, Machine
 from tuner.core.merge import shipped_table
-from tuner.core.table import Row, TableFormat
+from tuner.core.table import Key, Row, TableFormat
 from tuner.ops.catalogue import Catalogue, Listing, Source
-from tuner.ops.family import Family, ShapeType, Space, TableFamily, Unsupported, matches
+from tuner.ops.family import Family, ShapeType, SomeFamily, Space, TableFamily, Unsupported, matches
 from tuner.ops.gemm.shape import Gemm, GemmShape
 from tuner.support.csv_files import Cells
 
@@ -45,11 +47,10 @@ class CatalogueFamily(TableFamily[ShapeType]):
 
     def warnings(self) -> list[str]:
         self._fitting(self.table.shape_type.from_cells(_SAMPLE_SIZES), self.listing.kernels)
-        fault = self.listing.fault
+        if not (fault := self.listing.fault):
+            return []
         cost = "so only those that rows name are tried"
-        return [f"the kernels of {self.name} are unknown, as their catalogue cannot be read ({fault}), {cost}"] * bool(
-            fault
-        )
+        return [f"the kernels of {self.name} are unknown, as their catalogue cannot be read ({fault}), {cost}"]
 
     def knows(self, row: Row) -> bool:
         return self.chosen(row.cells)[0] in self.listing.by_name
@@ -102,6 +103,41 @@ class CatalogueFamily(TableFamily[ShapeType]):
         except Exception as error:  # the rules are aiter's code too
             self.listing.blame(error)
             return []
+
+
+class CkModuleFamily(CatalogueFamily[ShapeType]):
+    """These are kernels of a module that holds only those of the table that was active when it was compiled."""
+
+    module: str
+
+    @cached_property
+    def goes_by_name(self) -> bool:
+        return self.tree.capabilities.gemm(self.table.loader).passes_name(self.module)
+
+    def modules_for(self, row: Row) -> list[Module]:
+        name = row.cells["kernelName"]
+        if not self.goes_by_name:
+            return [Module(self.module, f"{row.key.shape} {name}", FoundBy.SHAPE, self._stock_map.get(row.key) == name)]
+        return [Module(self.module, name, FoundBy.NAME, self._builds_every_kernel or name in self._stock_names)]
+
+    @cached_property
+    def _builds_every_kernel(self) -> bool:
+        return any(map(self.tree.capabilities.builds_every_kernel, self.catalogue.files[1:]))
+
+    @cached_property
+    def _stock_map(self) -> dict[Key, str]:
+        """Returns the kernel for each key in a build from aiter's own rows."""
+        return {row.key: row.cells["kernelName"] for row in self.shipped}
+
+    @cached_property
+    def _stock_names(self) -> set[str]:
+        return set(self._stock_map.values())
+
+
+@cache
+def family_on(kind: type[SomeFamily], tree: AiterTree | None, gfx: str, cu_num: int) -> SomeFamily:
+    """Returns the family as it reads the rows of a device, which need not be present."""
+    return kind(Machine(Device(gfx, cu_num), aiter=tree))
 
 
 def choice_of(candidate: Candidate) -> tuple[str, int]:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from tuner.aiter.capabilities import A4W4_LOOKUP, BF16_LOOKUP, BLOCKSCALE_LOOKUP
 from tuner.aiter.imported import forget_rows, forget_table_paths, module_name
 from tuner.aiter.tree import AiterTree
 from tuner.core.layers import Layer, Linear
@@ -37,10 +38,10 @@ _BLOCK_SCALED = ("a8w8_blockscale", "a8w8_blockscale_bpreshuffle")
 _SIZES_ALONE = ("a4w4", *_BLOCK_SCALED)
 HANDLED = ("bf16", *_WITH_Q_DTYPE, *_SIZES_ALONE)
 LOOKUPS = {
-    "a4w4": "get_GEMM_config",
-    "bf16": "get_GEMM_A16W16_config",
+    "a4w4": A4W4_LOOKUP,
+    "bf16": BF16_LOOKUP,
     **dict.fromkeys(_WITH_Q_DTYPE, "get_GEMM_config_with_quant_type"),
-    **dict.fromkeys(_BLOCK_SCALED, "get_CKGEMM_config"),
+    **dict.fromkeys(_BLOCK_SCALED, BLOCKSCALE_LOOKUP),
 }
 _in_force: dict[TableFormat, object] = {}
 # The torch ops that take the activations and then the weights, and read the table.

@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any
 
 from tuner.aiter.capabilities import TRITON_CONFIG_READER
+from tuner.aiter.imported import module_name
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.core.candidate import Candidate
 from tuner.core.shape import Shape
@@ -122,7 +123,7 @@ class UnpackedTriton(AiterTriton[Gemm]):
         if not device.is_amd:
             config = {key: value for key, value in config.items() if key not in _AMD_OPTIONS}
         if derive := self.tree.capabilities.triton.derive_split.get(self.triton_op.module):
-            reader = import_module(TRITON_CONFIG_READER.removesuffix(".py").replace("/", "."))
+            reader = import_module(module_name(TRITON_CONFIG_READER))
             config = getattr(reader, derive)(config, shape.k)
         return partial(_with_a_copy, function, config)
 

@@ -9,13 +9,13 @@ from typing import Any
 from tuner.aiter.modules import Module
 from tuner.core.candidate import Candidate
 from tuner.core.machine import Machine
-from tuner.core.table import Key, Row
+from tuner.core.table import Row
 from tuner.ops.family import Launcher, Space, TableFamily
 from tuner.ops.flydsl_compiler import compile_row
-from tuner.ops.moe.catalogue import KERNEL_SOURCES, PREFIXES, moe_kernels
+from tuner.ops.moe.catalogue import KERNEL_SOURCES, moe_kernels
 from tuner.ops.moe.catalogue.kernel import FP8_OF, MoeTypes
 from tuner.ops.moe.catalogue.native import ck_modules
-from tuner.ops.moe.choice import CKTILE, FAMILY, Choice, shipped_choices, takes_cktile_path
+from tuner.ops.moe.choice import FAMILY, Choice, is_catalogued, shipped_choices, takes_cktile_path
 from tuner.ops.moe.formats import FP8, FP8_FNUZ, SEPARATED
 from tuner.ops.moe.pairing import BLOCKS, LaunchableChoices
 from tuner.ops.moe.serving import is_selectable, needed_variables
@@ -90,9 +90,7 @@ class AiterMoe(TableFamily[MoeShape]):
 
     def _ships_others(self, types: MoeTypes) -> bool:
         """Tells whether aiter's own rows name a backend that we have no catalogue of."""
-        return any(
-            not choice.first.startswith((*PREFIXES, CKTILE)) for choice in shipped_choices(self.tree).get(types, ())
-        )
+        return any(not is_catalogued(choice.first) for choice in shipped_choices(self.tree).get(types, ()))
 
     def _has_any(self, shape: MoeShape, types: MoeTypes, has_flydsl: bool) -> bool:
         launchable = self._launchable(shape, types, _EVERYTHING, has_flydsl)
@@ -125,7 +123,7 @@ class AiterMoe(TableFamily[MoeShape]):
         if not (types := MoeTypes.of(row.key.gfx, row.key.shape)):
             return True
         choice, kernels = Choice.of(row.cells), moe_kernels(self.tree, types)
-        if takes_cktile_path(choice, types) and choice.first.startswith((*PREFIXES, CKTILE)):
+        if takes_cktile_path(choice, types) and is_catalogued(choice.first):
             return True
         if choice in shipped_choices(self.tree).get(types, ()) and all(map(kernels.find, choice.names)):
             return True  # `LaunchableChoices` offers it to the shapes that it suits
@@ -160,17 +158,13 @@ class AiterMoe(TableFamily[MoeShape]):
     def compile_ahead(self, shape: MoeShape, candidate: Candidate, blank_args: Sequence[Any]) -> None:
         # Pads are compiled into a kernel without biases, and aiter's compiler knows none.
         if shape.call.bias or not (shape.call.hidden_pad or shape.call.intermediate_pad):
-            row = self._row(shape, candidate)
+            row = self.to_row(shape, candidate)
             compile_row(row, self.table, flydsl_compilers(row), shape.call.bias)
 
     def bind(self, shape: MoeShape, candidate: Candidate) -> Launcher:
         from tuner.ops.moe.calls import pinned
 
-        return pinned(shape, self._row(shape, candidate) if candidate.params else None)
-
-    def _row(self, shape: MoeShape, candidate: Candidate) -> Row:
-        key = Key(self.machine.device.gfx, self.machine.device.cu_num, shape)
-        return Row(key, {**key.cells(), **self.to_cells(candidate)})
+        return pinned(shape, self.to_row(shape, candidate) if candidate.params else None)
 
     def to_cells(self, candidate: Candidate) -> dict[str, str]:
         return {key: str(value) for key, value in candidate.params}

@@ -19,10 +19,9 @@ from tuner.aiter.tree import AiterTree
 from tuner.core.table import Row, Table
 from tuner.ops.family import Arithmetic, Family, Launcher, Unsupported
 from tuner.ops.moe import arithmetics
-from tuner.ops.moe.catalogue import PREFIXES
 from tuner.ops.moe.catalogue.kernel import MoeTypes
 from tuner.ops.moe.catalogue.native import ck_modules
-from tuner.ops.moe.choice import CKTILE, Choice, Stages
+from tuner.ops.moe.choice import Choice, Stages, is_catalogued
 from tuner.ops.moe.formats import FP4, PER_32, SEPARATED
 from tuner.ops.moe.operands import ArgumentNamer
 from tuner.ops.moe.serving import SWIGLU_BOUND, needed_variables, selecting_variables
@@ -207,7 +206,7 @@ def _arithmetics(shape: MoeShape, choice: Choice | None) -> tuple[Arithmetic, ..
     """Returns those in which the choice may be right. Without one that we know, aiter may run any kind of kernel."""
     # With split-K, CKTile leaves FP4 activations unquantised.
     unquantised = arithmetics.UNQUANTISED if (shape.q_dtype_a, shape.q_type) == (FP4, PER_32) else ()
-    if choice is None or not all(name.startswith((*PREFIXES, CKTILE)) for name in choice.names):
+    if choice is None or not all(map(is_catalogued, choice.names)):
         kinds = (arithmetics.two_stage(shape), arithmetics.one_stage(shape), unquantised)
         return tuple(dict.fromkeys(arithmetic for kind in kinds for arithmetic in kind))
     if choice.is_one_stage:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tuner.aiter.tree import AiterTree
 from tuner.core.candidate import Candidate, Value
 from tuner.core.merge import shipped_table
+from tuner.ops.moe.catalogue import PREFIXES
 from tuner.ops.moe.catalogue.kernel import MoeTypes
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.moe.table import MOE_TABLE
@@ -80,6 +81,11 @@ class Choice(NamedTuple):
         if self.flat:
             return "this kernel skips the sorting, which is what applies the mask"
         return None
+
+
+def is_catalogued(name: str) -> bool:
+    """Tells whether a kernel is of a backend that we have a catalogue of."""
+    return name.startswith((*PREFIXES, CKTILE))
 
 
 def takes_cktile_path(choice: Choice, types: MoeTypes) -> bool:

@@ -7,10 +7,10 @@ from tuner.aiter.capabilities import A4W4_OP
 from tuner.aiter.tree import AiterTree
 from tuner.core.table import Row, Table
 from tuner.ops.finding import RETUNE, Finding, unjudged
-from tuner.ops.gemm.a4w4.native_families import ck_goes_by_name, ck_module, is_asm, is_opus, listing_for
+from tuner.ops.gemm.a4w4.native_families import AiterCk, is_asm, is_opus, listing_for
 from tuner.ops.gemm.a4w4.table import A4w4Shape
-from tuner.ops.gemm.family import GemmKernel
-from tuner.ops.gemm.rebuilding import unbuilt_finding
+from tuner.ops.gemm.family import GemmKernel, family_on
+from tuner.ops.gemm.rebuilding import Unbuilt
 from tuner.support.csv_files import Cells
 
 _SPLITTING_TILES = ("_256x256", "_128x512")  # for where no aiter is at hand to say
@@ -31,7 +31,7 @@ def _ignores_split(row: Row, tree: AiterTree | None) -> bool:
 def table_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
     """Judges each kernel once in each layer. Only the need for a rebuild depends on M."""
     verdicts: dict[tuple[object, ...], tuple[list[Finding], bool]] = {}
-    unbuilt: list[Row] = []
+    unbuilt = Unbuilt(tree)
     for row in table.rows:
         alike = (*row.key.shape.sizes[1:], *map(row.cells.get, ("gfx", "kernelName", "kernelId", "splitK")))
         if alike not in verdicts:
@@ -41,10 +41,9 @@ def table_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
         findings, is_ck = verdicts[alike]
         for finding in findings:
             yield replace(finding, origin=row.origin)
-        if tree and is_ck and not ck_module(row, tree).is_held(tree):
-            unbuilt.append(row)
-    if tree and unbuilt:
-        yield unbuilt_finding(unbuilt[0], len(unbuilt), ck_module(unbuilt[0], tree))
+        if is_ck:
+            unbuilt.note(row, family_on(AiterCk, tree, *row.key[:2]))
+    yield from unbuilt.findings()
 
 
 def _row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
@@ -79,7 +78,7 @@ def _row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     if is_asm(name) and "_128x512" in name and shape.n % 512:
         cause = f"aiter's own heuristic avoids the 128x512 kernel at N = {shape.n}"
         yield Finding(row.origin, cause, "run verify", is_error=False)
-    goes_by_id = tree and not is_asm(name) and not ck_goes_by_name(tree)
+    goes_by_id = tree and not is_asm(name) and not family_on(AiterCk, tree, *row.key[:2]).goes_by_name
     if kernel and goes_by_id and row.cells.get("kernelId") != str(kernel.id):
         cause = "this aiter builds CK rows from kernelId, which names another kernel"
         yield Finding(row.origin, cause, f"write {kernel.id}")

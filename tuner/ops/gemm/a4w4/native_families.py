@@ -2,20 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
-from tuner.aiter.modules import FoundBy, Module
 from tuner.aiter.tree import AiterTree
 from tuner.core.candidate import Candidate
-from tuner.core.merge import shipped_table
 from tuner.core.outcomes import Failed, Outcome
 from tuner.core.shape import Shape
-from tuner.core.table import Key, Row
 from tuner.ops.catalogue import Catalogue, Listing, Source
 from tuner.ops.family import Launcher, Space
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
-from tuner.ops.gemm.family import CatalogueFamily, GemmKernel, choice_of
+from tuner.ops.gemm.family import CatalogueFamily, CkModuleFamily, GemmKernel, choice_of
 from tuner.support.csv_files import Cells
 
 CK_MODULE = "module_gemm_a4w4_blockscale"
@@ -107,8 +104,9 @@ class AiterAsm(_A4w4Family):
         return launcher(partial(asm_gemm, name=name, log2_splits=log2_splits), log2_splits)
 
 
-class AiterCk(_A4w4Family):
+class AiterCk(_A4w4Family, CkModuleFamily[A4w4Shape]):
     name = "aiter_ck"
+    module = CK_MODULE
     catalogue = Catalogue("CK", (_CK,), _ck_kernels)
 
     def splits(self, kernel: GemmKernel, shape: A4w4Shape) -> list[int]:
@@ -120,28 +118,7 @@ class AiterCk(_A4w4Family):
         name, log2_splits = choice_of(candidate)
         return launcher(partial(ck_gemm, kernel_id=self.kernel_named(name).id, log2_splits=log2_splits), log2_splits)
 
-    def modules_for(self, row: Row) -> list[Module]:
-        return [ck_module(row, self.tree)]
-
 
 def listing_for(kernel_name: str, tree: AiterTree) -> Listing[GemmKernel]:
     """Returns the catalogue that would hold the name."""
     return (AiterAsm if is_asm(kernel_name) else AiterCk).catalogue.of(Source(tree, "gfx950"))
-
-
-@cache
-def ck_goes_by_name(tree: AiterTree) -> bool:
-    return tree.capabilities.gemm(A4W4_TABLE.loader).passes_name(CK_MODULE)
-
-
-def ck_module(row: Row, tree: AiterTree) -> Module:
-    name, (by_key, names) = row.cells["kernelName"], _shipped_names(tree)
-    if ck_goes_by_name(tree):
-        return Module(CK_MODULE, name, FoundBy.NAME, (*row.key[:2], name) in names)
-    return Module(CK_MODULE, f"{row.key.shape} {name}", FoundBy.SHAPE, by_key.get(row.key) == name)
-
-
-@cache
-def _shipped_names(tree: AiterTree) -> tuple[dict[Key, str], set[tuple[str, int, str]]]:
-    by_key = {row.key: row.cells["kernelName"] for row in shipped_table(A4W4_TABLE, tree).rows}
-    return by_key, {(key.gfx, key.cu_num, name) for key, name in by_key.items()}

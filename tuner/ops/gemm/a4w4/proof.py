@@ -12,8 +12,9 @@ from tuner.aiter.tree import AiterTree
 from tuner.core.table import Row
 from tuner.ops.family import Family, chosen_by
 from tuner.ops.gemm.a4w4.calls import Quantised, ck_gemm, launcher, public, public_gemm, quantise
-from tuner.ops.gemm.a4w4.native_families import ck_goes_by_name, is_asm, listing_for
+from tuner.ops.gemm.a4w4.native_families import AiterCk, is_asm, listing_for
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE
+from tuner.ops.gemm.family import family_on
 from tuner.ops.gemm.identification import identified
 from tuner.ops.gemm.operation import by_its_lookup
 from tuner.ops.gemm.rebuilding import explaining_unbuilt
@@ -40,7 +41,7 @@ def launched(
         obeys_row=ran == chosen_by(families, row),
     )
     # A module that is given the kernel's name launches that one, or raises.
-    if not claimed.obeys_row or is_asm(name) or ck_goes_by_name(tree):
+    if not claimed.obeys_row or is_asm(name) or family_on(AiterCk, tree, *row.key[:2]).goes_by_name:
         return claimed
     known = {k.name: partial(ck_gemm, *quantised, k.id, log2_splits) for k in listing_for(name, tree).by_name.values()}
     return identified(claimed, partial(public_gemm, *quantised), name, known)

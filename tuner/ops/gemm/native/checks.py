@@ -6,17 +6,16 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
-from tuner.aiter.modules import Module
 from tuner.aiter.tree import AiterTree
-from tuner.core.machine import Device, Machine
 from tuner.core.shape import Shape, next_power_of_two
 from tuner.core.table import Row, Table, TableFormat
 from tuner.ops.finding import RETUNE, Finding, unjudged
 from tuner.ops.gemm.a8w8.tables import A8W8_TABLE, BpreshuffleShape
+from tuner.ops.gemm.family import family_on
 from tuner.ops.gemm.native.ck import CkFamily
 from tuner.ops.gemm.native.family import DEVICES, LibraryFamily
 from tuner.ops.gemm.native.hipblaslt import NO_SOLUTIONS_NAME
-from tuner.ops.gemm.rebuilding import unbuilt_finding
+from tuner.ops.gemm.rebuilding import Unbuilt
 from tuner.ops.gemm.shape import FP8, FP8_FNUZ
 from tuner.quant.sizes import fp8_of
 from tuner.support.csv_files import Cells
@@ -40,7 +39,7 @@ def library_findings(libraries: Libraries, table: Table, tree: AiterTree | None)
     fmt = table.format
     columns = _alike_columns(fmt)
     verdicts: dict[_Alike, dict[_Alike, _Verdict]] = {}  # by the cells, and then by the layer
-    unbuilt: dict[str, list[tuple[Row, Module]]] = {}
+    unbuilt = Unbuilt(tree)
     for row in table.rows:
         alike = _alike(row, columns)
         by_layer, layer = verdicts.setdefault(alike[2:], {}), alike[:2]
@@ -51,11 +50,9 @@ def library_findings(libraries: Libraries, table: Table, tree: AiterTree | None)
         most, why = verdict.batch_limit
         if why and row.key.shape.batch > most:
             yield Finding(row.origin, f"{why}, so aiter raises above M = {most}", RETUNE)
-        for module in verdict.library.modules_for(row) if verdict.library else ():
-            if tree and not module.is_held(tree):
-                unbuilt.setdefault(module.pattern, []).append((row, module))
-    for (first, module), *rest in unbuilt.values():
-        yield unbuilt_finding(first, 1 + len(rest), module)
+        if verdict.library:
+            unbuilt.note(row, verdict.library)
+    yield from unbuilt.findings()
     if fmt is A8W8_TABLE:
         yield from _shared_map_findings(table)
 
@@ -103,7 +100,7 @@ def _judged(row: Row, fmt: TableFormat, libraries: Libraries, tree: AiterTree | 
         return _Verdict([unjudged("", why)])
 
     libtype = libtype_of(row.cells, shape)
-    library = next((_on(kind, tree, *row.key[:2]) for kind in libraries if kind.libtype == libtype), None)
+    library = next((family_on(kind, tree, *row.key[:2]) for kind in libraries if kind.libtype == libtype), None)
     if library is None or gfx not in library.devices or (tree and library.absence()):
         if (
             tree
@@ -133,11 +130,6 @@ def _judged(row: Row, fmt: TableFormat, libraries: Libraries, tree: AiterTree | 
             replace(f, cause=f"{f.cause} (aiter ships it so)", is_error=False) for f in verdict.findings
         ]
     return verdict
-
-
-@cache
-def _on(kind: type[LibraryFamily], tree: AiterTree | None, gfx: str, cu_num: int) -> LibraryFamily:
-    return kind(Machine(Device(gfx, cu_num), aiter=tree))
 
 
 def _judge_kernel(verdict: _Verdict, row: Row, library: LibraryFamily) -> None:

@@ -1,13 +1,11 @@
-"""CK and CKTile kernels. A serving build holds only those of the table that was active when it was compiled."""
+"""CK and CKTile kernels."""
 
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from tuner.aiter.definitions import run_file
-from tuner.aiter.modules import FoundBy, Module
 from tuner.core.candidate import Candidate
 from tuner.core.shape import Shape
-from tuner.core.table import Key, Row
 from tuner.ops.catalogue import Catalogue, Source
 from tuner.ops.family import Launcher, Space
 from tuner.ops.finding import RETUNE, Finding
@@ -19,7 +17,7 @@ from tuner.ops.gemm.a8w8.tables import (
     BpreshuffleShape,
     EightBitShape,
 )
-from tuner.ops.gemm.family import GemmKernel, choice_of, output_tiles
+from tuner.ops.gemm.family import CkModuleFamily, GemmKernel, choice_of, output_tiles
 from tuner.ops.gemm.native.family import LibraryFamily, row_error
 from tuner.ops.gemm.shape import EIGHT_BIT_LOADER
 from tuner.support.csv_files import Cells
@@ -44,7 +42,7 @@ def _catalogue(
     return Catalogue("CK", files, read)
 
 
-class CkFamily(LibraryFamily[EightBitShape]):
+class CkFamily(LibraryFamily[EightBitShape], CkModuleFamily[EightBitShape]):
     """splitK is the log2 of the number of slices."""
 
     allowed: Space = {"splitK": range(_MOST_LOG2_SLICES + 1)}
@@ -57,10 +55,6 @@ class CkFamily(LibraryFamily[EightBitShape]):
     @cached_property
     def _is_built_from_ids(self) -> bool:
         return not self.tree.capabilities.builds_by_name(self.catalogue.files[1])
-
-    @cached_property
-    def goes_by_name(self) -> bool:
-        return self.capabilities.passes_name(self.module)
 
     @cached_property
     def _honours_split(self) -> bool:
@@ -111,25 +105,6 @@ class CkFamily(LibraryFamily[EightBitShape]):
                 yield Finding("", cause, f"write {self.kernel_named(name).id}")
             elif name != cells["kernelName"]:
                 yield Finding("", f"this aiter builds the row from kernelId, which is {name}", RETUNE, False)
-
-    def modules_for(self, row: Row) -> list[Module]:
-        name = row.cells["kernelName"]
-        if not self.goes_by_name:
-            return [Module(self.module, f"{row.key.shape} {name}", FoundBy.SHAPE, self._stock_map.get(row.key) == name)]
-        return [Module(self.module, name, FoundBy.NAME, self._builds_every_kernel or name in self._stock_names)]
-
-    @cached_property
-    def _builds_every_kernel(self) -> bool:
-        return self.tree.capabilities.builds_every_kernel(self.catalogue.files[1])
-
-    @cached_property
-    def _stock_map(self) -> dict[Key, str]:
-        """Returns the kernel for each key in a build from aiter's own rows."""
-        return {row.key: row.cells["kernelName"] for row in self.shipped}
-
-    @cached_property
-    def _stock_names(self) -> set[str]:
-        return set(self._stock_map.values())
 
 
 class A8w8Ck(CkFamily):

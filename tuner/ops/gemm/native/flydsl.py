@@ -11,7 +11,6 @@ from tuner.aiter.imported import module_name
 from tuner.aiter.syntax import parameters
 from tuner.core.candidate import Candidate
 from tuner.core.shape import Shape, round_up
-from tuner.core.table import Key, Row
 from tuner.ops.catalogue import Catalogue, Source
 from tuner.ops.family import Screen, ShapeType, Space, matches
 from tuner.ops.finding import RETUNE, Finding
@@ -124,8 +123,7 @@ class _FlydslFamily(LibraryFamily[ShapeType]):
         return self.tree.capabilities.compiles_ahead("gemm")
 
     def compile_ahead(self, shape: ShapeType, candidate: Candidate, blank_args: Sequence[Any]) -> None:
-        key = Key(self.machine.device.gfx, self.machine.device.cu_num, shape)
-        compile_row(Row(key, {**key.cells(), **self.to_cells(candidate)}), self.table, ["gemm"])
+        compile_row(self.to_row(shape, candidate), self.table, ["gemm"])
 
 
 class Bf16Flydsl(_FlydslFamily[Bf16Shape]):
