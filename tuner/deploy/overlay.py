@@ -58,15 +58,26 @@ class Overlay:
         return files | ({dispatch.VARIABLE: dispatch.render_dispatch(self.routes)} if self.routes else {})
 
 
-def make_overlay(tuned: Tuned, server: Server, is_to_build: bool = False) -> Overlay:
-    """With `is_to_build`, the rows that wait for a compiled module stay, so that it can be built from them."""
+def make_overlay(tuned: Tuned, server: Server) -> Overlay:
+    overlay = overlay_before_builds(tuned, server)
+    for op, table in tuned.tables.items() if server.tree else ():
+        ours = [row for row in table.rows if row.key not in overlay.left_out]
+        if unbuilt := _unbuilt(ours, overlay.tables[op], tuned, server, overlay.builds):
+            overlay.left_out |= unbuilt
+            overlay.tables[op] = _merged(tuned, op, server, overlay)
+        overlay.is_tied_to_rocm |= any(_is_tied(row, server) for row in ours if row.key in tuned.manifest.entries)
+    overlay.routes = {key: route for key, route in overlay.routes.items() if key not in overlay.left_out}
+    return overlay
+
+
+def overlay_before_builds(tuned: Tuned, server: Server) -> Overlay:
+    """Returns an overlay that still has the rows which wait for a compiled module, to build it from."""
     overlay, entries = Overlay(), tuned.manifest.entries
-    is_live = bool(tuned.manifest.run and tuned.manifest.run.mode == "live")
     for op, table in tuned.tables.items():
         if not server.tree:
             overlay.left_out |= {key: Objection(NO_AITER) for key in table.by_key if key.gfx.startswith("gfx")}
         overlay.left_out |= {row.key: Objection(_HALF_WRITTEN) for row in table.rows if tuned.is_half_written(row)}
-        own = [key for key in entries if is_live and op_of(key.shape) is op and _is_a_runs(tuned, key, server.tree)]
+        own = [key for key in entries if op_of(key.shape) is op and is_a_runs(tuned, key, server.tree)]
         for key in own:
             if objection := _objection(tuned, key, server):
                 overlay.left_out[key] = objection
@@ -75,20 +86,16 @@ def make_overlay(tuned: Tuned, server: Server, is_to_build: bool = False) -> Ove
         if moves := dict(_moves(guessed, server, op, merged, overlay)):
             overlay.left_out |= moves
             merged = _merged(tuned, op, server, overlay)
-        if server.tree and not is_to_build:
-            ours = [row for row in table.rows if row.key not in overlay.left_out]
-            if unbuilt := _unbuilt(ours, set(own), merged, tuned, server, overlay.builds):
-                overlay.left_out |= unbuilt
-                merged = _merged(tuned, op, server, overlay)
-            overlay.is_tied_to_rocm |= any(_is_tied(row, server) for row in ours if row.key in entries)
         overlay.tables[op] = merged
         overlay.overlaps += merge_tables([table], server.tree).overlaps
     overlay.routes = {key: route for key, route in tuned.routes.items() if key not in overlay.left_out}
     return overlay
 
 
-def _is_a_runs(tuned: Tuned, key: Key, tree: AiterTree | None) -> bool:
-    """Tells whether the key holds a run's result, which may be that it is best without a row."""
+def is_a_runs(tuned: Tuned, key: Key, tree: AiterTree | None) -> bool:
+    """Tells whether the key holds a live run's result, which may be that it is best without a row."""
+    if not (tuned.manifest.run and tuned.manifest.run.mode == "live" and key in tuned.manifest.entries):
+        return False
     row = tuned.table(op_of(key.shape)).by_key.get(key)
     return key in tuned.routes and (row is None or tuned.is_ours(row, families_for(key.gfx, key.cu_num, tree)))
 
@@ -120,16 +127,14 @@ def _has_its_rocm(entry: Entry, server: Server) -> bool:
     return entry.conditions.get("rocm") == installed_versions(None).get("rocm")  # all that the first release noted
 
 
-def _unbuilt(
-    ours: list[Row], own: set[Key], merged: Table, tuned: Tuned, server: Server, builds: Builds
-) -> dict[Key, Objection]:
+def _unbuilt(ours: list[Row], merged: Table, tuned: Tuned, server: Server, builds: Builds) -> dict[Key, Objection]:
     """Returns the rows of runs that no module can serve. One that the user wrote is deployed, and `check` warns."""
     settle(builds, ours, merged, tuned.modules, server)
     return {
         row.key: Objection(f"aiter's {target.name} lacks its kernel, and modules/ has none for this aiter and ROCm")
         for target, rows in builds.lacking.items()
         for row in rows
-        if target not in builds.at_start and row.key in own
+        if target not in builds.at_start and is_a_runs(tuned, row.key, server.tree)
     }
 
 

@@ -6,7 +6,7 @@ from tuner.aiter import jit
 from tuner.core.outcomes import Failed
 from tuner.core.table import Row
 from tuner.deploy.builds import Target, rows_for
-from tuner.deploy.overlay import make_overlay
+from tuner.deploy.overlay import make_overlay, overlay_before_builds
 from tuner.ops.registry import op_of
 from tuner.tables.built_modules import About, add_module
 from tuner.tables.manifest import Status
@@ -31,7 +31,7 @@ def build_modules(run: Run, results: Results) -> Results:
         assert tree
         run.watcher(Progress("building", done, len(lacking), target.name))
         # It is made of the most rows that the server can have: ours, over the user's, the engine's and aiter's.
-        overlay = make_overlay(applied(run, results.values()), run.server.with_variables_unset(), is_to_build=True)
+        overlay = overlay_before_builds(applied(run, results.values()), run.server.with_variables_unset())
         needed = rows_for(target, overlay.tables[op_of(rows[0].key.shape)], tree)
         content = run.runner.build(overlay.files(), target.name, [*rows, *needed.values()])
         if isinstance(content, Failed):
