@@ -16,6 +16,8 @@ from tuner.tuning.results import Results, applied, held_back
 
 def lacking_modules(run: Run, results: Results) -> dict[Target, list[Row]]:
     """Returns those of this device that a result which ships is waiting for."""
+    if not (run.server.tree and run.runner.machine.device.is_amd):
+        return {}
     lacking = make_overlay(applied(run, results.values()), run.server.with_variables_unset()).builds.lacking
     return {
         target: rows
