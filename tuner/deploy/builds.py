@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
-from tuner.aiter import jit
 from tuner.aiter.modules import FoundBy, Module
 from tuner.aiter.tree import AiterTree
 from tuner.core.machine import Device, Machine
@@ -34,9 +34,12 @@ class Builds:
     lacking: dict[Target, list[Row]] = field(default_factory=dict)  # that a run could build, with the rows that wait
     installed: set[Module] = field(default_factory=set)  # that the other rows rest on
 
-    def contents(self, device: tuple[str, int] | None) -> dict[str, bytes]:
+    def paths(self, device: tuple[str, int] | None) -> dict[str, Path]:
         """Returns our modules for an architecture and a CU count, by name."""
-        return {target.name: module.path.read_bytes() for target, module in self.ours.items() if target[:2] == device}
+        return {target.name: module.path for target, module in self.ours.items() if target[:2] == device}
+
+    def contents(self, device: tuple[str, int] | None) -> dict[str, bytes]:
+        return {name: path.read_bytes() for name, path in self.paths(device).items()}
 
     def settles(self, finding: Finding) -> bool:
         """Tells whether it warns of a module that the server is given, or builds as it starts."""
@@ -87,9 +90,8 @@ def settle(builds: Builds, ours: Iterable[Row], merged: Table, built: Iterable[B
 
 def _fits(module: BuiltModule, target: Target, needed: Mapping[Module, Row], server: Server) -> bool:
     about, kernels = module.about, {each.kernel for each in needed}
-    assert server.tree
     if (about.gfx, about.cu_num, about.name) != target or not kernels <= set(about.kernels):
         return False
     if any(each.found_by is FoundBy.SHAPE for each in needed) and not set(about.added) <= kernels:
         return False  # it would still launch the kernel of a row that is gone
-    return (about.aiter, about.rocm) == (jit.aiter_build(server.tree.root), server.rocm_build)
+    return (about.aiter, about.rocm) == (server.aiter_build, server.rocm)

@@ -125,8 +125,8 @@ def _builds(server: Server, overlay: Overlay) -> dict[str, Any]:
     return {
         "installed": {path.name: path.stat().st_size for path in sorted(installed)},
         "modules": [*ours, *([*target, None] for target in sorted(builds.at_start))],
-        "aiter_build": jit.aiter_build(tree.root) if tree and ours else None,
-        "rocm_build": server.rocm_build if ours or overlay.is_tied_to_rocm else None,
+        "aiter_build": server.aiter_build if ours else None,
+        "rocm_build": server.rocm if ours or overlay.is_tied_to_rocm else None,
     }
 
 

@@ -123,7 +123,7 @@ def _is_tied(row: Row, server: Server) -> bool:
 
 def _has_its_rocm(entry: Entry, server: Server) -> bool:
     if entry.rocm_build:
-        return entry.rocm_build == server.rocm_build
+        return entry.rocm_build == server.rocm
     return entry.conditions.get("rocm") == installed_versions(None).get("rocm")  # all that the first release noted
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -42,7 +43,7 @@ class Server:
     users: Mapping[str, UsersTables] = field(default_factory=dict)  # by variable
     engines: Mapping[str, Path | None] = field(default_factory=dict)  # that it may be, and where each is installed
     architecture: str = ""  # of its model, where that is known
-    rocm_build: str = field(default_factory=jit.rocm_build)
+    rocm_build: str = ""  # where the server is on another machine; see `rocm`
     _tables: dict[Operation, Table] = field(default_factory=dict, init=False, compare=False)
     _indexes: dict[Operation, dict[Key, Row]] = field(default_factory=dict, init=False, compare=False)
 
@@ -70,8 +71,20 @@ class Server:
             tree, {name: tables for name, tables in users.items() if tables}, engines, run.architecture if run else ""
         )
 
+    @cached_property
+    def rocm(self) -> str:
+        """See jit.rocm_build."""
+        return self.rocm_build or jit.rocm_build()
+
+    @cached_property
+    def aiter_build(self) -> str:
+        """See jit.aiter_build, which reads all of aiter's kernel sources."""
+        return jit.aiter_build(self.tree.root) if self.tree else ""
+
     def with_variables_unset(self) -> "Server":
         """Returns the same server in a shell without the user's variables. Their rows stay, over all the others."""
+        if not any(tables.is_set for tables in self.users.values()):
+            return self
         return replace(self, users={name: tables._replace(is_set=False) for name, tables in self.users.items()})
 
     def with_variables_set(self) -> "Server":

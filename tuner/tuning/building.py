@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from tuner.aiter import jit
 from tuner.core.outcomes import Failed
 from tuner.core.table import Row
 from tuner.deploy.builds import Target, rows_for
@@ -42,8 +41,8 @@ def build_modules(run: Run, results: Results) -> Results:
             continue
         about = About(
             **target._asdict(),
-            aiter=jit.aiter_build(tree.root),
-            rocm=run.server.rocm_build,
+            aiter=run.server.aiter_build,
+            rocm=run.server.rocm,
             kernels=tuple(sorted({module.kernel for module in needed})),
             added=tuple(sorted({module.kernel for module in needed if not module.is_stock})),
             size=len(content),
