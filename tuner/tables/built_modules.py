@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -58,7 +58,17 @@ def read_modules(directory: Path) -> tuple[BuiltModule, ...]:
     return tuple(found)
 
 
-def add_module(directory: Path, about: About, content: bytes) -> BuiltModule:
+@dataclass(frozen=True)
+class ModulesIn:
+    """These are a directory's modules as they are now. Few rows need one, so they are read only when asked for."""
+
+    directory: Path
+
+    def __iter__(self) -> Iterator[BuiltModule]:
+        return iter(read_modules(self.directory))
+
+
+def add_module(directory: Path, about: About, content: bytes) -> None:
     """Each build gets a folder of its own, so that the one that is deployed stays until another is."""
     name = hashlib.sha256(about.model_dump_json().encode() + content).hexdigest()[:16]
     module = BuiltModule(about, directory / DIRECTORY / name)
@@ -66,7 +76,6 @@ def add_module(directory: Path, about: About, content: bytes) -> BuiltModule:
     module.path.unlink(missing_ok=True)  # a server may have it open
     module.path.write_bytes(content)
     write_text(module.folder / _ABOUT, json.dumps(about.model_dump(), indent=1) + "\n")
-    return module
 
 
 def copy_modules(directory: Path, modules: Iterable[BuiltModule]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner.core.table import Key, Row, Table
@@ -14,7 +14,7 @@ from tuner.ops.registry import op_of, operations, stored_key
 from tuner.support.errors import InputError
 from tuner.support.files import read_text, write_text
 from tuner.tables import dispatch, manifest
-from tuner.tables.built_modules import BuiltModule, read_modules
+from tuner.tables.built_modules import BuiltModule, ModulesIn
 from tuner.tables.dispatch import Route, read_dispatch
 from tuner.tables.manifest import Manifest, read_manifest
 
@@ -40,7 +40,7 @@ class Tuned:
     routes: dict[Key, Route]
     manifest: Manifest
     half_written: frozenset[NewRow] = frozenset()  # by a run that was cut off before its manifest
-    modules: tuple[BuiltModule, ...] = ()  # too large to commit
+    modules: Iterable[BuiltModule] = field(default=(), compare=False)  # too large to commit
 
     @classmethod
     def read(cls, directory: Path) -> "Tuned":
@@ -50,7 +50,7 @@ class Tuned:
             read_dispatch(routes) if routes.exists() else {},
             read_manifest(record) if record.exists() else Manifest(),
             _read_half_written(directory / HALF_WRITTEN),
-            read_modules(directory),
+            ModulesIn(directory),
         )
 
     @classmethod

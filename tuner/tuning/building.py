@@ -1,7 +1,5 @@
 """Builds the modules of aiter's that the winners need and the installed one lacks, before they are proven."""
 
-from dataclasses import replace
-
 from tuner.core.outcomes import Failed
 from tuner.core.table import Row
 from tuner.deploy.builds import Target, rows_for
@@ -47,6 +45,5 @@ def build_modules(run: Run, results: Results) -> Results:
             added=tuple(sorted({module.kernel for module in needed if not module.is_stock})),
             size=len(content),
         )
-        tuned = run.output.tuned
-        run.output.tuned = replace(tuned, modules=(add_module(run.output.directory, about, content), *tuned.modules))
+        add_module(run.output.directory, about, content)
     return results

@@ -165,9 +165,7 @@ class Output:
     def _remove_superseded_modules(self, overlay: Overlay) -> None:
         """One for another aiter, ROCm or GPU stays, since another server may use it."""
         used = overlay.builds.ours.values()
-        stale = [m for m in self.tuned.modules if m not in used and any(m.about.is_like(u.about) for u in used)]
-        remove_modules(stale)
-        self.tuned = replace(self.tuned, modules=tuple(m for m in self.tuned.modules if m not in stale))
+        remove_modules([m for m in self.tuned.modules if m not in used and any(m.about.is_like(u.about) for u in used)])
 
     def _sparing_live_rows(self, replayed: Tuned) -> Tuned:
         """Returns a replay's results, but for the keys of rows that no replay wrote.
@@ -191,6 +189,7 @@ class Output:
             _reverted(replayed.routes, before.routes, live),
             replace(replayed.manifest, entries=entries),
             replayed.half_written,
+            replayed.modules,
         )
 
 
