@@ -37,7 +37,6 @@ def summary_text(summary: "Summary") -> str:
         if result.entry and result.entry.cause
     )
     lines += gain_lines([result.entry for result in summary.results if result.entry], device.is_amd)
-    lines += [f"Note: {warning}." for warning in summary.warnings]
     if summary.unfinished and not summary.interrupted:
         some = ", ".join(map(str, summary.unfinished[:3])) + (" and others" if len(summary.unfinished) > 3 else "")
         lines.append(
