@@ -87,6 +87,7 @@ for _command in (
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="surrogateescape")  # a path that is not UTF-8 is printed as it is
+        # A path that is not UTF-8 is printed as it is, and a sign that the terminal lacks is spelt out.
+        sys.stdout.reconfigure(errors="surrogateescape" if sys.stdout.encoding == "utf-8" else "backslashreplace")
     with interrupts.raised():
         app(prog_name="aiter-tuner")
