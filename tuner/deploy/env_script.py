@@ -28,7 +28,7 @@ for _aiter_file in /proc/"$_aiter_pid"/fd/* "${{BASH_SOURCE:-$0}}"; do
 _aiter_python=${{{variable}:-$(command -v python3 || printf %s {python})}};
 if [ ! -f "$_aiter_dir/{guard}" ]; then _aiter_code=false;
     printf '%s\\n' "env.sh: there is no $_aiter_dir/{guard}, so nothing is set; run aiter-tuner deploy" >&2;
-else _aiter_code=$("$_aiter_python" "$_aiter_dir/{guard}") || _aiter_code=false; fi;
+else _aiter_code=$(PYTHONSAFEPATH= "$_aiter_python" -B "$_aiter_dir/{guard}") || _aiter_code=false; fi;
 eval "unset _aiter_dir _aiter_pid _aiter_file _aiter_python _aiter_code; $_aiter_code"
 """
 

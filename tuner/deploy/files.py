@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +19,7 @@ from tuner.ops.finding import Finding
 from tuner.ops.operation import Operation
 from tuner.ops.registry import op_of, operations
 from tuner.support.errors import InputError
-from tuner.support.files import write_text
+from tuner.support.files import read_text, write_text
 from tuner.tables import dispatch
 from tuner.tables.built_modules import DIRECTORY as MODULES
 from tuner.tables.diff import diff_tables
@@ -29,6 +28,8 @@ from tuner.tables.manifest import Status
 from tuner.tables.writing import write_table
 
 ENV_FILE = "env.sh"
+_GUARD_PACKAGE = f"{DIRECTORY}/tuner"
+_GUARD_NEEDS = ("__init__.py", "aiter/__init__.py", "aiter/jit.py")
 _REMEDY = "run aiter-tuner deploy"
 
 
@@ -54,7 +55,8 @@ def write_deployment(directory: Path, tuned: Tuned, server: Server) -> Overlay:
             (directory / ENV_FILE).unlink()
         for name in (GUARD, f"{DIRECTORY}/{guard.RECORD}", *map(deployed_name, tuned.tables)):
             (directory / name).unlink(missing_ok=True)
-        shutil.rmtree(directory / DIRECTORY / guard.ALONE, ignore_errors=True)
+        for name in (f"{DIRECTORY}/{guard.ALONE}", _GUARD_PACKAGE):
+            shutil.rmtree(directory / name, ignore_errors=True)
     for path in orphans(directory, tuned):
         path.unlink()
     return overlay
@@ -92,7 +94,7 @@ def _write_overlay(directory: Path, tuned: Tuned, server: Server, overlay: Overl
         **_builds(server, overlay),
     }
     write_text(directory / DIRECTORY / guard.RECORD, json.dumps(record, indent=1) + "\n")
-    write_text(directory / GUARD, _guard_source())
+    _write_guard(directory)
     names = {op.table.variable: deployed_name(op) for op in tuned.tables} | others
     write_text(directory / ENV_FILE, env_script(directory.resolve(), names))
 
@@ -130,11 +132,11 @@ def _builds(server: Server, overlay: Overlay) -> dict[str, Any]:
     }
 
 
-def _guard_source() -> str:
-    """Returns guard.py with the one file of ours that it imports, as a program that needs nothing installed."""
-    lines = Path(guard.__file__).read_text(encoding="utf-8").partition("from __future__ import annotations\n")
-    rest = re.sub(r"from tuner\.aiter\.jit import (\([^)]*\)|.*)\n", "", lines[2])
-    return lines[0] + lines[1] + Path(jit.__file__).read_text(encoding="utf-8").partition(lines[1])[2] + rest
+def _write_guard(directory: Path) -> None:
+    """Copies the guard, and beside it the files of ours that it imports, so that it needs nothing installed."""
+    write_text(directory / GUARD, read_text(Path(guard.__file__)))
+    for name in _GUARD_NEEDS:
+        write_text(directory / _GUARD_PACKAGE / name, read_text(Path(guard.__file__).parents[1] / name))
 
 
 def _package(root: Path | None, patterns: list[str], landmark: str = "__init__.py") -> dict[str, Any]:
