@@ -46,8 +46,12 @@ class Machine:
 
     def measures_like(self, other: "Machine") -> bool:
         """Tells whether figures from the two may be pooled. Where aiter lies, and the size of memory, do not count."""
-        mine, theirs = ((str(m.device), m.versions, m.has_flydsl, m.rocm_build) for m in (self, other))
-        return mine == theirs
+        return (
+            str(self.device) == str(other.device)
+            and self.versions == other.versions
+            and self.has_flydsl == other.has_flydsl
+            and self.rocm_build == other.rocm_build
+        )
 
 
 MI355X = Device("gfx950", 256, "MI355X", memory=288 * 2**30, warp_size=64)
