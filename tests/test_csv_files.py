@@ -1,13 +1,15 @@
 import csv
+import gzip
 import io
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import GEMM_HEADER, gemm_row, write
+from support import GEMM_HEADER, cli, gemm_row, write
 from tuner.ops.identity import open_table
-from tuner.support import csv_files
+from tuner.support import csv_files, files
 from tuner.support.errors import InputError
 
 CLEAN = f"{GEMM_HEADER}\n{gemm_row(16)}\n{gemm_row(32, us=6.25)}\n"
@@ -25,6 +27,7 @@ SAVED = {
     "trailing comma": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
     "title": f"Tuned on Tuesday, by M\n{CLEAN}",
     "floats": CLEAN.replace(",4096,", ",4096.0,"),
+    "scientific": CLEAN.replace(",32,", ",3.2E+01,").replace(",4096,", ",4.096000e+03,"),
 }
 
 
@@ -47,6 +50,8 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(name):
         (CLEAN.replace(",K,", ",depth,"), "table.csv:1: missing column K"),
         (CLEAN.replace(",32,", ",3.5,"), "table.csv:3: M must be a positive whole number"),
         (CLEAN.replace(",32,", ",8.000,"), "table.csv:3: M must be"),
+        (CLEAN.replace(",4096,", ",4.10E+03,"), "table.csv:2: N must be .* may be rounded"),
+        (CLEAN.replace(",32,", ",3.25E+01,"), "table.csv:3: M must be"),
         ("M,N,K,cu_num,kernelName\n#DIV/0!,64,64,256,x\n", "table.csv:2: M must be"),
         ("M,N,K,cu_num,kernelName\n#N/A,64,64,256,x\n", "table.csv:2: M must be"),
         (CLEAN.replace(",_ZN", ',"_ZN', 1), "table.csv:2: a quote is never closed"),
@@ -67,3 +72,14 @@ def test_a_table_past_the_limit_is_refused():
 def test_written_text_never_starts_a_formula_and_is_not_lost(text):
     ((cell, _),) = list(csv.reader(io.StringIO(csv_files.render_csv(["a", "b"], [{"a": f"={text}x"}]))))[1:]
     assert cell == f"'={text}x"
+
+
+def test_a_gzipped_table_is_read_up_to_the_limit_and_never_changed(monkeypatch):
+    path = Path("table.csv.gz")
+    path.write_bytes(gzip.compress(CLEAN.encode()))
+    assert cli("shapes", path).stdout.split() == ["16x4096x512", "32x4096x512"]
+    assert "1 exact" in cli("coverage", path, "32x4096x512").stdout
+    path.write_bytes(packed := gzip.compress(SAVED["padded"].encode()))
+    assert "unpack it first" in cli("check", path, "--fix", code=2).stderr and path.read_bytes() == packed
+    monkeypatch.setattr(files, "MAX_BYTES", len(CLEAN) - 1)
+    assert "larger than the limit" in cli("shapes", path, code=2).stderr

@@ -25,7 +25,7 @@ from support import (
     wait_for,
     write,
 )
-from tuner.service.follow import new_misses
+from tuner.service.follow import new_lookups
 from tuner.service.jobs import read_job_file
 from tuner.tuning.start import read_job_sources
 
@@ -104,7 +104,7 @@ def test_logs_are_followed_through_growth_rotation_and_truncation():
 
     def news():
         nonlocal positions
-        misses, positions, _ = new_misses(["s.log"], positions, False)
+        misses, positions, _ = new_lookups(["s.log"], positions, False)
         return sorted(request.shape.m for request in misses)
 
     def append(text):

@@ -1,12 +1,16 @@
 """What is read from a server's log: every wording of aiter's, as ranks and containers leave it."""
 
+import gzip
 import json
+import lzma
+from pathlib import Path
 
 import pytest
 
 from support import ROOT, cli, cli_json, miss, rows, write
 from tuner.ops.gemm.bf16.table import Bf16Shape
 from tuner.ops.registry import op_of, operations
+from tuner.service.follow import new_lookups
 from tuner.workload.sources import read_sources
 
 CASES = ROOT / "tests/cases"
@@ -136,3 +140,72 @@ def test_a_key_without_a_device_is_read():
 def test_a_line_that_was_copied_from_a_web_page_is_read():
     line, shape, _ = LOOKUPS[-1]
     assert found(line.replace(" ", "\xa0"))[0] == [(shape, False)]
+
+
+def moe_line(sizes="16, 7168, 2048, 32, 8", result="default"):
+    types = "'torch.bfloat16', 'torch.float4_e2m1fn_x2', 'torch.float4_e2m1fn_x2', 'QuantType.per_1x32', True, False"
+    return f"[aiter] [fused_moe] using 2stage {result} for (256, {sizes}, 'ActivationType.Silu', {types})"
+
+
+def test_a_hit_is_tuned_at_the_size_of_the_row_that_it_found():
+    hit = "shape is M:{}, N:64, K:256, found padded_M: {}, N:64, K:256 is tuned on cu_num = 256 in a4w4.csv".format
+    log = write("server.log", hit(1, 1), hit(24, 24), hit(33, 64), miss(3), moe_line(result="(kernelName1='a')"))
+    rows = ["1x64x256", "16x64x256", "24x64x256", "64x64x256", "16x7168x2048x32x8"]
+    assert cli("shapes", log).stdout.split() == rows
+    followed = {str(request.shape) for request in new_lookups([str(log)], {}, True)[0]}
+    assert followed == {*rows, "3x64x256"} - {"16x64x256"}
+
+
+@pytest.mark.parametrize(
+    ("line", "note"),
+    [
+        ("duplicate tuned rows (primary) in /tmp/tuned_fmoe.csv; keeping first match for 3 rows", None),
+        ("duplicate tuned rows after disabling act_type in /tmp/tuned_fmoe.csv; keeping first match for 9 rows", None),
+        ("duplicate fallback rows after disabling act_type in /tmp/tuned_fmoe.csv; keeping first match", None),
+        ("flydsl unavailable and no fallback for (256, 16), using default heuristics", "has no FlyDSL"),
+        ("Opus stage2 config unsupported (bias); using default heuristics", "does not suit the call"),
+    ],
+)
+def test_aiters_routine_lines_are_understood(line, note):
+    notes = found(f"[aiter] [fused_moe] {line}", miss(5))[1].notes
+    assert [note in said for said in notes if said.startswith("server.log:1")] == ([True] if note else [])
+
+
+@pytest.mark.parametrize(
+    ("header", "experts"),
+    [
+        ("[2026-01-01 10:00:00] server_args=ServerArgs(tp_size=8, step_size=4, ep_size=8, dp_size=1)", 256),
+        ("[2026-01-01 10:00:00] server_args={'tp_size': 8, 'ep_size': 4}", 128),
+        ("(Worker_TP0_EP0 pid=7) INFO [EP Rank 0/8] Expert parallelism is enabled.", 256),
+        ("Engine kwargs: {'tensor_parallel_size': 2, 'enable_expert_parallel': True, 'data_parallel_size': 4}", 256),
+        ("Engine kwargs: {'tensor_parallel_size': 8, 'enable_expert_parallel': False}", 0),
+        ("server_args=ServerArgs(tp_size=8, ep_size=1, step_size=8)", 0),
+        ("INFO Received request 1: prompt: 'what does ep_size=8 mean?'", 0),
+    ],
+)
+def test_a_header_with_expert_parallelism_gives_the_calls_a_mask(header, experts):
+    (row,) = found(header, moe_line())[1].rows(None)
+    assert row.shape.call.global_experts == experts
+
+
+def test_the_mask_holds_for_its_own_log_and_for_lines_that_are_followed_later():
+    log, other = write("ep.log", "server_args=ServerArgs(ep_size=8)"), write("tp.log", moe_line("16, 512, 256, 64, 8"))
+    positions = new_lookups([str(log)], {}, False)[1]
+    write(log, "server_args=ServerArgs(ep_size=8)", moe_line())
+    assert [request.ep for request in new_lookups([str(log)], positions, False)[0]] == [8]
+    assert [row.shape.is_masked for row in read_sources([str(log), str(other)]).rows(None)] == [True, False]
+    assert "but --ep outranks that" in cli("shapes", log, "--ep", 4).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "cause"),
+    [
+        ("server.log", lambda text: text.encode("utf-16"), "not UTF-8 text"),
+        ("server.log.xz", lambda text: lzma.compress(text.encode()), "a .xz archive"),
+        ("shapes.xlsx", lambda text: b"PK\3\4" + gzip.compress(text.encode()), "save its sheet as CSV"),
+        ("bf16.csv.gz", lambda text: gzip.compress(text.encode())[:-20], "cannot be unpacked as gzip"),
+    ],
+)
+def test_a_file_that_cannot_be_read_gets_its_true_cause(name, saved, cause):
+    Path(name).write_bytes(saved("\n".join(map(miss, range(1, 99)))))
+    assert cause in cli("shapes", name, code=2).stderr

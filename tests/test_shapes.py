@@ -58,13 +58,13 @@ def test_no_fewer_rows_would_serve_the_calls(sizes):
 
 
 @pytest.mark.parametrize("name", ["server.log", "server.log.1.gz"])
-def test_a_log_gives_its_mxfp4_misses_once_each(name, monkeypatch):
+def test_a_log_gives_its_lookups_once_each(name, monkeypatch):
     monkeypatch.setattr(logs, "_CHUNK", 100)
     text = "\n".join(LOG * 2).encode()
     Path(name).write_bytes(gzip.compress(text) if name.endswith("gz") else text)
     found = cli_json("shapes", name, "--out", "found")
-    assert [tuple(shape.values()) for shape in found["gemm"]] == [(208, 512, 256), (32, 1024, 512)]
-    assert [row["token"] for row in rows("found/untuned_fmoe.csv")] == ["8", "64", "8"]
+    assert [tuple(shape.values()) for shape in found["gemm"]] == [(64, 96, 256), (208, 512, 256), (32, 1024, 512)]
+    assert [row["token"] for row in rows("found/untuned_fmoe.csv")] == ["8", "64", "256", "8"]
     assert found["other_families"] == {}
     assert [len(rows(f"found/{name}_untuned_gemm.csv")) for name in ("bf16", "a8w8_blockscale")] == [1, 1]
     assert len(list(Path("found").iterdir())) == 4

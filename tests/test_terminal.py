@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support import ASM, cli, recording, write
+from support import ASM, GEMM_HEADER, cli, fresh, gemm_row, recording, run, write
 from tuner.cli import app
 from tuner.core.candidate import Candidate
 from tuner.ops.tiles import short_name
@@ -47,3 +47,8 @@ def test_notes_that_differ_only_in_their_subject_are_folded():
 )
 def test_a_winner_has_a_short_name(full, short):
     assert short_name(Candidate.parse(full)) == short
+
+
+def test_a_terminal_that_has_only_ascii_gets_no_traceback():
+    table = write("µ.csv", GEMM_HEADER, gemm_row())
+    assert "\\xb5.csv:2" in run("coverage", table, "32x4096x512", env=fresh() | {"PYTHONIOENCODING": "ascii"}).stdout

@@ -51,6 +51,15 @@ Ep = Annotated[int, typer.Option(min=1, metavar="N", help="Expert-parallel ranks
 MaxTokens = Annotated[
     int | None, typer.Option(min=1, max=2**20, metavar="N", help="The largest batch. Default: the engine's, or 32768.")
 ]
+Gpu = Annotated[
+    str | None,
+    typer.Option(
+        "--device",
+        "--gfx",
+        metavar="GPU",
+        help="The server's GPU: a name such as mi300x, or an architecture and a CU count such as gfx950:128.",
+    ),
+]
 Live = Annotated[bool, typer.Option("--live", help="Start the launch command for real, and record it.")]
 EngineName = Annotated[
     Engine | None, typer.Option(case_sensitive=False, help="The server, for a config.json. Default: all three.")

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Argument
 
 from tuner.aiter.tree import AiterTree
 from tuner.cli import common
-from tuner.core.machine import Device
+from tuner.core.machine import MI355X, Device, gpu_with, named_device
 from tuner.core.merge import CONFIGS
 from tuner.core.shape import next_power_of_two
 from tuner.core.table import Table
@@ -24,6 +24,7 @@ from tuner.ops.registry import op_of, operations, sole
 from tuner.report.summary import reach_json, reach_lines, workload_notes
 from tuner.report.text import columns
 from tuner.support.errors import InputError
+from tuner.support.files import first_bytes
 from tuner.tables import manifest
 from tuner.tables.coverage import Cover, cover, missing_buckets
 from tuner.tables.directory import Tuned
@@ -35,7 +36,6 @@ from tuner.workload.requests import Request
 from tuner.workload.sources import read_sources
 
 _TUNED_HEADER = re.compile(rb"""(^|[,;|\t])[ "]*(cu[_ ]?num|kernel[_ ]?name1?)[ "]*([,;|\t]|\r?$)""", re.I | re.M)
-_CU_NUM = {"gfx942": 304}  # where no row tells; else 256
 _MODELS = "model_configs"
 
 
@@ -48,9 +48,7 @@ def coverage(
             help=f"A tuned table or a directory of them; without one, aiter's own rows. Then {common.SOURCES_HELP}",
         ),
     ] = None,
-    gfx: Annotated[
-        str | None, Option(help="Whose rows count. Default: gfx950 if it has any, else the commonest.")
-    ] = None,
+    device: common.Gpu = None,
     op: common.Ops = None,
     tp: common.Tp = 1,
     ep: common.Ep = 1,
@@ -73,19 +71,22 @@ def coverage(
         raise InputError("no tuned table is named, and no aiter is installed whose rows could count; use --aiter DIR")
     own = _own_tables(table, ops) if table else {}
     serving = Serving(tp, ep, max_tokens, call_options(call, gate_mode=gate_mode), engine, quant)
-    device = _device(own, gfx)
-    if question and own and not device.is_amd:
-        raise InputError(f"{table}: its rows are for {device.gfx}, and an engine reads aiter's tables only on AMD GPUs")
+    in_table = _gpus_of(own)
+    gpu = named_device(device, in_table) if device else next(iter(in_table), MI355X)
+    if question and not gpu.is_amd:
+        raise InputError(
+            f"{table or device}: its rows are for {gpu.gfx}, and an engine reads aiter's tables only on AMD GPUs"
+        )
     if question:
-        question = without_ours(replace(question, device=device if own or gfx else None), table or Path())
+        question = without_ours(replace(question, device=gpu if own or device else None), table or Path())
     with common.asking() as tell:
         workload = read_sources(sources, serving, ops, question, tell)
     tree = workload.asked[1].tree if workload.asked else tree
-    if workload.observations and not (own or gfx):
-        device = Device(workload.observations[0].gfx, workload.observations[0].cu_num)
+    if gpu.is_amd and not device:
+        gpu = workload.likely_gpu() or gpu
     tuned = Tuned.read(table) if table and (table / manifest.FILE_NAME).is_file() else None
     server = Server.found(table or Path(), tree, tuned.manifest.run if tuned else None, asked=workload.engine_roots)
-    workload = on_device(workload, device, ops, server)
+    workload = on_device(workload, gpu, ops, server)
     tuned = replace(tuned or Tuned({}, {}, manifest.Manifest()), tables=own)
     overlay = _overlay(table, tuned, server)
     reach = None
@@ -105,10 +106,10 @@ def coverage(
         c
         for each in operations()
         if each in tables
-        for c in cover(tables[each], device.gfx, device.cu_num, (s for s in judged if op_of(s) is each), tree)
+        for c in cover(tables[each], gpu.gfx, gpu.cu_num, (s for s in judged if op_of(s) is each), tree)
     ]
     layers = dict.fromkeys(c.shape.with_batch(1) for c in covers if c.shape.buckets(tree))
-    gaps = {layer: missing_buckets(tables[op_of(layer)], device.gfx, device.cu_num, layer, tree) for layer in layers}
+    gaps = {layer: missing_buckets(tables[op_of(layer)], gpu.gfx, gpu.cu_num, layer, tree) for layer in layers}
     counts = Counter(c.result for c in covers)
     lines = [
         columns(("shape", "result", "row"), ((c.shape, c.result, _about(c)) for c in covers)),
@@ -117,16 +118,21 @@ def coverage(
             for layer, tokens in gaps.items()
             if tokens
         ),
-        f"On {device.gfx}: {counts['exact']} exact, {counts['padded']} padded, {counts['miss']} missed",
+        f"On {gpu.label}: {counts['exact']} exact, {counts['padded']} padded, {counts['miss']} missed",
         *(reach_lines(reach) if reach else ()),
     ]
     if len(calls) > len(judged):
         common.tell([f"{len(calls) - len(judged)} shapes belong in other tables"])
+    if in_table and gpu_with(gpu.gfx, gpu.cu_num) not in in_table:
+        first = in_table[0]
+        advice = f"if the server has that GPU, give --device {first.gfx}:{first.cu_num}"
+        common.tell([f"{table}: it has no row for {gpu.label}, only for {first.label}; {advice}"])
     common.tell(workload.refusals, "skipped")
     common.show(
         as_json,
         {
-            "gfx": device.gfx,
+            "gfx": gpu.gfx,
+            "cu_num": gpu.cu_num,
             "shapes": list(map(_described, covers)),
             "missing_tokens": {layer.layer: tokens for layer, tokens in gaps.items()},
             **({"asked_again": reach_json(reach)} if reach else {}),
@@ -145,8 +151,7 @@ def _holds_tables(path: Path) -> bool:
         return not (path / "config.json").exists()
     if not path.is_file():
         return path.exists()
-    with path.open("rb") as file:
-        return bool(_TUNED_HEADER.search(file.read(2**14).removeprefix(b"\xef\xbb\xbf").replace(b"\0", b"")))
+    return bool(_TUNED_HEADER.search(first_bytes(path, 2**14).removeprefix(b"\xef\xbb\xbf").replace(b"\0", b"")))
 
 
 def _is_listed(request: Request) -> bool:
@@ -181,11 +186,10 @@ def _overlay(path: Path | None, tuned: Tuned, server: Server) -> Overlay | None:
     return make_overlay(tuned, server)
 
 
-def _device(own: Mapping[Operation, Table], gfx: str | None) -> Device:
-    wanted = (gfx or "gfx950").lower()
-    devices = [device for device, _ in Counter(row.key[:2] for t in own.values() for row in t.rows).most_common()]
-    fitting = [device for device in devices if device[0] == wanted] or ([] if gfx else devices)
-    return Device(*next(iter(fitting), (wanted, _CU_NUM.get(wanted, 256))))
+def _gpus_of(own: Mapping[Operation, Table]) -> list[Device]:
+    """Returns those that the tables have rows for: a gfx950 first, and else by their number of rows."""
+    counts = Counter(row.key[:2] for table in own.values() for row in table.rows)
+    return sorted((gpu_with(*key) for key, _ in counts.most_common()), key=lambda gpu: gpu.gfx != MI355X.gfx)
 
 
 def _about(c: Cover) -> str:

@@ -79,7 +79,7 @@ def serve(
     ] = False,
     aiter: common.Aiter = None,
 ) -> None:
-    """Follow server logs, and tune, verify and publish the shapes that they miss. SIGTERM stops it."""
+    """Follow server logs, and tune, verify and publish the shapes that they look up. SIGTERM stops it."""
     from tuner.service.serve import serve
 
     common.use_aiter(aiter)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from tuner.aiter.tree import AiterTree
 from tuner.cli import common
-from tuner.core.machine import Device, named_device
+from tuner.core.machine import named_device
 from tuner.deploy.own_files import refuse_overwriting
 from tuner.deploy.server import Server
 from tuner.ops.registry import bare_operations, op_of, operations
@@ -39,7 +39,7 @@ def shapes(
     max_tokens: common.MaxTokens = Serving.max_tokens,
     engine: common.EngineName = None,
     quant: common.QuantName = None,
-    device: Annotated[str | None, Option(metavar="GPU", help="The server's GPU: gfx950, gfx942 or mi308x.")] = None,
+    device: common.Gpu = None,
     gate_mode: common.GateMode = None,
     call: common.Call = None,
     live: common.Live = False,
@@ -55,9 +55,8 @@ def shapes(
     tree = AiterTree.at(aiter)
     with common.asking() as tell:
         workload = read_sources(sources, serving, ops, question, tell)
-    tree, gpu = workload.asked[1].tree if workload.asked else tree, serving.device
-    if workload.observations and not device:
-        gpu = Device(workload.observations[0].gfx, workload.observations[0].cu_num)
+    tree = workload.asked[1].tree if workload.asked else tree
+    gpu = serving.device if device else workload.likely_gpu() or serving.device
     workload = on_device(workload, gpu, ops, Server.found(Path(), tree, None, asked=workload.engine_roots))
     rows, refusals, notes = [], workload.refusals, [*workload_notes(workload), *model_notes(workload, tree)]
     for request in workload.rows(tree):

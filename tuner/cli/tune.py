@@ -51,9 +51,7 @@ def tune(
         bool, Option("--exhaustive", help="Measure every candidate in full, as a recording.")
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List shapes, candidates and the expected cost.")] = False,
-    device: Annotated[
-        str | None, Option(metavar="GPU", help="With --dry-run and --aiter: plan for an absent GPU, such as gfx950.")
-    ] = None,
+    device: common.Gpu = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="S", help="For the search and the data.")] = 0,
     sampler: Annotated[Sampler, Option(case_sensitive=False)] = Sampler.SURROGATE,
     replay: Annotated[

@@ -24,10 +24,10 @@ def log_files(pattern: str) -> list[Path]:
     return [Path(name) for tail in _ROTATED for name in glob(pattern + tail) if os.path.isfile(name)]
 
 
-def new_misses(
+def new_lookups(
     patterns: Collection[str], positions: Positions, is_last: bool
 ) -> tuple[list[Request], Positions, list[str]]:
-    """Returns the misses past `positions`, the new positions, and what could not be read.
+    """Returns the lookups past `positions`, the new positions, and what could not be read.
 
     A file that is not what it was is read again, which adds no shape twice. A last line without its newline is read
     only if this look `is_last`.
@@ -46,7 +46,7 @@ def new_misses(
             pass  # rotated just now; its new name is found next time
         except (OSError, InputError) as error:
             troubles.append(str(error))
-    return [request for request in without_probes(reader.requests) if not request.is_served], reached, troubles
+    return [request.as_wanted() for request in without_probes(reader.requests)], reached, troubles
 
 
 def _mark(path: Path, end: int) -> str:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from tuner.aiter.tree import AiterTree
 from tuner.core.layers import Quant
-from tuner.core.machine import named_device
+from tuner.core.machine import Device, named_device, parse_device
 from tuner.core.settings import Routing, Settings
 from tuner.ops.registry import op_named
 from tuner.support.schema import read_toml
@@ -33,6 +33,11 @@ def _in_lower_case(value: Any) -> Any:
 
 def _operation_names(names: list[str]) -> list[str]:
     return [op_named(name).name for name in names]
+
+
+def _known_device(text: str) -> str:
+    parse_device(text)
+    return text
 
 
 def _known_format(version: int) -> int:
@@ -62,7 +67,7 @@ class _Keys(BaseModel):
     families: _Texts = []
     spaces: _Texts = []
     follow: _Texts = []
-    device: str | None = Field(None, min_length=1, description=_TEXT)
+    device: Annotated[str, AfterValidator(_known_device)] | None = Field(None, description=_TEXT)
     replay: str | None = Field(None, min_length=1, description=_TEXT)
     ray: str | None = Field(None, min_length=1, description=_TEXT)
     sampler: Annotated[Sampler, _Word] = Field(Job.sampler, strict=False, description=" or ".join(Sampler))
@@ -90,7 +95,7 @@ class _Keys(BaseModel):
 @dataclass(frozen=True)
 class JobFile:
     job: Job
-    device: str | None  # the gfx that it is meant for
+    device: Device | None  # that it is meant for
     follow: tuple[str, ...]  # patterns of log files
     poll_s: float
 
@@ -108,7 +113,8 @@ def read_job_file(path: Path, aiter: Path | None = None) -> JobFile:
     def is_path(source: str) -> bool:
         return (base / source).exists() or "/" in source or (bool(Path(source).suffix) and ":" not in source)
 
-    device = named_device(keys.device) if keys.command and (keys.device or "").lower().startswith("gfx") else None
+    meant = parse_device(keys.device) if keys.device else None
+    device = named_device(keys.device) if keys.command and meant and meant.is_amd else None
     tree = AiterTree.at(aiter) if aiter else None
     named = keys.model_dump(include={"gate_mode", "bias", "swiglu_limit", "hidden_pad", "intermediate_pad"})
     job = Job(
@@ -129,4 +135,4 @@ def read_job_file(path: Path, aiter: Path | None = None) -> JobFile:
         question=Question(Launch.of(keys.command, base), device, tree, keys.live) if keys.command else None,
     )
     follow = tuple(os.path.join(glob.escape(str(base)), os.path.expanduser(pattern)) for pattern in keys.follow)
-    return JobFile(job, keys.device.lower() if keys.device else None, follow, keys.poll)
+    return JobFile(job, meant, follow, keys.poll)

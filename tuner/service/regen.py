@@ -37,10 +37,10 @@ def survey_offline(file: JobFile, workload: Workload) -> Survey:
         with open_runner(file.job) as runner:
             return survey(file, workload, runner)
     device = cpu_device()
-    if file.device and file.device != device.gfx:
-        entries = Output(file.on(file.device).out, sole(file.job.ops)).tuned.manifest.entries.items()
-        recorded = (Device(*key[:2], entry.conditions["device"]) for key, entry in entries if key.gfx == file.device)
-        device = next(recorded, Device(file.device, 0))
+    if (meant := file.device) and meant.gfx != device.gfx:
+        entries = Output(file.on(meant.gfx).out, sole(file.job.ops)).tuned.manifest.entries.items()
+        recorded = (Device(*key[:2], entry.conditions["device"]) for key, entry in entries if meant.admits(*key[:2]))
+        device = next(recorded, meant)
     tree = AiterTree.installed()
     machine, job = Machine(device, installed_versions(tree), tree), file.on(device.gfx)
     return _survey(job, Scope(job, machine, families_on(machine)), *wanted_rows(job, workload, machine))
@@ -48,8 +48,10 @@ def survey_offline(file: JobFile, workload: Workload) -> Survey:
 
 def survey(file: JobFile, workload: Workload, runner: Runner) -> Survey:
     device = runner.machine.device
-    if file.device and file.device != device.gfx:
-        raise InputError(f"the job is for {file.device}, and this is {device}")
+    if file.device and not file.device.admits(device.gfx, device.cu_num):
+        raise InputError(
+            f"the job is for {file.device.label}, and this is {device}. Run it there, or change its device"
+        )
     job = file.on(device.gfx)
     return _survey(
         job, Scope(job, runner.machine, runner.families), *wanted_rows(job, workload, runner.machine, runner)

@@ -1,4 +1,4 @@
-"""The long-running form: follow logs, tune what they miss, verify it, publish it."""
+"""The long-running form: follow logs, tune what they lookup, verify it, publish it."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from tuner.core.shape import Shape
 from tuner.deploy.server import Server
 from tuner.ops.registry import op_of, stored_shape
 from tuner.runners import Runner
-from tuner.service.follow import Positions, new_misses
+from tuner.service.follow import Positions, new_lookups
 from tuner.service.jobs import JobFile
 from tuner.service.regen import stale_rows, survey
 from tuner.service.releases import CURRENT, current_release, is_held, locked, publish, published
@@ -89,16 +89,18 @@ class _Service:
         return bool(self.pending) and not is_held(self._root)
 
     def look(self) -> None:
-        misses, self._positions, self.unread = new_misses(self._file.follow, self._positions, self._once)
+        lookups, self._positions, self.unread = new_lookups(self._file.follow, self._positions, self._once)
         if ops := self._file.job.ops:
-            misses = [miss for miss in misses if op_of(miss.shape) in ops]
-        if misses:
+            lookups = [lookup for lookup in lookups if op_of(lookup.shape) in ops]
+        if lookups:
             tree, entries = self._scope.machine.aiter, published(self._root).manifest.entries
             known = {*self.pending, *(key.shape for key in entries if key == self._scope.key(key.shape))}
             unknown = [
-                replace(miss, shape=shape)
-                for miss in misses
-                for shape in op_of(miss.shape).sources.settle(miss.shape, self._file.job.serving.options, False, tree)
+                replace(lookup, shape=shape)
+                for lookup in lookups
+                for shape in op_of(lookup.shape).sources.settle(
+                    lookup.shape, self._file.job.serving.options, False, tree
+                )
                 if known.isdisjoint(shape.lookup_order(tree))
             ]
             self.pending += [

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import chain, product
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from tuner.support.files import read_lines
 MAX_ROWS = 2_000_000
 _HEADER_WITHIN = 50
 _SEPARATORS = ",;\t|"
-# Three zeros are left out: "8.000" is eight thousand in much of the world.
-_WHOLE = re.compile(r"\+?(-?[0-9]{1,18})(\.0{1,2}|\.0{4,})?")
+_PLAIN = re.compile(r"[-+]?[0-9]{1,18}(\.0+)?")
+GROUPED = re.compile(r"[1-9][0-9]{0,2}([,.' \xa0\u202f])[0-9]{3}(\1[0-9]{3}){0,4}")
+_SCIENTIFIC = re.compile(r"[-+]?[0-9](\.[0-9]{1,20})?e\+?(0?[0-9]|1[0-7])", re.IGNORECASE)
 DECIMAL_COMMA = re.compile(r"-?\d+,\d+(e[-+]?\d+)?%?", re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]")  # such as #DIV/0!
 _LINE_END = re.compile(r"\r\n?")
@@ -155,15 +157,20 @@ def _find_header(path: Path, lines: Sequence[str], column_of: Callable[[str], st
 
 
 def whole_number(cells: Cells, column: str, minimum: int = 1) -> int:
-    """Returns the cell as an integer, or ValueError. "4.0" is 4, as spreadsheets and pandas write it."""
+    """Returns the cell as an integer, or ValueError. Spreadsheets and pandas also write 4.0, 3.2E+01 and 7,168."""
     text = cells[column]
     if text.isdecimal() and text.isascii() and len(text) < 19 and (value := int(text)) >= minimum:
         return value
-    match = _WHOLE.fullmatch(text)
-    if not match or int(match[1]) < minimum:
-        kind = "a positive whole number" if minimum == 1 else "a whole number"
-        raise ValueError(f"{column} must be {kind}, not {text[:40]!r}")
-    return int(match[1])
+    kind = "a positive whole number" if minimum == 1 else "a whole number"
+    fault = f"{column} must be {kind}, not {text[:40]!r}"
+    if GROUPED.fullmatch(text):
+        if _PLAIN.fullmatch(text):
+            raise ValueError(f"{fault}, which may be {text[:-4]} or {text[:-4]}000; write it in plain digits")
+    if not (_PLAIN.fullmatch(text) or _SCIENTIFIC.fullmatch(text)) or (exact := Decimal(text)) % 1 or exact < minimum:
+        raise ValueError(fault)
+    if int(exact.as_tuple().exponent) > 0:
+        raise ValueError(f"{fault}, which may be rounded; format the column as plain numbers, and save it again")
+    return int(exact)
 
 
 def number(cells: Cells, column: str) -> float:

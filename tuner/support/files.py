@@ -1,44 +1,90 @@
 """Reading users' files, writing ours, and finding those that ship with the package."""
 
+import gzip
+import io
 import logging
 import os
 import stat
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import BinaryIO, TextIO, cast
 
 from tuner.support.errors import InputError
 
 MAX_BYTES = 512 * 2**20
 DRAFTS = f".*.{'[0-9a-f]' * 32}.tmp"  # the pattern of what a killed writer leaves behind
+READ_ERRORS = (OSError, EOFError, zlib.error)  # the last two are gzip's
 _ATTEMPTS = 5
+_GZIP = ".gz"
+_ARCHIVES = (".xz", ".bz2", ".zst", ".lz4", ".zip", ".7z")
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
 log = logging.getLogger(__name__)
 
 
+def kind_of(path: Path) -> str:
+    """Returns the extension that says what a file holds: .csv for list.CSV and for list.csv.gz."""
+    return Path(path.name.lower().removesuffix(_GZIP)).suffix
+
+
+def is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == _GZIP
+
+
+def open_bytes(path: Path) -> io.BufferedIOBase:
+    return gzip.open(path) if is_gzipped(path) else path.open("rb")
+
+
+def first_bytes(path: Path, count: int) -> bytes:
+    """Returns them for a look at what the file is. Why it cannot be read is left for its reader to say."""
+    with suppress(*READ_ERRORS), open_bytes(path) as file:
+        return file.read(count)
+    return b""
+
+
 def read_text(path: Path) -> str:
-    with _reading(path):
-        return path.read_text(encoding="utf-8-sig")
+    with _reading(path, "utf-8-sig", None) as file:
+        return file.read()
 
 
 def read_lines(path: Path, most: int | None = None) -> list[str]:
     """Returns the lines as they are, with their endings and any byte order mark."""
-    with _reading(path), path.open(encoding="utf-8", newline="") as file:
+    with _reading(path, "utf-8", "") as file:
         return list(islice(file, most))
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: Path, encoding: str, newline: str | None) -> Iterator[TextIO]:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path}: larger than the limit of {MAX_BYTES // 2**20} MiB")
-        yield
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        with open_bytes(path) as file:
+            size = file.seek(MAX_BYTES + 1) if is_gzipped(path) else path.stat().st_size  # gzip stops at its end
+            if size > MAX_BYTES:
+                raise InputError(f"{path}: larger than the limit of {MAX_BYTES // 2**20} MiB; split it")
+            if is_gzipped(path):
+                file.seek(0)
+            yield io.TextIOWrapper(cast(BinaryIO, file), encoding, newline=newline)
+    except READ_ERRORS as error:
+        raise unreadable(path, error) from None
     except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+        raise not_text(path) from None
+
+
+def unreadable(path: Path, error: Exception) -> InputError:
+    """Explains one of READ_ERRORS."""
+    cause = getattr(error, "strerror", None) or f"it cannot be unpacked as gzip ({error}); fetch or pack it again"
+    return InputError(f"{path}: {cause}")
+
+
+def not_text(path: Path) -> InputError:
+    if (kind := kind_of(path)) in _ARCHIVES:
+        return InputError(f"{path}: this is a {kind} archive, and we read only gzip; unpack it")
+    if kind in _WORKBOOKS:
+        return InputError(f"{path}: this is a workbook; save its sheet as CSV")
+    return InputError(f"{path}: not UTF-8 text; save it as UTF-8, or unpack it if it is an archive")
 
 
 def has_content(path: Path) -> bool:
@@ -64,6 +110,8 @@ def write_text(path: Path, text: str, like: Path | None = None) -> None:
 
 def edit_text(path: Path, edit: Callable[[list[str]], str]) -> None:
     """Replaces a file by what `edit` makes of its lines, and starts again if someone else writes to it meanwhile."""
+    if is_gzipped(path):
+        raise InputError(f"{path}: we do not change a packed file; unpack it first")
     for _ in range(_ATTEMPTS):
         lines = read_lines(path)
         old, new = "".join(lines), edit(lines)

@@ -1,9 +1,9 @@
 """The shapes that aiter logs inside vLLM, SGLang or any other program."""
 
 import gzip
+import math
 import os
 import re
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
@@ -12,11 +12,13 @@ from io import BufferedIOBase
 from itertools import groupby, pairwise
 from pathlib import Path
 
+from tuner.core.machine import Device, architecture_with, gpu_with
 from tuner.core.shape import Shape
 from tuner.deploy.vllm import PROBED_BATCHES, SWITCHES
 from tuner.ops.operation import Lookup, Operation
 from tuner.ops.registry import operations
 from tuner.support.errors import InputError
+from tuner.support.files import READ_ERRORS, not_text, unreadable
 from tuner.workload.requests import Request, Workload
 
 MAX_SHAPES = 200_000
@@ -40,6 +42,18 @@ _PREFIX = re.compile(
     )*""",
     re.VERBOSE,
 )
+_FOUND_BATCH = re.compile(r"found padded_M: *(\d{1,9})")
+# In a GEMM's hit, or before the five sizes of a MoE's key.
+_GPU = re.compile(r"cu_num = (?P<count>\d{1,4})\b|for \((?:'(?P<gfx>gfx\w+)', )?(?P<first>\d{1,4}), (?:\d+, ){5}\D")
+# As SGLang, vLLM and ATOM say at start-up how many ranks share the experts. Each begins with fixed text, for speed.
+_EXPERT_RANKS = (
+    re.compile(rb"ep_size(?<!\wep_size)'? ?[=:] ?(\d{1,4})"),
+    re.compile(rb"\[EP Rank \d+/(\d{1,4})\]"),
+    re.compile(rb"enable_expert_parallel'?[=:] ?True"),
+)
+_RANKS = re.compile(rb"\b(tensor|data)_parallel_size'?[=:] ?(\d{1,4})")
+_REQUEST = b"Receive"  # with which vLLM and SGLang log a prompt
+_HEADER = 2**20  # bytes
 _NO_LINES = (
     "there are no lines of aiter's in it. Either the server did not use aiter (vLLM needs VLLM_ROCM_USE_AITER=1, "
     "SGLang SGLANG_USE_AITER=1), stderr was not captured, or AITER_LOG_LEVEL is above INFO. A list of shapes has to "
@@ -67,6 +81,8 @@ class LogReader:
         self.unread = 0  # distinct messages that begin as an operation's do
         self.first_unread = ""
         self.has_aiter = False
+        self.gpus: dict[Device, str] = {}  # with the first line that names each
+        self.ep = 1  # by the header of the file that was read last
         self._named, self._seen = named, set[bytes]()
         self._readers: dict[str, list[Operation]] = {}
         for op in operations():
@@ -83,6 +99,7 @@ class LogReader:
         try:
             with path.open("rb") as raw:
                 is_gzip = raw.peek(2)[:2] == b"\x1f\x8b"
+                self.ep = _expert_ranks(raw.read(_HEADER)) if start else 1
                 if start:
                     raw.seek(start)
                 line, is_text, has_aiter = 1, True, False
@@ -96,13 +113,14 @@ class LogReader:
                     self._scan(block.replace(_NO_BREAK_SPACE, b" "), path, line)
                     line, start = line + block.count(b"\n"), start + len(block)
                 if not (is_text or has_aiter):
-                    raise InputError(f"{path}: not UTF-8 text; save it as UTF-8, or unpack it unless it is gzip")
+                    raise not_text(path)
                 return raw.tell() if is_gzip and raw.seekable() else start
-        except (OSError, EOFError, zlib.error) as error:
-            raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+        except READ_ERRORS as error:
+            raise unreadable(path, error) from None
 
     def _scan(self, block: bytes, path: Path, first_line: int) -> None:
         self.has_aiter = self.has_aiter or _AITER in block
+        self.ep = max(self.ep, _expert_ranks(block))
         for search, marks in self._searches:
             line, counted = first_line, 0
             for match in search.finditer(block):
@@ -139,10 +157,10 @@ class LogReader:
     def _read_message(self, message: str, ops: list[Operation], origin: str) -> None:
         self.has_aiter = True
         notes = [note for op in ops for words, note in op.log.warnings.items() if words in message]
-        for note in notes:
+        for note in filter(None, notes):
             self.warnings.setdefault(note, origin)
         if lookup := self._lookup(message, ops):
-            self._add(lookup, origin)
+            self._add(lookup, message, origin)
         elif not notes:
             self.unread, self.first_unread = self.unread + 1, self.first_unread or origin
 
@@ -157,14 +175,38 @@ class LogReader:
                     found = found or lookup
         return found
 
-    def _add(self, lookup: Lookup, origin: str) -> None:
+    def _add(self, lookup: Lookup, message: str, origin: str) -> None:
         shape, is_hit = lookup.shape, lookup.is_hit
+        if gpu := _gpu_in(message):
+            self.gpus.setdefault(gpu, origin)
         if lookup.other:
             self.others.setdefault(lookup.other, set()).add(shape)
         elif not is_hit and (earlier := self.requests.get(shape)):
-            self.requests[shape] = replace(earlier, is_served=False)  # found, and then replaced
+            self.requests[shape] = replace(earlier, found_batch=0)  # found, and then replaced
         else:
-            self.requests.setdefault(shape, Request(shape, origin, is_call=True, is_served=is_hit))
+            padded = _FOUND_BATCH.search(message)
+            found = (int(padded[1]) if padded else shape.batch) if is_hit else 0
+            self.requests.setdefault(shape, Request(shape, origin, is_call=True, found_batch=found, ep=self.ep))
+
+
+def _gpu_in(message: str) -> Device | None:
+    if not (match := _GPU.search(message)):
+        return None
+    cu_num = int(match["count"] or match["first"])
+    gfx = match["gfx"] or architecture_with(cu_num)
+    return gpu_with(gfx, cu_num) if gfx and cu_num else None
+
+
+def _expert_ranks(block: bytes) -> int:
+    """Returns the most that any line says, or 1."""
+    most = 1
+    for match in (match for search in _EXPERT_RANKS for match in search.finditer(block)):
+        before = block[max(match.start() - _LONGEST_LINE, 0) : match.start()].rpartition(b"\n")[2]
+        if _REQUEST in before:
+            continue
+        line = before + block[match.start() : match.start() + _LONGEST_LINE].partition(b"\n")[0]
+        most = max(most, int(match[1]) if match.lastindex else math.prod(map(int, dict(_RANKS.findall(line)).values())))
+    return most
 
 
 def _any_of(marks: list[str]) -> bytes:
@@ -224,7 +266,11 @@ def read_log(path: Path, workload: Workload, named: Operation | None = None) -> 
     workload.requests += without_probes(reader.requests)
     workload.others.update({family: len(shapes) for family, shapes in reader.others.items()})
     if hits := sum(request.is_served for request in reader.requests.values()):
-        notes.append(f"{path}: {hits} of its shapes found a row and used it")
+        notes.append(f"{path}: {hits} of its shapes found a row, which a faster kernel may still replace")
+    if reader.ep > 1 and workload.serving.ep != reader.ep:
+        effect = "so MoE calls have an expert mask" if workload.serving.ep == 1 else "but --ep outranks that"
+        notes.append(f"{path}: its header says that {reader.ep} ranks share the experts, {effect}")
+    workload.logged_gpus |= reader.gpus
     logged = {shape.OP for shapes in (reader.requests, *reader.others.values()) for shape in shapes}
     marks = {op.log.marks[0] for op in operations() if op.name in logged}
     notes += [

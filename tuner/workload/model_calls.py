@@ -144,6 +144,9 @@ def on_device(workload: Workload, device: Device, ops: Collection[Operation], se
     One that is not AMD's takes them as they were.
     """
     match_device(workload, device, ops)
+    for gpu, origin in workload.logged_gpus.items():
+        if device.is_amd and not device.admits(gpu.gfx, gpu.cu_num):
+            log.warning("%s: this server has a %s, so rows for a %s do not serve it", origin, gpu.label, device.label)
     serving = replace(workload.serving, device=device)
     if not (workload.models and device.is_amd):
         return replace(workload, is_for_amd=device.is_amd)

@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from tuner.core.shape import Shape
 from tuner.ops.registry import stored_shape
-from tuner.support.files import write_text
+from tuner.support.files import first_bytes, write_text
 from tuner.support.schema import read_json
 from tuner.tables.directory import WORKLOAD_FILE
 
@@ -68,8 +68,7 @@ class Observation:
 
 
 def is_observation(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(2**16).replace(b"\0", b"")
+    start = first_bytes(path, 2**16).replace(b"\0", b"")
     return b'"engine"' in start and b'"cu_num"' in start and b'"ranks"' in start
 
 

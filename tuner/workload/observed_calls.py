@@ -44,10 +44,10 @@ def add_observation(observation: Observation, workload: Workload) -> None:
 
 
 def match_device(workload: Workload, device: Device, ops: Collection[Operation]) -> None:
-    """Asks the engine again if it answered for another AMD GPU. A CU count of 0 is not known."""
+    """Asks the engine again if it answered for another AMD GPU."""
 
     def differs(seen: Observation) -> bool:
-        return device.is_amd and (seen.gfx != device.gfx or device.cu_num not in (0, seen.cu_num))
+        return device.is_amd and not device.admits(seen.gfx, seen.cu_num)
 
     if workload.asked and differs(workload.asked[1].observation) and not workload.asked[0].is_live:
         question = replace(workload.asked[0], device=device)

@@ -3,10 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
+from tuner.aiter import jit
 from tuner.aiter.tree import AiterTree
-from tuner.core.machine import Device
+from tuner.core.layers import CallOptions
+from tuner.core.machine import Device, gpu_with
 from tuner.core.merge import shipped_table
 from tuner.core.shape import Shape, fewest_rows
 from tuner.core.table import Key
@@ -27,7 +30,8 @@ class Request:
     shape: Shape
     origin: str  # file:line
     is_call: bool = False  # seen in serving, so a padded row will do; else the row itself was asked for
-    is_served: bool = False  # a row was found for it, and used
+    found_batch: int = 0  # of the row that a log shows aiter to have found for it, and used
+    ep: int = 1  # the expert-parallel ranks that its log's header gives
     is_model: bool = False  # worked out from a model, so its key may depend on the aiter
     is_observed: bool = False  # an engine was seen to make it, so its key and its call are exact
     # The rest is not known from a log or a list. A row has it from the calls that it serves.
@@ -39,6 +43,14 @@ class Request:
     @property
     def is_logged(self) -> bool:
         return self.is_call and not self.is_model
+
+    @property
+    def is_served(self) -> bool:
+        return bool(self.found_batch)
+
+    def as_wanted(self) -> "Request":
+        """A call that found a row gains only from a row of that very size, since aiter would find the old one first."""
+        return replace(self, shape=self.shape.with_batch(self.found_batch), is_call=False) if self.is_served else self
 
 
 @dataclass(frozen=True)
@@ -63,12 +75,20 @@ class Workload:
     observations: list[Observation] = field(default_factory=list)
     asked: tuple[Question, Answer] | None = None  # where a launch command gave the last of them
     server: Server | None = None  # for which the models' calls were worked out
+    logged_gpus: dict[Device, str] = field(default_factory=dict)  # that logs name, each with the place
     is_for_amd: bool = True  # else no row of aiter's own is ever found before ours
 
     @property
     def engine_roots(self) -> dict[str, Path]:
         """Says where the engine that was asked is installed, which need not be in our Python."""
         return {self.asked[1].observation.engine: self.asked[1].engine_root} if self.asked else {}
+
+    def likely_gpu(self) -> Device | None:
+        """Returns the GPU that the sources are from, or else this machine's, if it is one of AMD's."""
+        observed = (gpu_with(seen.gfx, seen.cu_num) for seen in self.observations)
+        if named := next(chain(observed, self.logged_gpus), None):
+            return named
+        return gpu_with(*present) if (present := jit.gpu()) else None
 
     def as_looked_up(self, tree: AiterTree | None) -> list[Request]:
         """Returns the requests as this aiter looks them up, each with its call."""
@@ -78,11 +98,16 @@ class Workload:
             for shape in self._keys(request, tree)
         ]
 
+    def options_for(self, request: Request) -> CallOptions:
+        """--ep outranks a log's header."""
+        options = self.serving.options
+        return options._replace(ep=request.ep) if request.ep > options.ep == 1 else options
+
     def _keys(self, request: Request, tree: AiterTree | None) -> Sequence[Shape]:
         if request.is_observed:
             return [request.shape]
         is_no_key = request.is_model or request.traced_us is not None
-        return op_of(request.shape).sources.settle(request.shape, self.serving.options, is_no_key, tree)
+        return op_of(request.shape).sources.settle(request.shape, self.options_for(request), is_no_key, tree)
 
     def settled(self, tree: AiterTree | None) -> list[Request]:
         """Returns the same, less a model's layers that a log contradicts.
@@ -103,7 +128,7 @@ class Workload:
 
     def rows(self, tree: AiterTree | None) -> list[Request]:
         """Returns the rows to tune, each once, and each one that aiter can reach."""
-        wanted = [request for request in self.settled(tree) if not request.is_served]
+        wanted = [request.as_wanted() for request in self.settled(tree)]
         rows: dict[Shape, str] = {}
         for request in (request for request in wanted if not request.is_call):
             rows.setdefault(request.shape.lookup_order(tree)[0], request.origin)

@@ -12,7 +12,7 @@ from tuner.ops.operation import Operation
 from tuner.ops.registry import bare_operations, op_named, op_of, sole, stored_shape
 from tuner.support.csv_files import Cells, column_finder, read_csv
 from tuner.support.errors import InputError
-from tuner.support.files import bundled, read_text
+from tuner.support.files import bundled, is_gzipped, kind_of, read_text
 from tuner.workload.asking import Question
 from tuner.workload.logs import read_log
 from tuner.workload.model_calls import add_model
@@ -48,12 +48,12 @@ def read_sources(
         path = Path(source)
         if path.is_dir():
             path /= "config.json"
-        suffix = path.suffix.lower()
+        suffix = kind_of(path)
         if not path.exists():
             _read_argument(source, named, workload)
         elif suffix in (".csv", ".tsv"):
             _read_csv(path, named, workload)
-        elif suffix in (".json", ".gz") and path.is_file() and is_trace(path):
+        elif (suffix == ".json" or is_gzipped(path)) and path.is_file() and is_trace(path):
             traces.append(path)
         elif suffix == ".json" and path.is_file() and is_observation(path):
             add_observation(read_observation(path), workload)
@@ -72,14 +72,16 @@ def read_sources(
         workload.others.update(op_of(shape).label for shape in unwanted)
         workload.requests = [request for request in workload.requests if request.shape not in unwanted]
     layers = dict.fromkeys(
-        (request.shape.with_batch(1), request.is_model) for request in workload.requests if not request.is_observed
+        (request.shape.with_batch(1), request.is_model, workload.options_for(request))
+        for request in workload.requests
+        if not request.is_observed
     )
-    modelled = {shape for shape, is_model in layers if is_model}
+    modelled = {shape for shape, is_model, _ in layers if is_model}
     workload.notes += dict.fromkeys(
         remark
-        for shape, is_model in layers
+        for shape, is_model, options in layers
         if is_model or shape not in modelled
-        for remark in op_of(shape).sources.remarks(shape, workload.serving.options, is_model)
+        for remark in op_of(shape).sources.remarks(shape, options, is_model)
     )
     return workload
 

@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from io import BufferedIOBase
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from tuner.core.shape import Shape
 from tuner.ops.operation import TracedOp
 from tuner.ops.registry import operations
 from tuner.support.errors import InputError
+from tuner.support.files import first_bytes, open_bytes
 from tuner.workload.requests import Request, Workload
 
 Target = Shape | str  # an op's shape, or its name and sizes where it reads none of our tables
@@ -34,21 +34,15 @@ _DTYPES = {"half": "float16", "float": "float32", "signed char": "int8", "unsign
 _MOST_NAMED = 3
 
 
-def _opened(path: Path) -> BufferedIOBase:
-    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
-
-
 def is_trace(path: Path) -> bool:
-    with suppress(OSError, EOFError, zlib.error), _opened(path) as file:
-        return b'"traceEvents"' in file.read(2**20)
-    return False
+    return b'"traceEvents"' in first_bytes(path, 2**20)
 
 
 def _events(path: Path) -> Iterator[Any]:
     import ijson
 
     try:
-        with _opened(path) as file:
+        with open_bytes(path) as file:
             if file.read(3) != b"\xef\xbb\xbf":
                 file.seek(0)
             yield from ijson.items(file, "traceEvents.item", use_float=True)

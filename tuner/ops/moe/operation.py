@@ -48,6 +48,17 @@ _NOT_SHUFFLED = (
     "aiter warns that the server's MoE weights are not marked as shuffled (is_shuffled=False). Tuned kernels expect "
     "shuffled weights and may give wrong results there; mend the server before you deploy rows"
 )
+_PASSED_OVER = "aiter found a row and did not use it"
+_WARNINGS = {
+    "but is_shuffled=False": _NOT_SHUFFLED,
+    "] discarding Opus tuned config": f"{_PASSED_OVER}, since its Opus kernel does not suit the call",
+    "] Opus stage2 config unsupported": f"{_PASSED_OVER}, since its Opus kernel does not suit the call",
+    "] flydsl unavailable": f"{_PASSED_OVER}, since the server has no FlyDSL; install it there",
+    "] tuned route bucket mismatch": "",
+    "] SwiGLU MXFP4 with unshuffled weights": "",
+    "] duplicate tuned rows": "",
+    "] duplicate fallback rows": "",
+}
 _GPT_OSS = MoeCall(bias=True, swiglu_limit=7.0, intermediate_pad=64)
 
 
@@ -157,7 +168,7 @@ FUSED_MOE = Operation(
         marks=("[fused_moe] ",),
         read=_from_log,
         miss_line=lambda shape: f"[fused_moe] using 2stage default for {(0, *shape.values())}",
-        warnings={"but is_shuffled=False": _NOT_SHUFFLED},
+        warnings=_WARNINGS,
     ),
     measured_cells=_measured_cells,
     sources=ShapeSources(

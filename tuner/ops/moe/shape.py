@@ -192,11 +192,13 @@ class MoeShape(Shape):
         )
 
     def lookup_order(self, tree: AiterTree | None = None) -> list[Self]:
-        return [self.with_batch(token) for token in dict.fromkeys(self.row_batches(tree))]
+        padded = pad_tokens(self.token, tree)
+        return [self.with_batch(token) for token in dict.fromkeys((padded, min(padded, _TOKEN_TIERS[0])))]
 
     def row_batches(self, tree: AiterTree | None = None) -> tuple[int, int]:
+        """The last tier gets a row of its own, though aiter would fall back on the one below."""
         padded = pad_tokens(self.token, tree)
-        return padded, min(padded, _TOKEN_TIERS[0])
+        return padded, padded
 
     def buckets(self, tree: AiterTree | None = None) -> list[int]:
         return sorted({pad_tokens(2**power, tree) for power in range(16)})
