@@ -27,7 +27,6 @@ SAVED = {
     "trailing comma": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
     "title": f"Tuned on Tuesday, by M\n{CLEAN}",
     "floats": CLEAN.replace(",4096,", ",4096.0,"),
-    "scientific": CLEAN.replace(",32,", ",3.2E+01,").replace(",4096,", ",4.096000e+03,"),
 }
 
 
@@ -40,6 +39,10 @@ def read(text):
 @pytest.mark.parametrize("name", SAVED)
 def test_a_table_as_people_save_it_reads_as_the_clean_one(name):
     assert read(SAVED[name]) == read(CLEAN)
+
+
+def test_a_size_in_scientific_notation_is_read_where_it_has_all_its_digits():
+    assert read(CLEAN.replace(",32,", ",3.2E+01,").replace(",4096,", ",4.096000e+03,")) == read(CLEAN)
 
 
 @pytest.mark.parametrize(
