@@ -37,7 +37,7 @@ def test_regen_tunes_only_what_is_missing_or_stale():
         return json.loads(run("regen", "jobs/job.toml", "--check", "--json", env=TOY, code=1).stdout)["stale"]
 
     write("jobs/job.toml", 'sources = ["shapes.csv"]', 'spaces = "toy.toml"', 'out = "../tuned/{gfx}"', "trials = 3")
-    write("jobs/shapes.csv", "M,N,K", "16,64,256")
+    write("jobs/shapes.csv", "tuner_op,M,N,K", "a4w4,16,64,256")
     space, table = write("jobs/toy.toml", "[parameters]", "number = [1, 2]"), Path("tuned/cpu", GEMM_TABLE)
     assert stale() == {"16x64x256": "not tuned yet"} and not Path("tuned").exists()
     run("regen", "jobs/job.toml", env=TOY)
@@ -46,7 +46,7 @@ def test_regen_tunes_only_what_is_missing_or_stale():
     assert run("regen", "jobs/job.toml", env=TOY).stdout == "1 up to date, 0 stale\n"
     assert contents("tuned") == before
 
-    write("jobs/shapes.csv", "M,N,K", "16,64,256", "32,64,256")
+    write("jobs/shapes.csv", "M,N,K", "16,64,256", "32,64,256")  # of the only table that the job has made
     run("regen", "jobs/job.toml", env={**TOY, "TOY_LOG": "binds.log"})
     assert {line.split()[1] for line in Path("binds.log").read_text().splitlines()} == {"32x64x256"}
     assert gemm_row() in table.read_text()

@@ -412,7 +412,7 @@ def test_coverage_counts_aiters_rows_without_a_table_and_beside_a_directory():
         found = cli_json("coverage", *args, "32x4096x512", "--aiter", standins.AITER_TREE, code=code)
         return [shape["result"] for shape in found["shapes"]]
 
-    listed, table = write("list.csv", "M,N,K", "9,1024,2048"), write(f"out/{GEMM_TABLE}", GEMM_HEADER, gemm_row())
+    listed, table = write("a4w4.csv", "M,N,K", "9,1024,2048"), write(f"out/{GEMM_TABLE}", GEMM_HEADER, gemm_row())
     assert results(listed, code=1) == ["padded", "miss"]
     assert results("out", listed, code=0) == ["padded", "exact"]
     assert results(table, listed, code=1) == ["miss", "exact"]  # naming one file hides aiter's own

@@ -94,7 +94,7 @@ def test_tasks_typed_shapes_and_tables_mix():
 
 
 def test_an_unusable_shape_does_not_stop_the_others():
-    result = cli("shapes", write("s.csv", "M,N,K", "4,64,100", "-1,64,256", "4,64,256"), code=1)
+    result = cli("shapes", write("a4w4/s.csv", "M,N,K", "4,64,100", "-1,64,256", "4,64,256"), code=1)
     assert result.stdout.split() == ["4x64x256"]
     assert (
         "s.csv:2: 4x64x100: K = 100 is not a multiple of 64" in result.stderr and "s.csv:3: M must be" in result.stderr

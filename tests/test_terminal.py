@@ -28,9 +28,9 @@ def test_piped_progress_names_the_shape_and_the_time_left():
 
 
 def test_notes_that_differ_only_in_their_subject_are_folded():
-    shapes = write("s.csv", "M,N,K", "4,64,256", *(f"{m},64,100" for m in range(1, 21)))
+    shapes = write("a4w4/s.csv", "M,N,K", "4,64,256", *(f"{m},64,100" for m in range(1, 21)))
     (line,) = cli("shapes", shapes, code=1).stderr.splitlines()
-    assert line.startswith("skipped: s.csv:3: 1x64x100: K = 100") and line.endswith("(and 19 more like it)")
+    assert line.startswith("skipped: a4w4/s.csv:3: 1x64x100: K = 100") and line.endswith("(and 19 more like it)")
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_when_every_candidate_is_wrong_the_set_up_is_suspect_and_nothing_is_emit
 
 
 def test_unusable_shapes_are_named_and_the_others_tuned():
-    shapes = write("s.csv", "M,N,K", "4,64,100", "0,64,256", "65536,65536,65536", "4,64,256")
+    shapes = write("a4w4/s.csv", "M,N,K", "4,64,100", "0,64,256", "65536,65536,65536", "4,64,256")
     done = run("tune", shapes, env=TOY, code=1)
     assert all(
         words in done.stderr for words in ("s.csv:2: 4x64x100: K = 100", "s.csv:3: M must", "s.csv:4", "too large")

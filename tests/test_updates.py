@@ -153,7 +153,7 @@ def test_a_new_row_is_one_line_and_the_users_cells_are_not_escaped_anywhere():
 
 def test_what_we_write_ourselves_stays_text():
     table = write("t.csv", GEMM_HEADER, gemm_row(16))
-    cli("tune", "--replay", write("p.csv", GEMM_HEADER, gemm_row(32, name="=cmd()")), "-o", table)
+    cli("tune", "--replay", write("a4w4.csv", GEMM_HEADER, gemm_row(32, name="=cmd()")), "-o", table)
     assert rows(table)[1]["kernelName"] == "'=cmd()"
 
 

@@ -80,7 +80,7 @@ def coverage(
     if question:
         question = without_ours(replace(question, device=gpu if own or device else None), table or Path())
     with common.asking() as tell:
-        workload = read_sources(sources, serving, ops, question, tell)
+        workload = read_sources(sources, serving, ops, question, tell, likely=own)
     tree = workload.asked[1].tree if workload.asked else tree
     if gpu.is_amd and not device:
         gpu = workload.likely_gpu() or gpu

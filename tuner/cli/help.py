@@ -19,6 +19,7 @@ _EXAMPLES = {
         "tuned DeepSeek-R1/config.json",
         "tuned --figure 'tok/s:' --better higher -- ./my_benchmark.sh",
     ),
+    "run": ("tuned -- vllm serve amd/DeepSeek-R1-MXFP4 -tp 8", "tuned --strict --cache /tmp/cache -- ./serve.sh"),
     "verify": ("tuned",),
     "doctor": ("--json",),
     "selftest": ("",),

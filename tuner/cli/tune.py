@@ -16,6 +16,7 @@ from tuner.cli import common
 from tuner.cli.common import progress_bar
 from tuner.core.machine import named_device
 from tuner.core.settings import Routing, Settings
+from tuner.ops.identity import held_by
 from tuner.ops.registry import op_of
 from tuner.report.summary import workload_notes
 from tuner.report.text import columns, duration
@@ -120,6 +121,7 @@ def tune(
         sources=(*(sources or ()), *(untuned or ())),
         serving=Serving(tp, ep, max_tokens, options, engine, quant, named_device(device)),
         ops=common.all_named(op),
+        likely_ops=() if op or Output.directory_of(out) == out else held_by(out),
         families=tuple(family or ()),
         aiter_triton=aiter_triton,
         spaces=tuple(space or ()),

@@ -44,6 +44,7 @@ class Linear:
     dtype: str = "bfloat16"  # of both operands, as torch names it, where a table's key has a place for that
     op: str = ""  # the operation whose table or Triton GEMM it goes to
     via_triton: bool = False
+    triton_family: str = ""  # which of aiter's Triton GEMMs, where the operation has several
     reason: str = ""  # why it goes to neither
 
 

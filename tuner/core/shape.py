@@ -49,6 +49,7 @@ class Shape(ABC):
     OP: ClassVar[str]
     SIZES: ClassVar[tuple[str, ...]]
     COLUMNS: ClassVar[tuple[str, ...]]
+    FORMAT_COLUMNS: ClassVar[tuple[str, ...]] = ()  # that hold the number format, where the table does not settle it
     IS_BARE: ClassVar[bool] = False  # whether these sizes mean this operation where nothing names one
 
     @classmethod

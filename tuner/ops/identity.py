@@ -2,16 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.core.table import Table, parse_table
-from tuner.ops.kinds import NEWER, STRAY_COLUMNS, UNHANDLED, TableKind, is_newer_name
+from tuner.ops.kinds import NEWER, STRAY_COLUMNS, TYPE_WORDS, UNHANDLED, TableKind, is_newer_name
 from tuner.ops.operation import Operation
 from tuner.ops.registry import OPERATIONS, bare_operations, operations
 from tuner.support.csv_files import CsvFile, read_csv
 from tuner.support.errors import InputError
+from tuner.support.files import has_content
 
 
 @dataclass(frozen=True)
@@ -32,21 +33,23 @@ def known_columns() -> set[str]:
 def open_table(path: Path, named: Operation | None = None, needed: Operation | None = None) -> Table:
     """Returns a user's table, which has to be of the `needed` operation if one is given."""
     file = read_csv(path, known_columns())
-    return parse_table(file, require_identity(file, named, needed).table)
+    fmt = require_identity(file, named, needed).table
+    return parse_table(file.titled(fmt.known_columns), fmt)
 
 
 def require_identity(file: CsvFile, named: Operation | None, needed: Operation | None = None) -> Operation:
     """Does as `identify`, and refuses a table of another operation than the one `needed`, or else `named`."""
-    op, needed = identify(file, named), needed or named
+    op, needed = identify(file, named, [needed] if needed else ()), needed or named
     if needed and op is not needed:
         raise InputError(f"{file.path}: a table of {op.name}, where one of {needed.name} is needed")
     return op
 
 
-def identify(file: CsvFile, named: Operation | None = None) -> Operation:
+def identify(file: CsvFile, named: Operation | None = None, likely: Collection[Operation] = ()) -> Operation:
     """Returns the operation that the variable, the name, the key columns and the kernel names agree on, or InputError.
 
-    The operation that the user `named` overrules any one of the first three, and some of the kernel names.
+    The operation that the user `named` overrules any one of the first three, and some of the kernel names. Where they
+    leave several open, weaker signs choose: the file's own, and then that just one of them is `likely`.
     """
     kinds = _kinds()
     fitting = _with_the_sizes(file, kinds)
@@ -56,7 +59,21 @@ def identify(file: CsvFile, named: Operation | None = None) -> Operation:
         objections = [label for label in labels if named.name not in label.kinds]
         if len(objections) <= 1 and (not kernels or any(named.name in kernel.kinds for kernel in kernels)):
             return named
-    return _agreed(file.path, [*labels, *kernels])
+    possible = _agreed(file.path, [*labels, *kernels])
+    for signs in (possible, _in_the_path(file.path), _as_we_write(file), likely, bare_operations()):
+        if len(chosen := [op for op in possible if op in signs]) == 1:
+            return chosen[0]
+    raise InputError(
+        f"{file.path}: cannot tell which table this is: neither its name, its columns nor a kernel says. It may be "
+        f"{', '.join(op.name for op in possible)}; give --op with one of these, or put that word in the file's name"
+    )
+
+
+def held_by(path: Path) -> tuple[Operation, ...]:
+    """Returns the operation of a table that a run is to update, as far as the file, or else its name, says."""
+    if has_content(path):
+        return (identify(read_csv(path, known_columns())),)
+    return tuple(op for op in operations() if op.table.stem in path.name)
 
 
 def require_fit_to_hold(path: Path, op: Operation, is_named: bool = False) -> None:
@@ -67,21 +84,33 @@ def require_fit_to_hold(path: Path, op: Operation, is_named: bool = False) -> No
             raise InputError(f"{path}: {label}, and these rows are {op.name}; name another file, or give --op")
 
 
-def _agreed(path: Path, evidence: Sequence[_Evidence]) -> Operation:
+def _agreed(path: Path, evidence: Sequence[_Evidence]) -> list[Operation]:
+    """Returns those of ours that all the evidence leaves possible, or InputError."""
     possible = frozenset.intersection(*(piece.kinds for piece in evidence))
     if not possible:
         pairs = ((a, b) for index, b in enumerate(evidence) for a in evidence[:index] if not a.kinds & b.kinds)
         conflict = ", but ".join(map(str, next(pairs, evidence)))
         raise InputError(f"{path}: cannot tell which table this is: {conflict}; mend that, or give --op")
-    if bare := [op for op in bare_operations() if op.name in possible]:
-        return bare[0]
     if not possible & OPERATIONS.keys():
         telling = min(evidence, key=lambda piece: len(piece.kinds))
         raise InputError(f"{path}: not a table that aiter-tuner handles: by {telling.source} it is {_listed(possible)}")
-    name, *others = possible - {NEWER.name}
-    if others:
-        raise InputError(f"{path}: cannot tell which table this is: it may be {_listed(possible)}; give --op")
-    return OPERATIONS[name]
+    return [op for op in operations() if op.name in possible]
+
+
+def _in_the_path(path: Path) -> list[Operation]:
+    """Returns the operation whose name is the only word for a type in the file's name, or else is its folder's name."""
+    stem = re.sub(r"[^a-z0-9]+", "_", path.name.lower())
+    names = "|".join(sorted(OPERATIONS, key=len, reverse=True))
+    said = re.findall(rf"(?<![a-z0-9])({names}|{TYPE_WORDS})(?![a-z0-9])", stem) or [
+        path.absolute().parent.name.lower()
+    ]
+    return [op for op in operations() if {op.name} == set(said)]
+
+
+def _as_we_write(file: CsvFile) -> list[Operation]:
+    """Returns those with just these columns, if every row spells out a candidate, as only our own runs do."""
+    alike = (op for op in operations() if op.table.columns == file.columns)
+    return [op for op in alike if all("/" in op.table.kernel_name(record.cells) for record in file.records)]
 
 
 def _kinds() -> list[TableKind]:

@@ -37,7 +37,15 @@ UNHANDLED = (
     ),
     TableKind("one that aiter no longer reads", "", "asm_a8w8_gemm", _GEMM),
     TableKind("linear attention", "", "chunk_gdn", ("K", "V", "BT")),
-    TableKind("grouped MoE", "AITER_CONFIG_GROUPED_FMOE", "tuned_grouped_fmoe", _MOE, (*_MOE_TYPES, "max_m")),
+    TableKind(
+        "grouped MoE",
+        "AITER_CONFIG_GROUPED_FMOE",
+        "tuned_grouped_fmoe",
+        _MOE,
+        (*_MOE_TYPES, "max_m", "num_buffer_stage2"),
+        r"^grouped_gemm\d",
+        ("kernelName1", "kernelName2"),
+    ),
     TableKind("fhmoe", "AITER_CONFIG_FHMOE", "tuned_fhmoe", _MOE, (*_MOE_TYPES, "shared_expert_id")),
 )
 # Key columns of other tables, which some of aiter's own lists for these carry and its lookup ignores.
@@ -51,6 +59,8 @@ NEWER = TableKind(
     (),
     r"^(opus_|flydsl_)?a(?!4w4|8w8)\d+w\d+_|mxscale_bpreshuffle|f6gemm",
 )
+# In a file's name, these cast doubt on the name of an operation beside them: fp8_vs_bf16.csv.
+TYPE_WORDS = r"(?:mx|nv)?(?:fp|int)\d+|a\d+w\d+|w\d+a\d+|[a-z]*(?:scale|shuffle|block|batched|grouped)[a-z]*"
 _NEWER_NAME = re.compile(r"(?=.*gemm).*(a(?!4w4)\d+w\d+|mxscale|mxfp8|batched|grouped)")
 
 

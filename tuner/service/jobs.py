@@ -12,7 +12,9 @@ from tuner.aiter.tree import AiterTree
 from tuner.core.layers import Quant
 from tuner.core.machine import Device, named_device, parse_device
 from tuner.core.settings import Routing, Settings
-from tuner.ops.registry import op_named
+from tuner.ops.operation import Operation
+from tuner.ops.registry import op_named, operations
+from tuner.service.releases import CURRENT
 from tuner.support.schema import read_toml
 from tuner.tuning.job import Job, Sampler, parse_duration
 from tuner.workload.asking import Question
@@ -103,6 +105,13 @@ class JobFile:
         return replace(self.job, out=Path(str(self.job.out).replace("{gfx}", gfx)))
 
 
+def _ops_in(out: Path) -> tuple[Operation, ...]:
+    """Returns those that the job has made tables of before, on any device."""
+    pattern = glob.escape(str(out)).replace("{gfx}", "*")
+    folders = [*glob.glob(pattern), *glob.glob(f"{pattern}/{CURRENT}")]
+    return tuple(op for op in operations() if any(Path(folder, op.table.file_name).exists() for folder in folders))
+
+
 def read_job_file(path: Path, aiter: Path | None = None) -> JobFile:
     """Returns the job. Paths in it are relative to the file, and may begin with ~."""
     keys, base = read_toml(path, _Keys), path.parent
@@ -122,6 +131,7 @@ def read_job_file(path: Path, aiter: Path | None = None) -> JobFile:
         sources=tuple(str(placed(source)) if is_path(source) else source for source in keys.sources),
         serving=Serving(keys.tp, keys.ep, keys.max_tokens, call_options(keys.call, **named), keys.engine, keys.quant),
         ops=tuple(map(op_named, keys.op)),
+        likely_ops=_ops_in(placed(keys.out)),
         families=tuple(keys.families),
         aiter_triton=keys.aiter_triton,
         spaces=tuple(placed(space) for space in keys.spaces),

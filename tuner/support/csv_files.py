@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import chain, product
 from pathlib import Path
@@ -49,6 +49,14 @@ class CsvFile:
                 f"(the header has {', '.join(self.columns)})"
             )
 
+    def titled(self, known: Collection[str]) -> "CsvFile":
+        """Returns it with the columns spelt as one table has them. "Err Ratio" is errRatio in most, but not in all."""
+        names = _titled(self.columns, column_finder(known))
+        if names == list(self.columns):
+            return self
+        records = [replace(r, cells=dict(zip(names, r.cells.values(), strict=True))) for r in self.records]
+        return replace(self, columns=tuple(names), records=records)
+
 
 class Sheet:
     """This is a CSV whose header names some of the `known` columns, in any order and letter case, line by line.
@@ -70,7 +78,7 @@ class Sheet:
         self._join_quoted_lines()
         titles = self.values(self.header_line)
         self._first_title = titles[0].lower()
-        self.header = [column_of(title) or title for title in titles]  # blank where a column has no name
+        self.header = _titled(titles, column_of)  # blank where a column has no name
         self.columns = tuple(filter(None, self.header))
         if repeated := sorted({name for name in self.columns if self.columns.count(name) > 1}):
             raise InputError(f"{path}:{self.header_line}: column {', '.join(repeated)} appears twice")
@@ -137,8 +145,21 @@ def is_comment(first_cell: str) -> bool:
 
 def column_finder(known: Collection[str]) -> Callable[[str], str | None]:
     """Gives the known column that a title spells, if any: "Model Dim" is model_dim."""
-    spelling = {name.lower().replace("_", ""): name for name in known} | {name.lower(): name for name in known}
-    return lambda title: spelling.get("".join(title.replace('"', "").lower().split()))
+    exact, loose = {name.lower(): name for name in known}, {_letters(name): name for name in sorted(known)}
+    return lambda title: exact.get(title.strip('" \r\n').lower()) or loose.get(_letters(title))
+
+
+def _letters(title: str) -> str:
+    return re.sub(r'[\s"_-]', "", title.lower())
+
+
+def _titled(titles: Sequence[str], column_of: Callable[[str], str | None]) -> list[str]:
+    """Returns the known name of each title. A table that aiter has merged can have both errRatio and err_ratio."""
+    names = (column_of(title) or title for title in titles)
+    return [
+        title if name in titles and name.lower() != title.lower() else name
+        for title, name in zip(titles, names, strict=True)
+    ]
 
 
 def _find_header(path: Path, lines: Sequence[str], column_of: Callable[[str], str | None]) -> tuple[int, str]:

@@ -25,6 +25,7 @@ class Job:
     sources: tuple[str, ...] = ()
     serving: Serving = field(default_factory=Serving)
     ops: tuple[Operation, ...] = ()  # none means all that the sources hold
+    likely_ops: tuple[Operation, ...] = ()  # those in `out`, for a list that does not say which table it is for
     families: tuple[str, ...] = ()  # shell patterns; none means all that can run
     aiter_triton: bool = False
     spaces: tuple[Path, ...] = ()

@@ -43,6 +43,7 @@ class StepLayer:
     shape: Shape | None  # the call, whose batch is not padded
     via_triton: bool = False  # to one of aiter's Triton GEMMs, which reads a JSON file and no table
     reason: str = ""  # why there is no shape
+    triton_family: str = ""  # which of aiter's Triton GEMMs, unless the operation has only one
 
 
 def model_step(model: Model, serving: Serving, batch: int, server: Server) -> list[StepLayer]:
@@ -75,7 +76,7 @@ def _called(layer: Layer, count: int, engine: Engine, batch: int, device: Device
         return StepLayer(layer.name, count, shape)
     if fault := shape.fault():  # models have small odd layers, which servers leave unquantised
         return StepLayer(layer.name, count, None, reason=fault)
-    return StepLayer(layer.name, count, shape, layer.via_triton)
+    return StepLayer(layer.name, count, shape, layer.via_triton, triton_family=layer.triton_family)
 
 
 def _shape_of(layer: Layer) -> Shape:

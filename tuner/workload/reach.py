@@ -29,7 +29,7 @@ class Reach:
     def problems(self) -> list[str]:
         hidden = (
             f"the command or the engine sets {variable} itself, so the server reads none of our rows for it. Export "
-            "it before you source env.sh, and not in the command"
+            "it before env.sh or `aiter-tuner run`, which then merge its rows, and leave it out of the command"
             for variable in sorted(self.hidden)
         )
         return [*hidden, *(f"{key.shape}: {cause}" for key, cause in self.missed.items()), *self.moved]

@@ -36,12 +36,14 @@ def read_sources(
     ops: Collection[Operation] = (),
     question: Question | None = None,
     tell: Callable[[str], None] = lambda phase: None,
+    likely: Collection[Operation] = (),
 ) -> Workload:
     """Returns the shapes of these operations, or of all.
 
     A file's kind is told by its extension, and an unknown one is a log.
 
-    A single operation also settles what a source leaves open, such as which GEMM a list of M, N and K is for.
+    A single operation also settles what a source leaves open, such as which GEMM a list of M, N and K is for. Among
+    several, or else among those that are `likely`, a list is for the only one that it fits.
     """
     workload, named, traces = Workload(serving=serving or Serving()), sole(ops), []
     for source in sources:
@@ -49,10 +51,12 @@ def read_sources(
         if path.is_dir():
             path /= "config.json"
         suffix = kind_of(path)
-        if not path.exists():
+        if shipped := _shipped(source):
+            _read_csv(shipped, named, ops or bare_operations(), workload)
+        elif not path.exists():
             _read_argument(source, named, workload)
         elif suffix in (".csv", ".tsv"):
-            _read_csv(path, named, workload)
+            _read_csv(path, named, ops or likely, workload)
         elif (suffix == ".json" or is_gzipped(path)) and path.is_file() and is_trace(path):
             traces.append(path)
         elif suffix == ".json" and path.is_file() and is_observation(path):
@@ -90,10 +94,15 @@ def shipped_lists() -> dict[str, Path]:
     return {path.stem: path for path in sorted(bundled("configs/shapes").glob("*.csv"))}
 
 
+def _shipped(source: str) -> Path | None:
+    """Returns the file of a shipped list, or of a copy under its name. We know what these are for."""
+    path = Path(source)
+    if path.is_file():
+        return path if path.name in (shipped.name for shipped in shipped_lists().values()) else None
+    return shipped_lists().get(source)
+
+
 def _read_argument(source: str, named: Operation | None, workload: Workload) -> None:
-    if source in shipped_lists():
-        _read_csv(shipped_lists()[source], named, workload)
-        return
     try:
         shape = typed_shape(source, named)
     except ValueError as error:
@@ -105,14 +114,23 @@ def _read_argument(source: str, named: Operation | None, workload: Workload) -> 
     workload.requests.append(Request(shape, source))
 
 
-def _read_csv(path: Path, named: Operation | None, workload: Workload) -> None:
+def _read_csv(path: Path, named: Operation | None, likely: Collection[Operation], workload: Workload) -> None:
     file = read_csv(path, {OP_COLUMN, *known_columns()})
     side_by_side = [op for op in bare_operations() if set(op.table.shape_type.SIZES) <= set(file.columns)]
     if OP_COLUMN in file.columns or len(side_by_side) > 1:  # as in our dispatch.csv and trials.csv
         shape_of: Callable[[Cells], Shape] = stored_shape
     else:
-        shape_type = identify(file, named).table.shape_type
+        op = identify(file, named, likely)
+        shape_type = op.table.shape_type
         file.require(shape_type.SIZES)
+        if op is not named and (
+            missing := [column for column in shape_type.FORMAT_COLUMNS if column not in file.columns]
+        ):
+            usual = ", ".join(op.examples[0].cells()[column] for column in missing)
+            raise InputError(
+                f"{path}:{file.header_line}: it does not say which number format these shapes have. Add the columns "
+                f"{', '.join(missing)}, or give --op {op.name} to take {usual}"
+            )
         shape_of = shape_type.from_cells
     for record in file.records:
         origin = f"{path}:{record.line}"

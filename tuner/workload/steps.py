@@ -58,5 +58,6 @@ def _layers(step: SeenStep) -> list[StepLayer]:
         name, cause = short_name(call.layer), why_untuned(call)
         uses[name] += 1
         name += f" ({uses[name]})" if uses[name] > 1 else ""
-        layers.append(StepLayer(name, call.count, None if cause else call.shape, call.path == "triton", cause))
+        family = call.kernel if call.path == "triton" else ""
+        layers.append(StepLayer(name, call.count, None if cause else call.shape, call.path == "triton", cause, family))
     return layers

@@ -94,6 +94,7 @@ class MoeShape(Shape):
     IS_BARE: ClassVar[bool] = True
     SIZES: ClassVar[tuple[str, ...]] = _SIZES
     COLUMNS: ClassVar[tuple[str, ...]] = _SIZES + TYPES + _FLAGS
+    FORMAT_COLUMNS: ClassVar[tuple[str, ...]] = ("q_dtype_a", "q_dtype_w", "q_type")
 
     token: int
     model_dim: int

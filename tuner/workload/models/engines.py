@@ -31,6 +31,7 @@ class EngineRoute:
     op: str = ""
     own: str = ""
     via_triton: bool = False  # to aiter's Triton GEMM for that operation, which reads a JSON file and no table
+    triton_family: str = ""  # where the operation has several
     gfx: str = ""  # only on this device
     when: _Test | None = None  # only for these layers and batch sizes
     n_multiple: int = 1
@@ -77,7 +78,8 @@ class Rules:
                     return replace(layer, reason=f"{self.label} runs {route.own}")
                 dtype = {Quant.BF16: layer.dtype, Quant.INT8: "int8"}.get(layer.quant, fp8_of(device.gfx))
                 n = round_up(layer.n, route.n_multiple)
-                routed = replace(layer, n=n, dtype=dtype, op=route.op, via_triton=route.via_triton)
+                routed = replace(layer, n=n, dtype=dtype, op=route.op)
+                routed = replace(routed, via_triton=route.via_triton, triton_family=route.triton_family)
                 if not route.guess or (is_tuned(routed) if is_tuned else route.guess(layer, batch, device)):
                     return routed
         cause = f"{self.label} reads none of aiter's tables for {layer.quant.value} on {device.gfx}"
@@ -117,8 +119,9 @@ _TRITON_FP8 = (
 _VLLM_TRITON_FP8 = (*_TRITON_FP8, (24576, 1536), (32768, 512), (36864, 7168), (7168, 18432))  # aiter v0.1.20's files
 _SGLANG_TRITON_FP8 = (*_TRITON_FP8, (7168, 2304))
 _MXFP4_MULTIPLES = dict.fromkeys(MXFP4_KINDS, 256)
+_TRITON_MXFP4 = EngineRoute(Quant.MXFP4, "a4w4", via_triton=True, triton_family="aiter_triton_afp4wfp4", gfx="gfx950")
 _ALL_OWN = {"deepseek_v4": "", "kimi_linear": ""}
-_INSTALL = "which read no table: run `aiter-tuner install-triton`"
+_INSTALL = "which read no table: start the server with `aiter-tuner run`, or use `install-triton`"
 
 # From vllm/: envs.py, _aiter_ops.py, config/vllm.py, and under model_executor/: layers/utils.py,
 # kernels/linear/scaled_mm/aiter.py, layers/fused_moe/oracle/mxfp4.py and models/deepseek_v2.py.
@@ -141,7 +144,7 @@ _VLLM = Rules(
         EngineRoute(Quant.FP8_CHANNEL, own="torch's GEMM, since aiter has no row for it at any batch size"),
         EngineRoute(Quant.INT8, "a8w8"),
         EngineRoute(Quant.MXFP4, "a4w4", gfx="gfx950", guess=lambda *_: False),
-        EngineRoute(Quant.MXFP4, "a4w4", via_triton=True, gfx="gfx950"),
+        _TRITON_MXFP4,
     ),
     graph_sizes=(1, 2, 4, *range(8, 256, 8), *range(256, LARGEST_DECODE + 1, 16)),
     expert_multiples=_MXFP4_MULTIPLES,
@@ -175,7 +178,7 @@ _SGLANG = Rules(
         EngineRoute(Quant.FP8, "a8w8_blockscale", via_triton=True, gfx="gfx950", when=_among(*_SGLANG_TRITON_FP8)),
         EngineRoute(Quant.FP8, "a8w8_blockscale_bpreshuffle"),
         EngineRoute(Quant.FP8_CHANNEL, "a8w8_bpreshuffle"),
-        EngineRoute(Quant.MXFP4, "a4w4", via_triton=True, gfx="gfx950"),
+        _TRITON_MXFP4,
     ),
     graph_sizes=(1, 2, 4, 8, 12, *range(16, 256, 8), *range(256, LARGEST_DECODE + 1, 16)),
     expert_multiples={**_MXFP4_MULTIPLES, Quant.FP8: 128},
