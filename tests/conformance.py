@@ -129,5 +129,5 @@ class Conformance:
         assert chosen_by(families, table.lookup("cpu", 1, shape)) == candidate
         frame = pandas.read_csv(path)
         assert list(frame["us"]) == [2.5, 2.5] and list(frame)[: len(op.table.columns)] == list(op.table.columns)
-        assert check_table(path, None) == ([], 2)
+        assert check_table(path, None)[:2] == ([], 2)
         assert chosen_by(families, replace(table.rows[0], cells=op.table.named_cells(Candidate.parse("x/y=1")))) is None

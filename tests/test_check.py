@@ -163,7 +163,7 @@ def test_a_row_being_checked_takes_less_than_a_kilobyte():
     tree = AiterTree(AITER_TREE)
     check_table(write("first.csv", GEMM_HEADER, gemm_row()), tree)
     tracemalloc.start()
-    assert check_table(table, tree) == ([], 5000)
+    assert check_table(table, tree)[:2] == ([], 5000)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5000 * 850

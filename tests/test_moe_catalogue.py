@@ -283,7 +283,7 @@ def test_a_whole_implementation_is_offered_where_aiter_ships_it():
     shipped = write(tree / f"aiter/configs/model_configs/new_{MOE_TABLE}", MOE_HEADER, moe_row(names=f"{name},"))
     family = family_of(tree)
     assert name in str(offered(family)) and name not in str(offered(family, DEEPSEEK.with_call(MASKED)))
-    assert check_table(shipped, family.tree) == ([], 1)
+    assert check_table(shipped, family.tree)[:2] == ([], 1)
 
 
 def test_a_row_says_which_variables_lead_aiter_to_it():

@@ -16,6 +16,7 @@ from typing import Any
 
 from tuner.aiter.syntax import Code, parameters
 
+CONFIGS, MODEL_CONFIGS = "aiter/configs", "model_configs"
 MOE_OP = "aiter/fused_moe.py"
 A4W4_OP, BF16_OP, A8W8_OP = "aiter/ops/gemm_op_a4w4.py", "aiter/tuned_gemm.py", "aiter/ops/gemm_op_a8w8.py"
 TRITON_GEMMS = "aiter/ops/triton/gemm/basic"
@@ -36,9 +37,9 @@ _KEYS_MAY_MISS = "our keys may not be those that aiter looks up; a launch comman
 Answer = bool | None
 
 
-def table_patterns(stem: str) -> list[str]:
+def table_patterns(stem: str, directory: str = CONFIGS) -> list[str]:
     """Returns the patterns of the files that aiter merges into one table."""
-    return [f"aiter/configs/{stem}.csv", f"aiter/configs/model_configs/*{stem}*.csv"]
+    return [f"{directory}/{stem}.csv", f"{directory}/{MODEL_CONFIGS}/*{stem}*.csv"]
 
 
 @dataclass
@@ -237,10 +238,10 @@ class Capabilities:
         return self.code("aiter/jit/core.py").mentions("duplicate shape entries")
 
     @cached_property
-    def opus_splits_under_capture(self) -> bool:
-        """Tells whether split Opus kernels run in a server's graphs. Some releases need a stream to be set up first."""
-        needs_it = any("workspace not initialized" in text for text in self._texts("csrc/opus_gemm/*.cu").values())
-        return not needs_it or "is_current_stream_capturing" in self.code(BF16_OP).names  # and so aiter sets it up
+    def reads_fallback_rows(self) -> bool:
+        """Tells whether it is known to launch rows tagged flydsl_fallback. Later releases drop them unread."""
+        tests = self.code(MOE_OP, _MOE_PARTS).each(ast.Compare)
+        return any(isinstance(test.ops[0], ast.Eq) and _holds(test, "flydsl_fallback") for test in tests)
 
     @cached_property
     def shuffles_int8_by_32(self) -> bool:

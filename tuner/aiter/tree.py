@@ -9,9 +9,12 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+from packaging.version import InvalidVersion, Version
+
 from tuner.aiter import capabilities, jit
 from tuner.aiter.capabilities import Capabilities
 from tuner.aiter.definitions import load_definitions
+from tuner.aiter.known_faults import known_faults
 from tuner.support.errors import InputError
 
 TRITON_CONFIGS = "aiter/ops/triton/configs"
@@ -70,9 +73,19 @@ class AiterTree:
 
     def version(self) -> str:
         """Returns the release where the tree records one, and a digest that changes when its kernels do."""
+        return f"{self._recorded_release() or 'source'} ({self.digest(_VERSIONED)})"
+
+    def release(self) -> Version | None:
+        """A checkout records none until it has been installed."""
+        try:
+            return Version(self._recorded_release())
+        except InvalidVersion:
+            return None
+
+    def _recorded_release(self) -> str:
         stamp = self.path("aiter/_version.py")
         release = re.search(r"\d+\.\d+[\w.+]*", stamp.read_text()) if stamp.is_file() else None
-        return f"{release[0] if release else 'source'} ({self.digest(_VERSIONED)})"
+        return release[0] if release else ""
 
     def digest(self, patterns: Iterable[str]) -> str:
         """Returns a short text that changes when one of these files does."""
@@ -80,7 +93,8 @@ class AiterTree:
 
     def snapshot(self, patterns: Iterable[str]) -> dict[str, bytes]:
         """Returns these files and those of the version, for a coordinator on another machine."""
-        return self._contents((*_VERSIONED, "aiter/__init__.py", *capabilities.FILES, *jit.SOURCES, *patterns))
+        cures = (fault.cure[0] for fault in known_faults() if fault.cure)
+        return self._contents((*_VERSIONED, "aiter/__init__.py", *capabilities.FILES, *jit.SOURCES, *cures, *patterns))
 
     def _contents(self, patterns: Iterable[str]) -> dict[str, bytes]:
         return {

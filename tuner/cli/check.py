@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from tuner.aiter.tree import AiterTree
 from tuner.cli import common
+from tuner.deploy import sglang
 from tuner.deploy.files import ENV_FILE, deployment_findings, left_out_findings
 from tuner.deploy.overlay import make_overlay
 from tuner.deploy.server import Server
@@ -22,7 +23,8 @@ from tuner.support.errors import InputError
 from tuner.tables import dispatch, manifest
 from tuner.tables.check.directory import record_findings
 from tuner.tables.check.fixing import fix_table
-from tuner.tables.check.tables import check_table, variable_findings
+from tuner.tables.check.merging import variable_findings, with_merge_findings
+from tuner.tables.check.tables import Checked, check_table
 from tuner.tables.directory import Tuned
 
 _MOST_ALIKE = 20  # lines shown for one kind of warning
@@ -47,18 +49,18 @@ def check(
     given = list(dict.fromkeys(tables or filter(Path.is_file, listed)))
     directories = [path for path in given if path.is_dir()]
     paths = dict.fromkeys(path for each in given for path in (_tables_in(each, ops) if each.is_dir() else [each]))
-    findings: list[Finding] = []
-    rows, refusals = 0, []
+    checked: dict[Path, Checked] = {}
+    refusals = []
     for path in paths:
         try:
-            found, count = _check_one(path, tree, named, fix)
+            checked[path] = _check_one(path, tree, named, fix)
         except InputError as error:
             if len(paths) == 1:
                 raise
             refusals.append(error)
-        else:
-            findings += found
-            rows += count
+    findings = [finding for each in checked.values() for finding in each.findings]
+    if tables:  # those of the variables are judged as their lists
+        findings = with_merge_findings(findings, checked, given, tree)
     for directory in directories:
         findings = _with_its_other_files(findings, directory, tree)
     findings += variable_findings(os.environ, tree)
@@ -70,7 +72,7 @@ def check(
     if not tree:
         common.tell(["no aiter is installed, so kernel names are checked only by their form; see --aiter"])
     common.tell(refusals, "error")
-    _show(findings, rows, as_json)
+    _show(findings, sum(each.rows for each in checked.values()), as_json)
     raise typer.Exit(2 if refusals else int(any(finding.is_error for finding in findings)))
 
 
@@ -81,31 +83,60 @@ def _tuned_files(directory: Path) -> list[Path]:
 
 
 def _tables_in(directory: Path, ops: Collection[Operation]) -> list[Path]:
-    files = _tuned_files(directory)
+    files, is_results = _tuned_files(directory), (directory / dispatch.FILE_NAME).exists()
     found = [path for op in ops for path in files if op.table.stem in path.name]
-    if not found and not (directory / dispatch.FILE_NAME).exists():
-        raise InputError(f"{directory}: no tuned tables in this directory")
+    if not is_results:
+        below = (path for path in sorted(directory.rglob("*.csv")) if path not in found)
+        found += [path for path in below if _engines_table(path) in ops]
+    if not found and not is_results:
+        example = next(iter(ops)).table.file_name
+        raise InputError(f"{directory}: no tuned tables in this directory, such as {example}; name the files instead")
     return found
 
 
-def _check_one(path: Path, tree: AiterTree | None, named: Operation | None, fix: bool) -> tuple[list[Finding], int]:
-    found, count = check_table(path, tree, named)
-    fixable = sum(finding.is_fixable for finding in found)
+def _engines_table(path: Path) -> Operation | None:
+    """Returns the operation of a file that lies where SGLang keeps rows of its own, or in a copy of such a folder."""
+    path = path.resolve()
+    if "untuned" in path.name or (path.parent / dispatch.FILE_NAME).exists():
+        return None
+    is_unnamed = not any(op.table.stem in path.name for op in operations())
+    for op in operations():
+        if (is_unnamed and path.parent.name == op.name) or any(map(path.match, sglang.patterns(op.table))):
+            return op
+    return None
+
+
+def _check_one(path: Path, tree: AiterTree | None, named: Operation | None, fix: bool) -> Checked:
+    engines = _engines_table(path)
+    named = named or engines
+    checked = check_table(path, tree, named)
+    fixable = sum(finding.is_fixable for finding in checked.findings)
     if fix and fixable and (backup := fix_table(path, tree, named)):
         common.tell([f"{path}: {fixable} findings; the old file is {backup}"], "fixed")
-        return check_table(path, tree, named)
-    return found, count
+        checked = check_table(path, tree, named)
+    if engines and "sglang" in path.resolve().parts and (lacking := [f for f in checked.findings if f.lacks_kernel]):
+        # These are not the user's to mend, and an engine is served with the aiter that it pins.
+        cause = f"{len({f.origin for f in lacking})} of the engine's own rows name kernels that this aiter lacks"
+        remedy = "serve with the aiter that the engine pins, and give it as --aiter"
+        one = Finding(lacking[0].origin, cause, remedy, is_error=False)
+        checked = checked._replace(findings=[one, *(f for f in checked.findings if not f.lacks_kernel)])
+    return checked
 
 
 def _with_its_other_files(findings: list[Finding], directory: Path, tree: AiterTree | None) -> list[Finding]:
-    """Returns the findings in the tables, less those that the directory's modules settle, and those in its records."""
+    """Returns the findings in the tables, less those that its deployment settles, and those in its records."""
     findings = [*findings, *(finding for finding in record_findings(directory, tree) if finding.is_judged)]
     if (directory / ENV_FILE).exists() or (directory / manifest.FILE_NAME).exists():
         with suppress(InputError):  # a file that cannot be read has been named already
             tuned = Tuned.read(directory)
             server = Server.found(directory, tree, tuned.manifest.run)
             overlay = make_overlay(tuned, server)
-            findings = [f for f in findings if not (overlay.builds.settles(f) and Path(f.origin).parent == directory)]
+            guarded = {row.origin for t in tuned.tables.values() for row in t.rows if row.key in tuned.manifest.entries}
+
+            def settles(finding: Finding) -> bool:
+                return overlay.builds.settles(finding) or (finding.is_guarded and finding.origin in guarded)
+
+            findings = [f for f in findings if Path(f.origin).parent != directory or not settles(f)]
             findings += left_out_findings(tuned, overlay)
             findings += deployment_findings(directory, tuned, server)
     return findings

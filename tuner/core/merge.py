@@ -1,15 +1,14 @@
 """Makes one table without collisions from several, such as the files that come with an aiter."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
+from tuner.aiter.capabilities import CONFIGS as CONFIGS
 from tuner.aiter.capabilities import table_patterns
 from tuner.aiter.tree import AiterTree
 from tuner.core.table import GFX_BY_CU_NUM, Key, Row, Table, TableFormat, read_table
-
-CONFIGS = "aiter/configs"
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,12 @@ def shipped_patterns(fmt: TableFormat) -> list[str]:
 
 def shipped_paths(fmt: TableFormat, tree: AiterTree) -> list[Path]:
     """Returns the files that aiter reads while the format's variable is unset."""
-    paths = (path for pattern in shipped_patterns(fmt) for path in sorted(tree.root.glob(pattern)))
+    return paths_in(tree.root / CONFIGS, fmt)
+
+
+def paths_in(configs: Path, fmt: TableFormat) -> list[Path]:
+    """Returns the files that aiter would merge if this were its own directory of tables."""
+    paths = (path for pattern in table_patterns(fmt.stem, ".") for path in sorted(configs.glob(pattern)))
     return [path for path in paths if path.is_file() and "untuned" not in path.name]
 
 
@@ -81,4 +85,6 @@ def merge_over_shipped(tables: list[Table], tree: AiterTree | None) -> Merged:
     """Returns one table with these rows and then aiter's own, which naming a file would hide."""
     if tree is None:
         return merge_tables(tables)
-    return merge_tables([*tables, shipped_table(tables[0].format, tree)], tree)
+    merged = merge_tables([*tables, shipped_table(tables[0].format, tree)], tree)
+    given = {id(row) for table in tables for row in table.rows}
+    return replace(merged, overlaps=[overlap for overlap in merged.overlaps if id(overlap.kept) in given])

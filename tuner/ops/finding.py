@@ -16,6 +16,8 @@ class Finding:
     is_error: bool = True  # False where aiter still does what the row says, or only some releases do not
     is_fixable: bool = False
     unbuilt_module: str = ""  # the module of aiter's that was built without the row's kernel, if that is the cause
+    is_guarded: bool = False  # whether the deployment of a row that a run has tuned keeps it from happening
+    lacks_kernel: bool = False  # whether the cause is that this aiter has no such kernel
     is_judged: bool = True  # False for what `unjudged` makes
 
     @classmethod

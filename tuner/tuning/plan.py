@@ -18,6 +18,7 @@ from tuner.deploy.overlay import make_overlay
 from tuner.deploy.server import DEFAULT
 from tuner.ops import as_written
 from tuner.ops.family import Family, chosen_by, default_for, file_families, table_families
+from tuner.ops.faults import barring_fault, without_faults
 from tuner.ops.registry import op_of
 from tuner.runners import Runner
 from tuner.search.race import Incumbents
@@ -155,6 +156,9 @@ def _plans(run: Run, requests: Sequence[Request], listed: _Listed) -> list[Plan]
         source = server.source_of(had) if had else DEFAULT
         by_family = {f: [*c, *listed.get((request.shape, f), ())] for f, c in scope.candidates(request.shape).items()}
         borrowed = unlisted.nearest(request.shape, most, incumbents.as_written.values())
+        if not job.replay:
+            by_family = {family: without_faults(family, key, found) for family, found in by_family.items()}
+            borrowed = [c for c in borrowed if not barring_fault(as_written.row_of(c, key), scope.machine.aiter)]
         search = _search(job, by_family, incumbents, borrowed)
         plans.append(Plan(request, *search, history, exposed, rivals, source, len(borrowed)))
     counts = Counter(plan.shape.OP for plan in plans)
@@ -198,6 +202,8 @@ def _incumbents(key: Key, scope: Scope, tuned: Tuned, serving: Table, had: Row |
         parsed = chosen_by(scope.usable, row) if row else None
         parsed = parsed if parsed and scope.fits_table(parsed) else None
         if row and has_aiter:
+            if barring_fault(Row(key, {**row.cells, **key.cells()}), tree):
+                parsed = None  # so it may go on serving, and never gets a row of ours
             parsed = parsed or as_written.candidate_of(row)
             written[parsed] = as_written.candidate_of(row)
         return parsed

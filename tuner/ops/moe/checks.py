@@ -82,9 +82,8 @@ def _row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     shape, cells = row.key.shape, row.cells
     assert isinstance(shape, MoeShape)
     if cells.get("_tag") and not row.key.fallback and not (tree and tree.capabilities.moe.reads_tagged_rows):
-        yield Finding(
-            row.origin, f"older aiter releases hide a row with _tag = {cells['_tag']}", "clear it", bool(tree)
-        )
+        whose = "this aiter hides" if tree else "aiter releases before v0.1.18 hide"
+        yield Finding(row.origin, f"{whose} a row with _tag = {cells['_tag']}", "clear it", bool(tree))
     if row.key.gfx not in FP8_OF or "/" in cells["kernelName1"]:
         return  # a row for our own runtime
     if not (types := MoeTypes.of(row.key.gfx, shape)):
@@ -100,7 +99,7 @@ def _row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     is_cktile = takes_cktile_path(choice, types) or choice.second.startswith("cktile_")
     if is_cktile and shape.inter_dim % 256:
         cause = f"CKTile reads the wrong scales where inter_dim is no multiple of 256, and this has {shape.inter_dim}"
-        yield Finding(row.origin, cause, RETUNE, is_error=False)
+        yield Finding(row.origin, cause, f"{RETUNE} (https://github.com/ROCm/aiter/issues/5233)", is_error=False)
 
 
 def _foreign_finding(row: Row, shape: MoeShape) -> Finding:
@@ -202,7 +201,7 @@ def _absence_finding(origin: str, name: str, types: MoeTypes, tree: AiterTree) -
     if not name.startswith(PREFIXES) and name.partition("_")[0] in _shipped_backends(tree):
         return unjudged(origin, _OTHER_BACKEND)
     if catalogue.denies(name) or not name.startswith(PREFIXES):
-        return Finding(origin, f"aiter has no kernel {name} for these types", RETUNE)
+        return Finding(origin, f"aiter has no kernel {name} for these types", RETUNE, lacks_kernel=True)
     return unjudged(origin, "the list of aiter's that would hold their MoE kernels could not be read")
 
 

@@ -65,16 +65,13 @@ def _row_findings(row: Row, tree: AiterTree | None) -> Iterator[Finding]:
     split_step = kernel.traits.k if kernel and split and not is_asm(name) else 1
     has_catalogue = tree and listing_for(name, tree).kernels
     if (has_catalogue and not kernel) or not (is_asm(name) or name.startswith("a4w4_")):
-        yield Finding(row.origin, f"aiter has no kernel {name} for shuffled weights", RETUNE)
+        yield Finding(row.origin, f"aiter has no kernel {name} for shuffled weights", RETUNE, lacks_kernel=True)
     elif _ignores_split(row, tree):
         yield Finding(row.origin, f"{name} ignores splitK = {split}", "write 0", is_error=False, is_fixable=True)
     elif not 0 <= split <= 16 or shape.k % (2**split * split_step):
         yield Finding(row.origin, f"K = {shape.k} does not divide into 2^{split} splits, so aiter raises", RETUNE)
     if fault := shape.fault():
         yield Finding(row.origin, fault, "delete the row", is_error=False)
-    elif is_asm(name) and shape.k % 256:
-        cause = f"K = {shape.k} is not a multiple of 256, where ASM kernels are known to be wrong"
-        yield Finding(row.origin, cause, RETUNE, is_error=False)
     if is_asm(name) and "_128x512" in name and shape.n % 512:
         cause = f"aiter's own heuristic avoids the 128x512 kernel at N = {shape.n}"
         yield Finding(row.origin, cause, "run verify", is_error=False)

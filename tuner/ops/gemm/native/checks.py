@@ -110,7 +110,7 @@ def _judged(row: Row, fmt: TableFormat, libraries: Libraries, tree: AiterTree | 
             return _Verdict([unjudged("", f"this aiter has a library type for {fmt.op} that we do not know")])
         effect = _UNKNOWN_LIBTYPE.get(fmt.op, "does not launch the row's kernel, though it logs a hit")
         cause = f"{'this ' if tree else ''}aiter has no library type {libtype!r} for {fmt.op} on {gfx}, and {effect}"
-        return _Verdict([Finding("", cause, RETUNE)])
+        return _Verdict([Finding("", cause, RETUNE, lacks_kernel=True)])
     if not library.does(shape):
         return _Verdict([Finding("", f"aiter has no {libtype} kernels for this row's types", RETUNE)])
 
@@ -138,7 +138,7 @@ def _judge_kernel(verdict: _Verdict, row: Row, library: LibraryFamily) -> None:
     if listing.denies(name):
         lack = f"this aiter has no {library.libtype} kernel {name or 'without a name'} for {row.key.gfx}"
         remedy = library.unknown_kernel_remedy(name)
-        verdict.findings.append(Finding("", f"{lack}, so {library.unknown_kernel_effect}", remedy))
+        verdict.findings.append(Finding("", f"{lack}, so {library.unknown_kernel_effect}", remedy, lacks_kernel=True))
     elif not listing.find(name):
         verdict.findings.append(unjudged("", f"the catalogue of {library.name} cannot be read ({listing.fault})"))
     else:

@@ -120,13 +120,6 @@ class Bf16Opus(_OpusFamily[Bf16Shape]):
         splits: list[int] = rules.candidate_splitK(shape.m, shape.n, shape.k, 1, self.machine.device.cu_num, instance)
         return splits
 
-    def candidates(self, shape: Bf16Shape, space: Space) -> list[Candidate]:
-        found = super().candidates(shape, space)
-        if not found or self.tree.capabilities.opus_splits_under_capture:
-            return found
-        split = _defined(self.tree)["SPLITK_KIDS"]
-        return [candidate for candidate in found if self.kernel_named(choice_of(candidate)[0]).id not in split]
-
     def slices(self, candidate: Candidate) -> int:
         # The slices are summed in float32, so however many there are, they amount to one more rounding.
         kernel = self.listing.find(choice_of(candidate)[0])
