@@ -85,5 +85,5 @@ def test_a_folder_names_a_table_that_nothing_else_does():
 
 
 def test_a_grouped_table_is_not_taken_for_the_usual_one():
-    header = MOE_HEADER.replace("block_m,ksplit", "tile_m,m_warp")
+    header = MOE_HEADER.replace("block_m,ksplit", "tile_m,num_buffer_stage2")
     assert "it is grouped MoE" in cli("check", write("local_ids_fmoe.csv", header, moe_row()), code=2).stderr

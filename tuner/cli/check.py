@@ -86,35 +86,31 @@ def _tables_in(directory: Path, ops: Collection[Operation]) -> list[Path]:
     files, is_results = _tuned_files(directory), (directory / dispatch.FILE_NAME).exists()
     found = [path for op in ops for path in files if op.table.stem in path.name]
     if not is_results:
-        below = (path for path in sorted(directory.rglob("*.csv")) if path not in found)
-        found += [path for path in below if _engines_table(path) in ops]
+        below = (path for path in sorted(directory.rglob("*.csv")) if path not in found and "untuned" not in path.name)
+        found += [path for path in below if _is_sglangs(path, ops) or _is_named_by_its_folder(path, ops)]
     if not found and not is_results:
         example = next(iter(ops)).table.file_name
         raise InputError(f"{directory}: no tuned tables in this directory, such as {example}; name the files instead")
     return found
 
 
-def _engines_table(path: Path) -> Operation | None:
-    """Returns the operation of a file that lies where SGLang keeps rows of its own, or in a copy of such a folder."""
-    path = path.resolve()
-    if "untuned" in path.name or (path.parent / dispatch.FILE_NAME).exists():
-        return None
-    is_unnamed = not any(op.table.stem in path.name for op in operations())
-    for op in operations():
-        if (is_unnamed and path.parent.name == op.name) or any(map(path.match, sglang.patterns(op.table))):
-            return op
-    return None
+def _is_sglangs(path: Path, ops: Collection[Operation] = ()) -> bool:
+    return any(path.resolve().match(pattern) for op in ops or operations() for pattern in sglang.patterns(op.table))
+
+
+def _is_named_by_its_folder(path: Path, ops: Collection[Operation]) -> bool:
+    """Tells whether it lies as in a copy of SGLang's folders. A run's directory may have such a name too."""
+    folder = path.resolve().parent
+    return any(folder.name == op.name for op in ops) and not (folder / dispatch.FILE_NAME).exists()
 
 
 def _check_one(path: Path, tree: AiterTree | None, named: Operation | None, fix: bool) -> Checked:
-    engines = _engines_table(path)
-    named = named or engines
     checked = check_table(path, tree, named)
     fixable = sum(finding.is_fixable for finding in checked.findings)
     if fix and fixable and (backup := fix_table(path, tree, named)):
         common.tell([f"{path}: {fixable} findings; the old file is {backup}"], "fixed")
         checked = check_table(path, tree, named)
-    if engines and "sglang" in path.resolve().parts and (lacking := [f for f in checked.findings if f.lacks_kernel]):
+    if _is_sglangs(path) and (lacking := [f for f in checked.findings if f.lacks_kernel]):
         # These are not the user's to mend, and an engine is served with the aiter that it pins.
         cause = f"{len({f.origin for f in lacking})} of the engine's own rows name kernels that this aiter lacks"
         remedy = "serve with the aiter that the engine pins, and give it as --aiter"

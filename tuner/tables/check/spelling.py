@@ -9,7 +9,7 @@ from tuner.aiter.tree import AiterTree
 from tuner.core.table import Row
 from tuner.ops.finding import Finding, line_of
 from tuner.ops.operation import Operation
-from tuner.support.csv_files import Cells, Sheet, is_comment
+from tuner.support.csv_files import GROUPED, Cells, Sheet, is_comment
 
 _INTEGER = re.compile(r"\s*[-+]?\d+\s*")
 _WORDS = frozenset(form for word in ("True", "False") for form in (word, word.lower(), word.upper()))
@@ -74,6 +74,10 @@ class Spelling:
         found = dict.fromkeys(header, "") | dict(zip(header, values, strict=False))
         yield from self._text_findings(found, row)
         yield from self._integer_findings(found, row)
+        for column in ("cu_num", *self._op.table.shape_type.SIZES):
+            if GROUPED.fullmatch(text := found[column].strip()):
+                cause = f"{column} is {text!r}, which aiter does not read as {row.cells[column]}"
+                yield _fixable(row.origin, cause, f"write {row.cells[column]}")
 
     def _text_findings(self, found: Cells, row: Row) -> Iterator[Finding]:
         for column in dict.fromkeys([*self._texts, *self._flags]):
