@@ -82,7 +82,7 @@ def in_bf16_sums(shape, tensors, splits, seed, rule):
     """A right kernel whose first stage adds its splits in bf16, in an order of its own, as does its second."""
     generator = torch.Generator().manual_seed(seed)
     w1, w2 = Matrices(shape, tensors.w1, tensors.w1_scale), Matrices(shape, tensors.w2, tensors.w2_scale)
-    w1, w2 = (matrices.dequantised(0, shape.expert)[tensors.topk_ids.long()] for matrices in (w1, w2))
+    w1, w2 = (matrices.dequantised(slice(None))[tensors.topk_ids.long()] for matrices in (w1, w2))
     x = quantised(shape, tensors.hidden, rule)
     partials = torch.einsum("tsk,tcnsk->stcn", x.unflatten(1, (splits, -1)), w1.unflatten(3, (splits, -1)))
     sums = sum(partials[split].bfloat16() for split in torch.randperm(splits, generator=generator))
@@ -198,8 +198,8 @@ def test_the_torch_family_passes_its_audit_with_every_option(example):
 
     tensors = bench.case(shape).tensors
     w1, w2 = Matrices(shape, tensors.w1, tensors.w1_scale), Matrices(shape, tensors.w2, tensors.w2_scale)
-    gate, up = split_gate_up(shape, w1.dequantised(0, 5).mT)
-    for matrix in (gate, up, w2.dequantised(0, 5)):  # each is [experts, model_dim, inter_dim]
+    gate, up = split_gate_up(shape, w1.dequantised(slice(5)).mT)
+    for matrix in (gate, up, w2.dequantised(slice(5))):  # each is [experts, model_dim, inter_dim]
         assert matrix[:, :-40, :-24].ne(0).float().mean() > 0.7
         assert not matrix[:, -40:].any() and not matrix[..., -24:].any()
 

@@ -1,5 +1,6 @@
 """Validates and times launchers on this process's device."""
 
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -29,7 +30,10 @@ _SCREENED = 8  # a glance at a time can be some percent off, and the fastest may
 _MOST_COPIES = 32
 _COPIES_BYTES = 2**28
 _COPIES_FLOPS = 2 * 10**11
-_LONG_SAMPLE_US = 500.0  # a race of shorter samples, in which the timer's noise counts, takes twice the rounds
+# The timer's noise counts less in a long sample. So `iters` samples are taken only where they are as short as these.
+_TRIAL_SAMPLE_US, _RACE_SAMPLE_US = 100.0, 300.0
+_LEAST_ROUNDS = 7  # of a race
+_LONG_SAMPLE_US = 1000.0  # in which warming up cannot explain a clear loss
 
 
 class Wrong(Exception):
@@ -44,6 +48,11 @@ class Bench:
         self._device = machine.device
         self._cases: OrderedDict[object, Case[Any]] = OrderedDict()
 
+    def prepare(self, shape: Shape, launcher: Launcher) -> None:
+        """Makes what a trial of it will be checked against."""
+        for wide in (False, True):
+            self.case(shape, wide).expected(launcher.arithmetics[0])
+
     def check(self, shape: Shape, launcher: Launcher) -> Accuracy:
         """Returns the accuracy on both kinds of data. This and all that follow raise Wrong or Trespass."""
         accuracy = _check(self.case(shape), launcher, NAN_BYTE, "on Gaussian data")
@@ -52,11 +61,21 @@ class Bench:
 
     def trial(self, shape: Shape, launcher: Launcher, best_us: float | None = None) -> Measured:
         accuracy = self.check(shape, launcher)
-        (clock,) = clocks = clocks_for([self.cold_calls(shape, launcher)], self._device)
-        (samples,) = self._sample(clocks, min(FIRST_SAMPLES, self._settings.iters))
-        if self._device.kind != "cpu" and not (best_us and min(samples) > CLEARLY_LOST * best_us):
-            samples += interleave(clocks, self._settings.iters - len(samples))[0]
+        calls = self.cold_calls(shape, launcher)
+        (clock,) = clocks_for([calls], self._device)
+        samples = self._trial_samples(clock, len(calls), CLEARLY_LOST * (best_us or math.inf))
         return Measured(samples, accuracy.rel_err or 0.0, accuracy.err_ratio, timer=clock.name)
+
+    def _trial_samples(self, clock: Clock, calls: int, lost_us: float) -> tuple[float, ...]:
+        """Takes the fewest samples that show a time above `lost_us`, and else as many as its length calls for."""
+        iters, warming = self._settings.iters, self._warm_up([clock])[0]
+        if warming and warming[-1] > max(lost_us, _LONG_SAMPLE_US / calls):
+            return warming[-1:]
+        (samples,) = interleave([clock], min(FIRST_SAMPLES, iters))
+        if self._device.kind == "cpu" or min(samples) > lost_us:
+            return samples
+        wanted = min(int(iters * _TRIAL_SAMPLE_US / (calls * min(samples))), iters)
+        return samples + interleave([clock], wanted - len(samples))[0]
 
     def audit(self, shape: Shape, launcher: Launcher) -> None:
         """Makes the further checks that a winner has to pass."""
@@ -147,17 +166,16 @@ class Bench:
 
     def _rounds(self, clocks: Sequence[Clock], calls: int) -> list[tuple[float, ...]]:
         """Returns a race's samples, of so many calls each."""
+        self._warm_up(clocks)
         if self._device.kind == "cpu":
-            return self._sample(clocks, FIRST_SAMPLES)
-        rounds = max(self._settings.iters, FIRST_SAMPLES)
-        samples = self._sample(clocks, rounds)
-        if calls * min(map(median, samples)) > _LONG_SAMPLE_US:
-            return samples
-        return [first + more for first, more in zip(samples, interleave(clocks, rounds + 1), strict=True)]
+            return interleave(clocks, FIRST_SAMPLES)
+        most = 2 * self._settings.iters + 1
+        samples = interleave(clocks, min(_LEAST_ROUNDS, most))
+        wanted = min(int(most * _RACE_SAMPLE_US / (calls * min(map(median, samples)))), most)
+        return [first + more for first, more in zip(samples, interleave(clocks, wanted - len(samples[0])), strict=True)]
 
-    def _sample(self, clocks: Sequence[Clock], rounds: int) -> list[tuple[float, ...]]:
-        warmup = 0 if self._device.kind == "cpu" else self._settings.warmup
-        return [samples[warmup:] for samples in interleave(clocks, warmup + rounds)]
+    def _warm_up(self, clocks: Sequence[Clock]) -> list[tuple[float, ...]]:
+        return interleave(clocks, 0 if self._device.kind == "cpu" else self._settings.warmup)
 
 
 def _check(case: Case[Any], launcher: Launcher, fill: int, where: str) -> Accuracy:

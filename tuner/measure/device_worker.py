@@ -13,7 +13,6 @@ from typing import TypeVar
 import torch
 
 from tuner.core.candidate import Candidate
-from tuner.core.machine import Machine
 from tuner.core.outcomes import Failed, Fault, Measured, Outcome
 from tuner.core.settings import Settings
 from tuner.core.shape import Shape
@@ -36,17 +35,26 @@ _EXHAUSTED = ("OutOfMemoryError", "OutOfResources", "MemoryError")
 _UNBUILT = re.compile(r"No module named '(aiter\.jit\.)?module_|module_\w+\.so: cannot open shared object file")
 # These do as they are told, so what they raise counts against their caller.
 _LIBRARIES = {"torch", "triton", "numpy", "pandas", *sys.stdlib_module_names}
+_IDLE_SHARE = 0.2  # of the device's memory
 _PASSING_ON = "tuner.support.patching"
 
 
-def _load_triton(machine: Machine) -> None:
-    """Does a second's work of the first launch while the first kernel compiles. That launch reports any error."""
-    if machine.device.kind != "cpu":
-        with suppress(Exception):
+def load_triton() -> Thread:
+    """Begins a second's work of the first launch on a GPU, which needs no context. That launch reports any error."""
+    tasks: list[Callable[[], object]] = []
+    with suppress(ImportError):
+        if torch.cuda.is_available():
             import triton
 
-            _ = triton.runtime.driver.active.utils
-            triton.runtime.cache.triton_key()
+            tasks += [lambda: triton.runtime.cache.triton_key(), lambda: triton.runtime.driver.active.utils]
+
+    def load() -> None:
+        for task in tasks:
+            with suppress(Exception):
+                task()
+
+    (thread := Thread(target=load, daemon=True)).start()
+    return thread
 
 
 class DeviceWorker(DeviceCalls):
@@ -57,14 +65,13 @@ class DeviceWorker(DeviceCalls):
         gpu: int,
         served: Mapping[str, str] | None = None,
     ) -> None:
+        self._loading = load_triton()
         if torch.cuda.is_available():
             torch.cuda.set_device(gpu)
         self.machine = open_machine(served)
         self.families = families_on(self.machine, family_types)
         self.bench = Bench(self.machine, settings)
         self._watch = None if self.machine.device.kind == "cpu" else Watch(self.machine.device)
-        self._loading = Thread(target=_load_triton, args=[self.machine], daemon=True)
-        self._loading.start()
 
     def describe(self) -> Description:
         return Description(self.machine, 1 if self.machine.device.kind == "cpu" else torch.cuda.device_count())
@@ -82,8 +89,11 @@ class DeviceWorker(DeviceCalls):
     def check_timers(self) -> list[TimerCheck] | Failed:
         return self.contained(lambda: timing.check_clocks(self.machine.device))
 
+    def prepare(self, shape: Shape, candidate: Candidate) -> Failed | None:
+        return self.contained(lambda: self.bench.prepare(shape, self.bind(shape, candidate)))
+
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None) -> Outcome:
-        return self.measured(lambda: self.bench.trial(shape, self.bind(shape, candidate), best_us))
+        return self.measured(lambda: self.bench.trial(shape, self.bind(shape, candidate), best_us), decides=False)
 
     def audit(self, shape: Shape, candidate: Candidate) -> Failed | None:
         return self.contained(lambda: self.bench.audit(shape, self.bind(shape, candidate)))
@@ -123,9 +133,9 @@ class DeviceWorker(DeviceCalls):
         if not ran.obeys_row:
             raise Unsupported(f"aiter ran {ran.kernel} instead")
 
-    def measured(self, task: Callable[[], Result]) -> Result | Failed:
+    def measured(self, task: Callable[[], Result], decides: bool = True) -> Result | Failed:
         """Does as `contained`, for a task that takes times."""
-        return self.contained(partial(self._watch.alone, task) if self._watch else task)
+        return self.contained(partial(self._watch.alone, task, decides) if self._watch else task)
 
     def contained(self, task: Callable[[], Result]) -> Result | Failed:
         """Returns the result of `task`, or its failure. Raises RestartNeeded where the process is of no further use."""
@@ -144,13 +154,20 @@ class DeviceWorker(DeviceCalls):
         if self.machine.device.kind != "cpu":
             try:
                 torch.cuda.synchronize()
-                torch.cuda.empty_cache()  # each graph's memory pool lingers until this
+                self._release_memory()
             except RuntimeError as error:  # a sticky error: every later call would fail too
                 traceback.print_exc()
                 raise RestartNeeded(Failed(Fault.CRASHED, headline(error))) from None
         if timing.spoilt_streams:
             raise RestartNeeded(result)
         return result
+
+    def _release_memory(self) -> None:
+        """Each graph's pool lingers until this. Giving memory back after every call costs more than a short trial."""
+        stats = torch.cuda.memory_stats_as_nested_dict()
+        idle = stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
+        if idle > _IDLE_SHARE * self.machine.device.memory:
+            torch.cuda.empty_cache()
 
 
 def failure_of(error: Exception) -> Failed:

@@ -41,13 +41,14 @@ def run_guarded(op: Callable[..., Any], args: Sequence[Tensor], fill: int) -> An
         replaced(torch, "empty_like", lambda *a, **k: fenced(empty_like(*a, **k))),
     ):
         out = op(*args)
-    if any(bool((torch.cat([arena[:_GUARD], arena[-_GUARD:]]) != _GUARD_BYTE).any()) for arena in arenas):
+    fences = [fence for arena in arenas for fence in (arena[:_GUARD], arena[-_GUARD:])]
+    if fences and (torch.cat(fences) != _GUARD_BYTE).any():
         raise MemoryViolation("wrote outside its buffers")
-    if _checksums(args) != before:
+    if not torch.equal(_checksums(args), before):
         raise MemoryViolation("wrote to its inputs")
     return out
 
 
-def _checksums(tensors: Sequence[Tensor]) -> list[int]:
+def _checksums(tensors: Sequence[Tensor]) -> Tensor:
     words = {8: torch.int64, 4: torch.int32}
-    return [int(t.flatten().view(words.get(math.gcd(t.nbytes, 8), torch.uint8)).sum()) for t in tensors]
+    return torch.stack([t.flatten().view(words.get(math.gcd(t.nbytes, 8), torch.uint8)).sum() for t in tensors])

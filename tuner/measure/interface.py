@@ -43,6 +43,9 @@ class DeviceCalls(Protocol):
 
     def check_timers(self) -> list[TimerCheck] | Failed: ...
 
+    def prepare(self, shape: Shape, candidate: Candidate) -> Failed | None:
+        """Makes the data and references of a trial that is to come."""
+
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None) -> Outcome: ...
 
     def listed(self, shape: Shape, name: str, space: Space, seconds: float) -> list[Candidate] | Failed:

@@ -1,5 +1,6 @@
 """Notices another process that computes on this GPU, since its work would be in our times."""
 
+import math
 import subprocess
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ _OWN_CONTEXT_BYTES = 2**30
 _IDLE_PERCENT = 5
 _DRIVER_PERIOD_S = 1.5  # for so long, the driver's figure can still hold our own work
 _ATTEMPTS = 3
+_RECENT_S = 0.1
 
 Result = TypeVar("Result")
 
@@ -32,13 +34,20 @@ class Watch:
         free, total = torch.cuda.mem_get_info()
         self._is_crowded = total - free > _OWN_CONTEXT_BYTES  # a load that is steady from the start would look normal
         self._clocks: list[GraphClock] = []
-        self._least_us = float("inf")
+        self._least_us, self._quiet_at = math.inf, -math.inf
 
-    def alone(self, task: Callable[[], Result]) -> Result | Disturbed:
-        """Returns the result of a measurement that no other process has disturbed."""
+    def alone(self, task: Callable[[], Result], decides: bool) -> Result | Disturbed:
+        """Returns the result of a measurement that no other process has disturbed.
+
+        The load takes half as long as a short trial. So a measurement that `decides` nothing relies on a recent one.
+        """
         for attempt in range(1, _ATTEMPTS + 1):
             result = task()
+            if not decides and time.monotonic() < self._quiet_at + _RECENT_S:
+                return result
+            self._quiet_at = -math.inf
             if not (self._is_crowded or self._is_slowed()):
+                self._quiet_at = time.monotonic()
                 return result
             if attempt == _ATTEMPTS:
                 time.sleep(_DRIVER_PERIOD_S)  # a process that has just begun is not in the driver's figure yet
@@ -51,7 +60,7 @@ class Watch:
                     return result
         if is_busy is not False:
             return Disturbed(Fault.TIMED_OUT, "another process computes on it")
-        self._least_us = float("inf")  # the GPU itself has become slower
+        self._least_us = math.inf  # the GPU itself has become slower
         return result
 
     def _is_slowed(self) -> bool:

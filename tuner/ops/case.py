@@ -41,6 +41,12 @@ class Case(ABC, Generic[Reference]):
     @abstractmethod
     def compare(self, out: Tensor, reference: Reference) -> Accuracy: ...
 
+    def expected(self, arithmetic: Arithmetic) -> Reference:
+        """Returns the reference, which is worked out once."""
+        if arithmetic not in self._references:
+            self._references[arithmetic] = self.reference(arithmetic)
+        return self._references[arithmetic]
+
     def judge(self, out: object, arithmetics: Sequence[Arithmetic]) -> Accuracy:
         """Passes an output that is right in any of the arithmetics."""
         if not isinstance(out, Tensor) or out.shape != self._out_shape or out.dtype != self._out_dtype:
@@ -50,9 +56,7 @@ class Case(ABC, Generic[Reference]):
             return Accuracy(None, fault=f"{bad} of {out.numel()} outputs are NaN, infinite or unwritten")
         misses = []
         for arithmetic in sorted(arithmetics, key=lambda arithmetic: arithmetic not in self._references):
-            if arithmetic not in self._references:
-                self._references[arithmetic] = self.reference(arithmetic)
-            accuracy = self.compare(out.float(), self._references[arithmetic])
+            accuracy = self.compare(out.float(), self.expected(arithmetic))
             if not accuracy.fault:
                 return accuracy
             misses.append(accuracy)

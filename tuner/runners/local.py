@@ -67,6 +67,7 @@ class LocalRunner:
         compiler = partial(LazyFactory("tuner.runners.compiler", "Compiler"), config.family_types)
         self._failed_builds: dict[Path, str] = {}
         self._reported: set[str] = set()
+        self._prepared: set[Shape] = set()
         compilers = [
             Worker[_CompilerCalls](compiler, {**os.environ, **_NO_GPU}, self._cancelled, self._failed_builds)
             for _ in range(cores)
@@ -125,16 +126,24 @@ class LocalRunner:
             return worker, str(error)
         return worker, description.detail if isinstance(description, Failed) else description
 
+    def _compiles_ahead(self, candidate: Candidate) -> bool:
+        family = self.families.get(candidate.family)
+        return bool(self._compilers.members and family and family.needs_compiling(candidate))
+
     def _compile(self, shape: Shape, candidate: Candidate) -> float | Failed:
         """Returns the seconds that an idle compiler took over it, if it needs one."""
-        family = self.families.get(candidate.family)
-        if not (self._compilers.members and family and family.needs_compiling(candidate)):
+        if not self._compiles_ahead(candidate):
             return 0.0
         with self._compilers.taken() as compiler:
             return compiler.call(self._timeout, _CompilerCalls.compile, self.machine, shape, candidate)
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None = None) -> Outcome:
-        compile_s = self._compile(shape, candidate)
+        with ThreadPoolExecutor(1) as thread:
+            compiling = thread.submit(self._compile, shape, candidate)
+            if shape not in self._prepared and self._compiles_ahead(candidate):
+                self._prepared.add(shape)
+                self._on_a_gpu(self._timeout, DeviceCalls.prepare, shape, candidate)  # the trial meets any fault again
+            compile_s = compiling.result()
         if isinstance(compile_s, Failed):
             return replace(compile_s, detail=f"while compiling: {compile_s.detail}")
         outcome = self._on_a_gpu(self._timeout, DeviceCalls.run, shape, candidate, best_us)

@@ -16,6 +16,7 @@ from tuner.quant import fp8, mxfp4
 
 _FP8_BLOCKS = {"fp8_token": fp8.PER_ROW, "fp8_block": fp8.PER_1X128, "fp8_tensor": fp8.PER_TENSOR}
 SKETCH_COLUMNS = 256
+_FLOATS_AT_ONCE = (2**22, 2**28)  # of dequantised weights and their inputs: on a CPU, and on a GPU
 _FEW_ROUTES = 128  # with more, single ties no longer show in the error
 _TIES = 8  # for each route
 _NUDGE = 0.02  # how far sums in bf16 can move a large activation
@@ -79,50 +80,74 @@ class Mixture(NamedTuple):
     ties: Tensor
 
 
+class _Routes(NamedTuple):
+    """These are all the routes to some experts, sorted by expert. A GPU would idle between single experts."""
+
+    experts: Tensor
+    counts: list[int]  # of each expert's routes
+    places: tuple[Tensor, Tensor]  # the token and the choice of each
+
+    def times(self, x: Tensor, matrices: Matrices) -> Tensor:
+        """Returns each route's row of `x`, multiplied by its expert's matrix."""
+        pairs = zip(x.split(self.counts), matrices.dequantised(self.experts).mT, strict=True)
+        return torch.cat([rows @ matrix for rows, matrix in pairs])
+
+
+def _routes(shape: MoeShape, ids: Tensor) -> list[_Routes]:
+    chosen, order = ids.flatten().sort(stable=True)
+    experts, counts = chosen[chosen >= 0].unique_consecutive(return_counts=True)
+    most = _FLOATS_AT_ONCE[ids.is_cuda] // (shape.model_dim * (2 * shape.inter_dim + ids.numel() // shape.expert))
+    sizes = [part.tolist() for part in counts.cpu().split(max(most, 1))]
+    routes = order[chosen >= 0].split(list(map(sum, sizes)))
+    parts = zip(experts.split(max(most, 1)), sizes, routes, strict=True)
+    return [_Routes(some, size, (flat // ids.shape[1], flat % ids.shape[1])) for some, size, flat in parts if size]
+
+
 def mixture(shape: MoeShape, tensors: MoeTensors, arithmetic: Arithmetic) -> Mixture:
     """Returns the result for the tensors' own token count. Padding counts as zero."""
     ids, hidden_pad = local_ids(tensors), shape.call.hidden_pad
-    routes = {expert: torch.where(ids == expert) for expert in ids.unique().tolist() if expert >= 0}
-    activated = _first_stage(shape, tensors, routes, arithmetic)
+    every = _routes(shape, ids)
+    activated = _first_stage(shape, tensors, ids, every, arithmetic)
     rounded = quantised(shape, activated.flatten(0, 1), arithmetic[1]).view(activated.shape)
-    has_ties = arithmetic[1] in mxfp4.RULES and sum(len(tokens) for tokens, _ in routes.values()) <= _FEW_ROUTES
+    has_ties = arithmetic[1] in mxfp4.RULES and sum(sum(routes.counts) for routes in every) <= _FEW_ROUTES
     flips = _flips(activated, rounded, arithmetic[1]) if has_ties else rounded[:, :, None][:, :, :0]
 
     w2 = Matrices(shape, tensors.w2, tensors.w2_scale)
     value = rounded.new_zeros(tensors.hidden.shape)
     parts = value.new_zeros((*ids.shape, min(SKETCH_COLUMNS, shape.model_dim)))
     ties = value.new_zeros((*flips.shape[:3], shape.model_dim))
-    for expert, route in routes.items():
-        down = w2.dequantised(expert)[0].T
-        weights = value.new_ones((1, 1)) if shape.doweight_stage1 else tensors.topk_weights[route][:, None]
-        part = rounded[route] @ down
+    for routes in every:
+        places = routes.places
+        weights = value.new_ones((1, 1)) if shape.doweight_stage1 else tensors.topk_weights[places][:, None]
+        part = routes.times(rounded[places], w2)
         if tensors.bias2 is not None:
-            part += tensors.bias2[expert]
+            part += tensors.bias2[ids[places]]
         part = without_padding(part * weights, hidden_pad)
-        value.index_add_(0, route[0], part)
-        parts[route] = part[:, :SKETCH_COLUMNS]
+        value.index_add_(0, places[0], part)
+        parts[places] = part[:, :SKETCH_COLUMNS]
         if has_ties:
-            ties[route] = without_padding(flips[route] @ down * weights[..., None], hidden_pad)
+            ties[places] = without_padding(routes.times(flips[places], w2) * weights[..., None], hidden_pad)
     return Mixture(value, parts, ties.flatten(1, 2))
 
 
 def _first_stage(
-    shape: MoeShape, tensors: MoeTensors, routes: dict[int, tuple[Tensor, ...]], arithmetic: Arithmetic
+    shape: MoeShape, tensors: MoeTensors, ids: Tensor, every: list[_Routes], arithmetic: Arithmetic
 ) -> Tensor:
     """Returns the activations [token, choices, inter_dim], which are zero for routes that go elsewhere."""
     x = quantised(shape, without_padding(tensors.hidden, shape.call.hidden_pad), arithmetic[0])
     w1 = Matrices(shape, tensors.w1, tensors.w1_scale)
-    activated = x.new_zeros((*tensors.topk_ids.shape, shape.inter_dim))
-    for expert, route in routes.items():
-        sums = x[route[0]] @ w1.dequantised(expert)[0].T
+    activated = x.new_zeros((*ids.shape, shape.inter_dim))
+    for routes in every:
+        places = routes.places
+        sums = routes.times(x[places[0]], w1)
         if shape.doweight_stage1:
-            sums *= tensors.topk_weights[route][:, None]
+            sums *= tensors.topk_weights[places][:, None]
         gate, up = split_gate_up(shape, sums)
         if tensors.bias1 is not None:
-            gate_bias, up_bias = tensors.bias1[expert].chunk(2)
+            gate_bias, up_bias = tensors.bias1[ids[places]].chunk(2, 1)
             gate, up = gate + gate_bias, up + up_bias
         product = activate(shape, gate, up)
-        activated[route] = product if FUSED in arithmetic else product.bfloat16().float()
+        activated[places] = product if FUSED in arithmetic else product.bfloat16().float()
     return activated
 
 
@@ -150,7 +175,7 @@ def moe_in_torch(shape: MoeShape, tensors: MoeTensors, at_once: int) -> Tensor:
     tokens = torch.arange(len(x), device=x.device)[:, None]
     sums = x.new_zeros((*ids.shape, 2 * shape.inter_dim))
     for first in firsts:
-        products = x @ w1.dequantised(first, at_once).bfloat16().mT
+        products = x @ w1.dequantised(slice(first, first + at_once)).bfloat16().mT
         place = (ids - first).clamp(0, len(products) - 1)
         sums = torch.where((place == ids - first)[..., None], products[place, tokens], sums)
     gate, up = split_gate_up(shape, sums * weights if shape.doweight_stage1 else sums.float())
@@ -163,7 +188,7 @@ def moe_in_torch(shape: MoeShape, tensors: MoeTensors, at_once: int) -> Tensor:
     weights = torch.where(is_local, 1.0 if shape.doweight_stage1 else weights, 0.0)
     out = torch.zeros_like(x, dtype=torch.float32)
     for first in firsts:
-        matrices = w2.dequantised(first, at_once).bfloat16()
+        matrices = w2.dequantised(slice(first, first + at_once)).bfloat16()
         # [tokens, choices, experts]: how much of each route goes to each of these experts
         shares = weights * (ids[..., None] == torch.arange(first, first + len(matrices), device=x.device))
         out += ((shares.mT @ activated).transpose(0, 1).bfloat16() @ matrices.mT).sum(0, dtype=torch.float32)

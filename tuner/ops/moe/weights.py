@@ -23,22 +23,22 @@ class Matrices:
     values: Tensor
     scales: Tensor | None
 
-    def dequantised(self, first: int, count: int = 1) -> Tensor:
-        """Returns float32 [count, rows, k], in the stored order of rows."""
-        values = self.values[first : first + count]
+    def dequantised(self, experts: slice | Tensor) -> Tensor:
+        """Returns float32 [experts, rows, k], in the stored order of rows."""
+        values = self.values.view(torch.uint8)[experts].view(self.values.dtype)  # torch cannot index every FP8 type
         if self.scales is None:
             return _unshuffled(values).float()
-        scales = _of_experts(self.scales, self.values, first, len(values), self.shape.format.storage)
+        scales = _by_expert(self.scales, self.values, self.shape.format.storage)[experts]
         return _READERS[self.shape.format.storage.name](values, scales)
 
 
-def _of_experts(scales: Tensor, values: Tensor, first: int, count: int, storage: Storage) -> Tensor:
-    """Returns [count, all scales of one expert]."""
+def _by_expert(scales: Tensor, values: Tensor, storage: Storage) -> Tensor:
+    """Returns [experts, all scales of one expert]."""
     experts, rows, width = values.shape
     if storage in (MXFP4, MXFP8):  # rows of padding follow the last expert's
         columns = shuffled_scale_shape(rows, width * storage.per_byte)[1]
-        return scales.view(-1, columns)[first * rows : (first + count) * rows].view(count, -1)
-    return scales.view(experts, -1)[first : first + count]
+        scales = scales.view(-1, columns)[: experts * rows]
+    return scales.view(experts, -1)
 
 
 def _unshuffled(values: Tensor) -> Tensor:
