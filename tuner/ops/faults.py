@@ -1,6 +1,6 @@
 """Finds the rows and the candidates whose kernels have a known fault."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 from tuner.aiter.known_faults import Conditions, KnownFault, holds, known_faults
@@ -11,10 +11,14 @@ from tuner.core.table import Key, Row, Table
 from tuner.ops.family import Family, Unsupported
 from tuner.ops.finding import Finding
 
+_Suspects = list[tuple[KnownFault, Conditions]]
+
 
 def fault_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
     """Every deployed table carries aiter's own rows, so those get one warning for each fault."""
-    fmt, faulty = table.format, [(row, fault) for row in table.rows for fault in _faults_of(row, tree)]
+    fmt = table.format
+    suspects = {gfx: _suspects(fmt.op, gfx, tree) for gfx in {row.key.gfx for row in table.rows}}
+    faulty = [(row, fault) for row in table.rows for fault in _faults_of(row, suspects[row.key.gfx])]
     shipped = shipped_table(fmt, tree).by_key if tree and faulty else {}
     aiters: dict[KnownFault, list[Row]] = {}
     for row, fault in faulty:
@@ -30,7 +34,8 @@ def fault_findings(table: Table, tree: AiterTree | None) -> Iterator[Finding]:
 
 def barring_fault(row: Row, tree: AiterTree | None) -> KnownFault | None:
     """Returns the fault for which no run may give this row to a server."""
-    return next((fault for fault in _faults_of(row, tree) if not fault.is_tuned), None)
+    faults = _faults_of(row, _suspects(row.key.shape.OP, row.key.gfx, tree))
+    return next((fault for fault in faults if not fault.is_tuned), None)
 
 
 def without_faults(family: Family, key: Key, candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -58,13 +63,12 @@ def _is_of(key: dict[str, str], column: str, test: object) -> bool:
     return column in key and not (isinstance(test, dict) and "per" in test)
 
 
-def _faults_of(row: Row, tree: AiterTree | None) -> list[KnownFault]:
-    suspects = _suspects(row.key.shape.OP, row.key.gfx, tree)
-    return list(dict.fromkeys(fault for fault, conditions in suspects if holds(conditions, row.cells)))
+def _faults_of(row: Row, suspects: _Suspects) -> Iterable[KnownFault]:
+    return {fault: None for fault, conditions in suspects if holds(conditions, row.cells)} if suspects else ()
 
 
 @cache
-def _suspects(op: str, gfx: str, tree: AiterTree | None) -> list[tuple[KnownFault, Conditions]]:
+def _suspects(op: str, gfx: str, tree: AiterTree | None) -> _Suspects:
     release, texts = (tree.release(), tree.texts) if tree else (None, lambda file: {})
     faults = (fault for fault in known_faults() if op in fault.tables and gfx in fault.gfx)
     return [(fault, conditions) for fault in faults if fault.is_in_aiter(release, texts) for conditions in fault.rows]
