@@ -186,3 +186,11 @@ def test_aiters_tables_are_read_once_and_again_when_they_change():
     assert shipped_table(A4W4_TABLE, tree) is first
     write(shipped_paths(A4W4_TABLE, tree)[0], GEMM_HEADER)
     assert len(shipped_table(A4W4_TABLE, tree).rows) < len(first.rows)
+
+
+@pytest.mark.parametrize("size", ['"4,096"', "4 096"])
+def test_a_size_with_a_thousands_separator_is_mended(size):
+    table = write("t.csv", GEMM_HEADER, gemm_row(n=size))
+    assert "does not read as 4096" in findings(table, code=1)[0]["cause"]
+    cli("check", table, "--fix")
+    assert table.read_text().splitlines()[1] == gemm_row()

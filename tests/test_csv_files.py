@@ -27,6 +27,9 @@ SAVED = {
     "trailing comma": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
     "title": f"Tuned on Tuesday, by M\n{CLEAN}",
     "floats": CLEAN.replace(",4096,", ",4096.0,"),
+    "thousands": CLEAN.replace(",4096,", ',"4,096",'),
+    "thousands with spaces": CLEAN.replace(",4096,", ",4 096,"),
+    "thousands with points": CLEAN.replace(",", ";").replace(".", ",").replace(";4096;", ";4.096;"),
 }
 
 

@@ -74,12 +74,12 @@ def test_each_wording_gives_its_table_and_its_whole_key(line, shape, is_hit):
 def test_a_lookup_in_a_table_that_is_not_ours_is_counted_and_never_tuned(line, other):
     shapes, reading = found(line)
     assert not shapes and reading.others == {f"{other} GEMM": 1}
-    assert not cli("shapes", "server.log", "--op", "a4w4").stdout.strip()
+    assert f"{other} GEMM (1)" in cli("shapes", "server.log", "--op", "a4w4", code=2).stderr
 
 
 def test_op_settles_a_line_whose_table_was_renamed():
     log = write("server.log", f"shape is {SIZES}, {MISS('mine')}", f"shape is {SIZES}, {INT8}, {MISS('mine')}")
-    result = cli("shapes", log)
+    result = cli("shapes", log, code=2)
     assert not result.stdout.strip() and "for which give --op (2)" in result.stderr
     assert cli("shapes", log, "--op", "a8w8_blockscale").stdout == "a8w8_blockscale:32x64x256\n"
     assert cli("shapes", log, "--op", "a8w8").stdout == "a8w8:32x64x256:q_dtype_w=int8\n"

@@ -214,7 +214,7 @@ def test_a_wrapped_config_is_read_for_every_engine_and_its_keys_are_called_a_gue
     assert "768x8192" in layers(wrapped, "--tp", 16)  # each rank keeps a whole key and value head
     said = cli("shapes", "config.json", "--max-tokens", 1).stderr
     assert "its keys are a guess" in said and "vLLM, SGLang and ATOM are all covered" in said
-    assert layers(DENSE | BLOCKS, "--op", "a4w4") == set()
+    assert "--op only selects" in cli("shapes", saved(DENSE | BLOCKS), "--op", "a4w4", code=2).stderr
 
 
 def test_a_checkpoint_is_tuned_in_the_type_that_it_is_stored_in():

@@ -19,7 +19,7 @@ from tuner.support.csv_files import render_csv
 from tuner.support.errors import InputError
 from tuner.support.files import write_text
 from tuner.tables.directory import WORKLOAD_FILE
-from tuner.workload.model_calls import model_notes, on_device
+from tuner.workload.model_calls import model_notes, no_shapes, on_device
 from tuner.workload.models.config import Serving, call_options
 from tuner.workload.observation import write_observation
 from tuner.workload.requests import Refusal
@@ -66,8 +66,8 @@ def shapes(
             refusals.append(Refusal(request.origin, f"{request.shape}: {cause}"))
             continue
         rows.append(request.shape)
-    if not rows and (refusals or workload.observations):
-        raise InputError("\n".join(["no usable shape", *map(str, refusals or notes)]))
+    if not rows:
+        raise no_shapes(f"{', '.join(sources) or 'the launch command'}: no usable shape", workload, ops)
 
     traced = [request for request in workload.requests if request.traced_us is not None]
     notes += (f"{r.shape}: {counted(r.per_step, 'call')}, {r.traced_us:,.1f} µs" for r in traced[:_MOST_TRACED])

@@ -184,8 +184,10 @@ def whole_number(cells: Cells, column: str, minimum: int = 1) -> int:
         return value
     kind = "a positive whole number" if minimum == 1 else "a whole number"
     fault = f"{column} must be {kind}, not {text[:40]!r}"
-    if GROUPED.fullmatch(text) and _PLAIN.fullmatch(text):
-        raise ValueError(f"{fault}, which may be {text[:-4]} or {text[:-4]}000; write it in plain digits")
+    if grouped := GROUPED.fullmatch(text):
+        if _PLAIN.fullmatch(text):
+            raise ValueError(f"{fault}, which may be {text[:-4]} or {text[:-4]}000; write it in plain digits")
+        return int(text.replace(grouped[1], ""))
     if not (_PLAIN.fullmatch(text) or _SCIENTIFIC.fullmatch(text)) or (exact := Decimal(text)) % 1 or exact < minimum:
         raise ValueError(fault)
     if int(exact.as_tuple().exponent) > 0:

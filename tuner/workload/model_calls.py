@@ -16,6 +16,7 @@ from tuner.deploy import vllm
 from tuner.deploy.server import Server
 from tuner.ops.operation import Operation
 from tuner.ops.registry import op_of, operations
+from tuner.support.errors import InputError
 from tuner.workload.models.config import Serving
 from tuner.workload.models.engines import LARGEST_DECODE, RULES, Engine
 from tuner.workload.models.model import Model, read_model
@@ -153,12 +154,20 @@ def on_device(workload: Workload, device: Device, ops: Collection[Operation], se
         return replace(workload, is_for_amd=device.is_amd)
     calls = (request for model in workload.models for request in _requests(model, serving, server))
     others = (request for request in workload.requests if not request.is_model)
-    return replace(
-        workload,
-        serving=serving,
-        server=server,
-        requests=[*others, *(r for r in calls if not ops or op_of(r.shape) in ops)],
-    )
+    requests = [*others, *(r for r in calls if not ops or op_of(r.shape) in ops)]
+    workload = replace(workload, serving=serving, server=server, requests=requests)
+    if not requests:
+        raise no_shapes(f"on a {device.label}, no layer of the model reads a table that we tune", workload, ops)
+    return workload
+
+
+def no_shapes(headline: str, workload: Workload, ops: Collection[Operation]) -> InputError:
+    """Returns the error for sources that leave nothing to tune, with all that we know of the causes."""
+    causes = [*map(str, workload.refusals), *workload.notes, *model_notes(workload, None)]
+    causes += [f"left out: {family} ({count})" for family, count in workload.others.items()]
+    if workload.models and ops:
+        causes.append("--op only selects among a model's shapes; --quant and --engine decide their tables")
+    return InputError("\n".join([headline, *causes]))
 
 
 def model_notes(workload: Workload, tree: AiterTree | None) -> list[str]:

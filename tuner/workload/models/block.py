@@ -44,8 +44,16 @@ class Block:
         """Returns one rank's part under tensor parallelism."""
         return share(size, self.serving.tp, what)
 
-    def quant(self, module: str, parts: Sequence[str]) -> Quant:
-        return self.quantisation.of([f"layers.{self.index}.{module}.{part}" for part in parts])
+    def quant(self, module: str, parts: Sequence[str], fused: str = "") -> Quant:
+        """Returns the format in which the engine runs these parts of a module."""
+        prefix = f"layers.{self.index}.{module}."
+        return self._as_run(self.quantisation.of([prefix + part for part in parts], fused and prefix + fused))
+
+    def expert_quant(self, module: str) -> Quant:
+        return self._as_run(self.quantisation.of_experts(f"layers.{self.index}.{module}.experts"))
+
+    def _as_run(self, stored: Quant) -> Quant:
+        return self.rules.formats.get((self.quantisation.method, stored), stored)
 
     def linear(
         self, module: str, name: str, n: int, k: int, *parts: str, bias: bool = False, phase: Phase = Phase.ALL
@@ -55,7 +63,7 @@ class Block:
         `parts` are the checkpoint's names, where the engine fuses several.
         """
         label = f"{module.rpartition('.')[2]}.{name}"
-        quant = self.quant(module, parts or [name])
+        quant = self.quant(module, parts or [name], name)
         return Linear(label, n, k, quant, bias, phase, self._dtype)
 
     def plain(self, name: str, n: int, k: int, bias: bool = False, phase: Phase = Phase.ALL) -> Linear:

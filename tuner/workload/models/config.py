@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from tuner.support.files import read_text
 from tuner.workload.models.engines import Engine
 
 _WRAPPED = ("text_config", "language_config", "llm_config", "thinker_config")
-_INHERITED = ("quantization_config", "torch_dtype", "dtype")
+_INHERITED = ("quantization_config", "compression_config", "torch_dtype", "dtype")
+_TOWER = re.compile(r"(vision|visual|vit|image|video|audio|speech|sound|talker|code2wav)(_\w*(config|processor))?")
 _LARGEST = 2**24
 # Fields that look as if they decide a layer's size or type, and those of them that do not.
 _DECISIVE = re.compile(
@@ -26,7 +27,7 @@ _HARMLESS = re.compile(
     r"(.*_)?(chunk_size|block_size|window_size|kernel_dim|kernel_size|rotary_dim|beam_groups|batch_size)"
     r"|(mtp|mamba|ssm|time_step|vision|visual|audio|image|video|rope|task|generation)_.*"
     r"|ep_size|n_groups|qk_head_dim|head_dim|num_key_value_heads|intermediate_size|moe_router_dtype|torch_dtype"
-    r"|attention_head_dim|quantization_config|expert_dtype|index_topk_pattern"
+    r"|attention_head_dim|(quantization|compression)_config|expert_dtype|index_topk_pattern"
 )
 
 
@@ -72,14 +73,19 @@ class Unknown(Exception):
     """The config does not tell us enough about some layers. The others can still be read."""
 
 
+def _towers(values: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in values.items() if value and isinstance(value, dict) and _TOWER.fullmatch(name)]
+
+
 class Config:
     """These are the fields of a config.json.
 
     It remembers which were asked for. A field of the wrong type raises ValueError.
     """
 
-    def __init__(self, values: Mapping[str, Any], architecture: str = "") -> None:
-        self._values, self._asked, self.architecture = values, set[str](), architecture
+    def __init__(self, values: Mapping[str, Any], architecture: str = "", towers: Sequence[str] = ()) -> None:
+        self._values, self._asked, self.architecture = values, set(towers), architecture
+        self.towers = towers  # the fields that describe other networks than the language model
 
     @classmethod
     def read(cls, path: Path) -> "Config":
@@ -93,13 +99,14 @@ class Config:
             raise InputError(f"{path}: too deeply nested, or with too long a number, to be a config.json") from None
         if not isinstance(values, dict):
             raise InputError(f"{path}: not a JSON object, as a config.json is")
-        named = values.get("architectures")
+        named, towers = values.get("architectures"), _towers(values)
         while inner := next((values[name] for name in _WRAPPED if isinstance(values.get(name), dict)), None):
             values = {
                 **inner,
                 **{name: values[name] for name in _INHERITED if values.get(name) and not inner.get(name)},
             }
-        return cls(values, str(named[0]) if named and isinstance(named, list) else "")
+            towers += _towers(values)
+        return cls(values, str(named[0]) if named and isinstance(named, list) else "", towers)
 
     def value(self, *names: str) -> Any:
         """Returns the first of them that is set, or None."""
@@ -137,6 +144,11 @@ class Config:
 
     def part(self, *names: str) -> "Config":
         return Config(self._typed(names, (dict,), "an object") or {})
+
+    def parts(self, name: str) -> list["Config"]:
+        """Returns the object, or each of a list of them."""
+        value = self._typed((name,), (dict, list), "an object") or []
+        return [Config({name: each}).part(name) for each in (value if isinstance(value, list) else [value])]
 
     def entry(self, name: str, index: int) -> Any:
         """Returns what a list with an entry for each block says of this one, or None if there is no such list."""

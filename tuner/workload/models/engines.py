@@ -47,6 +47,9 @@ class Rules:
     expert_multiple_by_model: Mapping[str, int]  # in place of the above, for MXFP4
     pad_step: int  # to which it rounds down the pads that it tells aiter of
     own_code: Mapping[str, str]  # by model type: a pattern for the parts that these rules do not describe
+    # These two go by the checkpoint's quant_method and a layer's format in it.
+    formats: Mapping[tuple[str, Quant], Quant]  # in which it runs such a layer, where that is another
+    expert_changes: Mapping[tuple[str, Quant], Callable[[Experts], Experts]]
     own_experts: Collection[Quant]  # for which it does not call fused_moe
     interleaves: bool  # weight-only MXFP4 experts
     fuses_shared: bool  # into the routed experts, where both have one format
@@ -112,6 +115,19 @@ def _is_sglang_triton_bf16(layer: Linear, batch: int, device: Device) -> bool:
     return layer.dtype == "bfloat16" and layer.k <= 2048 and batch <= (512 if layer.k <= 512 else 64)
 
 
+def _by_token(layer: Experts) -> Experts:
+    return replace(layer, quant=Quant.FP8_CHANNEL)
+
+
+def _sglang_own_fp8(layer: Experts) -> Experts:
+    return replace(layer, reason="SGLang runs its own Triton kernel for this checkpoint's per-tensor FP8")
+
+
+def _sglang_quark_w4a8(layer: Experts) -> Experts:
+    """It tells aiter Swiglu whatever the model's activation is, and names the layout only along with a clamp."""
+    return replace(layer, activation="Swiglu", quant=Quant.MXFP4_WEIGHTS, is_interleaved=bool(layer.limit))
+
+
 _TRITON_FP8 = (
     *((512, 7168), (2112, 7168), (3072, 1536), (4096, 7168), (4608, 7168), (7168, 256), (7168, 2048)),
     *((1024, 8192), (8192, 1024), (8192, 32768), (32768, 8192), (7168, 16384), (16384, 1536)),
@@ -151,6 +167,8 @@ _VLLM = Rules(
     expert_multiple_by_model={},
     pad_step=128,
     own_code={**_ALL_OWN, "minimax_m3": "", "minimax_m2": "router", "glm_moe_dsa": "router"},
+    formats={},
+    expert_changes={},
     own_experts=(Quant.INT4, Quant.INT8),
     interleaves=True,
     fuses_shared=False,
@@ -168,7 +186,7 @@ _VLLM = Rules(
 )
 
 # From python/sglang/srt/: environ.py, server_args.py, models/deepseek_v2.py, and under layers/: logits_processor.py,
-# moe/utils.py and quantization/fp8_utils.py.
+# moe/utils.py and quantization/.
 _SGLANG = Rules(
     label="SGLang",
     routes=(
@@ -190,6 +208,12 @@ _SGLANG = Rules(
         "minimax_m2": "router|the experts",
         "llama4_text": "the experts",
     },
+    formats={},
+    expert_changes={
+        **{(method, Quant.FP8_TENSOR): _by_token for method in ("fp8", "dynamic fp8", "")},
+        **{(method, Quant.FP8_TENSOR): _sglang_own_fp8 for method in ("quark", "compressed-tensors", "modelopt")},
+        ("quark", Quant.MXFP4_FP8): _sglang_quark_w4a8,
+    },
     own_experts=(Quant.INT4, Quant.INT8),
     interleaves=True,
     fuses_shared=True,
@@ -205,7 +229,7 @@ _SGLANG = Rules(
     },
 )
 
-# From atom/: model_engine/arg_utils.py, model_ops/{linear,moe,topK,embed_head}.py and models/.
+# From atom/: quant_spec.py, model_engine/arg_utils.py, model_ops/{linear,moe,topK,embed_head}.py and models/.
 _ATOM = Rules(
     label="ATOM",
     routes=(
@@ -221,6 +245,13 @@ _ATOM = Rules(
     expert_multiple_by_model={"deepseek_v4": 128, "kimi_linear": 128},
     pad_step=1,
     own_code={},
+    formats={
+        ("quark", Quant.MXFP4_FP8): Quant.MXFP4,  # it reads only what Quark says of the weights
+        ("quark", Quant.MXFP4_WEIGHTS): Quant.MXFP4,
+        ("dynamic fp8", Quant.FP8_TENSOR): Quant.FP8_CHANNEL,
+        ("fbgemm_fp8", Quant.FP8_CHANNEL): Quant.FP8_TENSOR,
+    },
+    expert_changes={},
     own_experts=(Quant.INT4, Quant.INT8),
     interleaves=False,
     fuses_shared=True,

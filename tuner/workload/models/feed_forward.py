@@ -129,7 +129,8 @@ def experts(block: Block) -> Iterator[Layer]:
         layer = replace(layer, reason=f"{rules.label} cannot split blocks of 128 into a width of {width}; use --ep")
     elif not layer.activation:
         layer = replace(layer, reason=f"aiter's fused_moe has no {_activation_name(config)[:40]} activation")
-    yield layer
+    change = rules.expert_changes.get((block.quantisation.method, quant))
+    yield change(layer) if change else layer
 
 
 def _told(pad: int, quant: Quant, rules: Rules) -> int:
@@ -146,7 +147,7 @@ def _activation(block: Block) -> str:
 
 
 def _module(block: Block) -> str:
-    return _NAMES.get(block.model_type, "mlp")
+    return block.quantisation.experts_parent or _NAMES.get(block.model_type, "mlp")
 
 
 def _shared_module(block: Block) -> str:
@@ -155,7 +156,7 @@ def _shared_module(block: Block) -> str:
 
 
 def _quant(block: Block) -> Quant:
-    return block.quantisation.of_experts(f"layers.{block.index}.{_module(block)}.experts")
+    return block.expert_quant(_module(block))
 
 
 def _latent_dim(config: Config) -> int:

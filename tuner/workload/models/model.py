@@ -26,6 +26,7 @@ _BY_BLOCK = (
     "hybrid_override_pattern",
 )
 _PERIODS = ("full_attention_interval", "decoder_sparse_step", "interleave_moe_layer_step")
+_DRAFT_BLOCKS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", "mtp_layers_block_type")
 _OWN_CODE = "{} has code of its own for this model, which only its launch command (after --) can show"
 _FP8_EXPERTS = (
     "its experts are MXFP4 with FP8 activations, which aiter uses at every size only with AITER_BF16_FP8_MOE_BOUND=0 "
@@ -71,10 +72,13 @@ def read_model(path: Path, serving: Serving) -> Model:
     config = Config.read(path)
     try:
         if not config.get("hidden_size"):
-            raise ValueError("it has no hidden_size, so it is not the config.json of a transformer that we know")
-        quantisation = Quantisation(config, serving.quant)
+            raise ValueError(
+                "it has no hidden_size, so it is not the config.json of a transformer that we know. "
+                "Name the model's directory, or give the launch command after --"
+            )
+        quantisation = Quantisation(path, config, serving.quant)
         layers, warnings = _layers(config, quantisation, serving)
-        notes = _notes(path, config, quantisation, serving, layers)
+        notes = _notes(config, quantisation, serving, layers)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
     if not any(layers.values()):
@@ -103,7 +107,7 @@ def _layers(
                 try:
                     if re.search(RULES[engine].own_code.get(block.model_type, "^$"), part.label):
                         raise Unknown(_OWN_CODE.format(RULES[engine].label))
-                    found += [(engine, part, layer) for layer in part.read(block)]
+                    found.extend((engine, part, layer) for layer in part.read(block))  # those before a failure stay
                 except Unknown as cause:
                     missing.setdefault(str(cause), {})[part.label] = None
 
@@ -120,6 +124,10 @@ def _layers(
                 f"we do not know the field {field[:60]}, so any layer that it adds or changes is not covered"
             )
     warnings += [f"{cause}, so layers of {' and '.join(parts)} are left out" for cause, parts in missing.items()]
+    warnings += [
+        f"we read only its language model, so the layers of {tower} are left out. A log of the server has their shapes"
+        for tower in config.towers
+    ]
 
     layers: dict[Engine, Counter[Layer]] = {engine: Counter() for engine in serving.engines}
     for engine, part, layer in sorted(found, key=lambda entry: entry[1] is _HEAD):
@@ -141,12 +149,13 @@ def _block_count(config: Config) -> int:
 
 
 def _notes(
-    path: Path, config: Config, quantisation: Quantisation, serving: Serving, layers: dict[Engine, Counter[Layer]]
+    config: Config, quantisation: Quantisation, serving: Serving, layers: dict[Engine, Counter[Layer]]
 ) -> list[str]:
     notes = []
     if not (quantisation.is_declared or serving.quant):
-        beside = ", and hf_quant_config.json is not read" if path.with_name("hf_quant_config.json").exists() else ""
-        notes.append(f"no quantization_config{beside}, so it is taken as unquantised; --quant says otherwise")
+        notes.append("it names no quantisation, so it is unquantised. If the server converts it, give --quant")
+    if any(map(config.value, _DRAFT_BLOCKS)):
+        notes.append("its MTP layers, which run only with speculative decoding, are left out")
     if not config.get("num_hidden_layers"):
         notes.append("no num_hidden_layers, so we cannot tell how often each layer runs")
     if any(layer.quant is Quant.MXFP4_FP8 for counts in layers.values() for layer in counts):

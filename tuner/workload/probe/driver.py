@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from .recorder import Recorder
 
+_TOWER = re.compile(r"visual|(vision|audio)_(tower|model|encoder)")
 _PROMPT = 1024
 _SHORTEST_PREFILL = 16  # aiter pads anything shorter to this
 
@@ -45,6 +47,9 @@ def parallelism(**ranks: int) -> str:
 def follow(recorder: Recorder, model: torch.nn.Module, prefix: str = "") -> None:
     """Names the model's layers, and lets a step go on past a part of a block that fails."""
     recorder.name_layers(model, prefix)
+    for name, _ in model.named_children():
+        if _TOWER.fullmatch(name):
+            recorder.note(f"it was asked with text only, so the layers of {name} are left out. A log has their shapes")
     lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     parts = {part for blocks in lists for block in blocks for part in block.modules() if part is not block}
     for part in parts:

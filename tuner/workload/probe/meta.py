@@ -17,7 +17,7 @@ from .hooks import after_import, callers, returning
 from .recorder import KeyKnown, Recorder
 
 META = torch.device("meta")
-_READS = frozenset(("tolist", "numpy", "cpu", "__array__"))
+_READS = frozenset(("tolist", "numpy", "cpu", "__array__", "unique"))
 _PRODUCTS = frozenset(("linear", "mm", "bmm", "matmul", "__matmul__", "addmm", "addmm_", "einsum", "_scaled_mm"))
 # torch works out these results' sizes in Python, which would take a third of the time if each block did it again.
 _SLOW = _PRODUCTS | {
