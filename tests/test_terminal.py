@@ -52,3 +52,10 @@ def test_a_winner_has_a_short_name(full, short):
 def test_a_terminal_that_has_only_ascii_gets_no_traceback():
     table = write("µ.csv", GEMM_HEADER, gemm_row())
     assert "\\xb5.csv:2" in run("coverage", table, "32x4096x512", env=fresh() | {"PYTHONIOENCODING": "ascii"}).stdout
+
+
+def test_tunes_help_groups_its_flags_with_those_of_a_first_run_on_top():
+    groups = dict(re.findall(r"^(\S.*):\n((?:  .*\n)+)", cli("tune", "--help").stdout, re.MULTILINE))
+    flags = {title: re.findall(r"^  (?:-\w+, )?(--[\w-]+)", text, re.MULTILINE) for title, text in groups.items()}
+    assert list(flags)[1] == "For a first run" and flags["For a first run"][:2] == ["--out", "--time-budget"]
+    assert max(map(len, flags.values())) < 10 and sum(map(len, flags.values())) > 40

@@ -43,7 +43,12 @@ Op = Annotated[
     str | None, typer.Option("--op", metavar="NAME", help="The tables' operation, where they leave it open.")
 ]
 Ops = Annotated[
-    list[str] | None, typer.Option("--op", metavar="NAME", help="Only this operation's shapes. Repeatable.")
+    list[str] | None,
+    typer.Option(
+        "--op",
+        metavar="NAME",
+        help="Only this table's shapes, such as bf16 or fmoe. It also says what a bare list is for. Repeatable.",
+    ),
 ]
 Results = Annotated[Path, typer.Argument(metavar="DIR", help="The --out of a tuning run.")]
 Tp = Annotated[int, typer.Option(min=1, metavar="N", help="Tensor-parallel ranks, for a config.json.")]
@@ -92,7 +97,7 @@ def question_of(ctx: typer.Context, device: str | None, aiter: Path | None, is_l
     """Returns what to ask the engine, if the command line ends in a launch command."""
     if LAUNCH not in ctx.meta:
         if is_live:
-            raise InputError("--live needs the server's launch command, after --")
+            raise InputError("--live has nothing to start; put the server's launch command after --")
         return None
     gpu, tree = named_device(device) if device else None, AiterTree.at(aiter) if aiter else None
     return Question(Launch.of(ctx.meta[LAUNCH]), gpu, tree, is_live)

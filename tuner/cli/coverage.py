@@ -75,7 +75,8 @@ def coverage(
     gpu = named_device(device, in_table) if device else next(iter(in_table), MI355X)
     if question and not gpu.is_amd:
         raise InputError(
-            f"{table or device}: its rows are for {gpu.gfx}, and an engine reads aiter's tables only on AMD GPUs"
+            f"{table or '--device'}: this is for {gpu.gfx}, and an engine reads aiter's tables only on AMD GPUs. "
+            "Give a log or a config.json instead of the command"
         )
     if question:
         question = without_ours(replace(question, device=gpu if own or device else None), table or Path())
@@ -100,7 +101,7 @@ def coverage(
     common.tell([*workload_notes(workload), *model_notes(workload, tree)])
     if not (judged or reach):
         cause = f"{table}: the sources have no shapes for a table here" if table else "the sources look up no table"
-        raise InputError("\n".join([cause, *map(str, workload.refusals)]))
+        raise InputError("\n".join([f"{cause}; `shapes` lists what they have", *map(str, workload.refusals)]))
 
     covers = [
         c
@@ -175,7 +176,10 @@ def _own_tables(path: Path, ops: Collection[Operation]) -> dict[Operation, Table
         if files:
             tables[op] = Table(op.table, tuple(row for file in files for row in open_table(file, op).rows)).fastest()
     if not tables:
-        raise InputError(f"{path}: no tuned table here{' for this --op' if ops else ''}, and no config.json")
+        raise InputError(
+            f"{path}: no tuned table here{' for this --op' if ops else ''}, and no config.json; "
+            "name the --out of a run, or a model"
+        )
     return tables
 
 

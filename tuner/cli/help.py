@@ -40,6 +40,19 @@ _EXAMPLES = {
     "serve": ("serve.toml",),
     "rollback": ("/var/lib/aiter-tuner", "/var/lib/aiter-tuner --lift"),
 }
+_GROUPS = {  # of a command with many options, by their parameters' names
+    "tune": {
+        "For a first run": ("out", "time_budget", "dry_run", "max_tokens", "gpus"),
+        "Where the shapes come from": ("op", "live", "aiter", "device"),
+        "For a config.json, which does not say how it is served": ("engine", "tp", "ep", "quant"),
+        "For a MoE call from a log or a list, which hold only its key": (
+            *("gate_mode", "bias", "swiglu_limit", "hidden_pad", "intermediate_pad", "shared_experts", "call"),
+        ),
+        "The search": ("trials", "family", "space", "aiter_triton", "warm_start", "sampler", "seed", "exhaustive"),
+        "Measuring": ("ray", "replay", "routing", "timeout", "warmup", "iters", "err_ratio"),
+        "As in aiter's own tuner": ("untuned", "profile_file", "retune_all", "split_k"),
+    }
+}
 _PYTHON_TYPE = re.compile(r" <(list\[\w+\]|\w+)>")
 _RANGE = re.compile(r"(; )?[-\d.e]*[<>=]*\bx[<>]=?[-\d.e]+(?=[];])")
 
@@ -56,14 +69,15 @@ class Command(TyperCommand):
         return [*super().collect_usage_pieces(ctx), *["[-- LAUNCH COMMAND]"] * (self.name in _TAKE_LAUNCH)]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        for kind in ("argument", "option"):
-            records = (param.get_help_record(ctx) for param in self.get_params(ctx) if param.param_type_name == kind)
-            plain = [
-                (_PYTHON_TYPE.sub("", name), _RANGE.sub("", text).removesuffix("[]"))
-                for name, text in filter(None, records)
-            ]
+        params = {param.name: param for param in self.get_params(ctx)}
+        arguments = [name for name, param in params.items() if param.param_type_name == "argument"]
+        groups = _GROUPS.get(str(self.name), {})
+        rest = [name for name in params if not any(name in names for names in (arguments, *groups.values()))]
+        for title, names in {"Arguments": arguments, **groups, "Other options" if groups else "Options": rest}.items():
+            records = filter(None, (params[name].get_help_record(ctx) for name in names))
+            plain = [(_PYTHON_TYPE.sub("", name), _RANGE.sub("", text).removesuffix("[]")) for name, text in records]
             if plain:
-                with formatter.section(f"{kind.capitalize()}s"):
+                with formatter.section(title):
                     formatter.write_dl(plain)
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:

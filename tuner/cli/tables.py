@@ -38,7 +38,7 @@ def diff(
     old, new = (common.read_tables(path, common.named(op)) for path in (before, after))
     if before.is_file() and after.is_file() and old.keys() != new.keys():
         first, second = (each.name for each in (*old, *new))
-        raise InputError(f"{before} is a table of {first}, and {after} one of {second}")
+        raise InputError(f"{before} is a table of {first}, and {after} one of {second}; name two of one kind")
     changes: list[Change] = []
     for each in operations():
         changes += diff_tables(old.get(each, Table(each.table)), new.get(each, Table(each.table)))
@@ -111,11 +111,13 @@ def export(
 def _export_module(table: Path, out: Path, op: str | None) -> None:
     tables = common.read_tables(table, common.named(op))
     if not tables:
-        raise InputError(f"{table}: no tuned tables in this directory")
+        raise InputError(f"{table}: no tuned tables in this directory; name the --out of a run")
     exported = max(tables, key=lambda each: bool(each.aiter.module_name))
     inputs = [table, *(table / each.table.file_name for each in tables)]
     if not exported.aiter.module_name:
-        raise InputError(f"aiter reads {exported.name} rows only from a table, so there is no module to export")
+        raise InputError(
+            f"aiter reads {exported.name} rows only from a table, so there is no module to export; use env.sh"
+        )
     refuse_overwriting(out, inputs, may_be=[exported.aiter.module_name])
     write_text(out, exported.aiter.render_module(tables[exported]))
     print(f"{sum(not key.fallback for key in tables[exported].by_key)} rows in {out}; call its apply()")

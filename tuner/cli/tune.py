@@ -43,24 +43,40 @@ def tune(
     out: Annotated[
         Path,
         Option(
-            "--out", "-o", "--tune_file", metavar="DIR", help="A directory, or a table FILE.csv to update in place."
+            "--out",
+            "-o",
+            "--tune_file",
+            metavar="DIR",
+            help="Where the tables go, or a table FILE.csv to update in place.",
         ),
     ] = Path("out"),
-    trials: Annotated[int | None, Option(min=1, metavar="N", help="Distinct candidates for each shape.")] = None,
-    time_budget: Annotated[str | None, Option(metavar="TIME", help="For the whole run, such as 10m.")] = None,
+    trials: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Candidates for each shape. Default: until more are unlikely to pay."),
+    ] = None,
+    time_budget: Annotated[
+        str | None, Option(metavar="TIME", help="For the whole run, such as 10m. The shapes that matter most go first.")
+    ] = None,
     exhaustive: Annotated[
         bool, Option("--exhaustive", help="Measure every candidate in full, as a recording.")
     ] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="List shapes, candidates and the expected cost.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only list the shapes and the expected time. With --device, it needs no GPU.")
+    ] = False,
     device: common.Gpu = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="S", help="For the search and the data.")] = 0,
-    sampler: Annotated[Sampler, Option(case_sensitive=False)] = Sampler.SURROGATE,
+    sampler: Annotated[
+        Sampler, Option(case_sensitive=False, help="What picks the next candidate.")
+    ] = Sampler.SURROGATE,
     replay: Annotated[
-        Path | None, Option(metavar="FILE", help="Answer from a trials.csv or aiter's profile file.")
+        Path | None,
+        Option(metavar="FILE", help="Take the times from a trials.csv or aiter's profile file, and use no GPU."),
     ] = None,
     warm_start: Annotated[list[Path] | None, Option(metavar="DIR", help="An earlier run to learn from.")] = None,
     op: common.Ops = None,
-    family: Annotated[list[str] | None, Option(metavar="NAME", help="Search only these; see doctor.")] = None,
+    family: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Search only these families of kernels, which doctor lists.")
+    ] = None,
     space: Annotated[list[Path] | None, Option(metavar="FILE", help="A search space of your own, in TOML.")] = None,
     aiter_triton: Annotated[bool, Option("--aiter-triton", help="Run aiter's Triton GEMMs on NVIDIA too.")] = False,
     tp: common.Tp = 1,
@@ -76,13 +92,25 @@ def tune(
     call: common.Call = None,
     routing: Annotated[Routing, Option(case_sensitive=False, help="How tokens choose experts.")] = Routing.SOFTMAX,
     shared_experts: Annotated[
-        int | None, Option(min=0, metavar="N", help="Default: one if the expert count is odd.")
+        int | None,
+        Option(min=0, metavar="N", help="Experts that every token uses. Default: one if the expert count is odd."),
     ] = None,
-    gpus: Annotated[int | None, Option("--mp", min=1, metavar="N", help="Use at most this many GPUs.")] = None,
+    gpus: Annotated[
+        int | None, Option("--mp", min=1, metavar="N", help="Use at most this many GPUs. Default: all.")
+    ] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster to join, or local.")] = None,
-    timeout: Annotated[float, Option(min=0.1, metavar="SECONDS", help="For one trial.")] = Settings.timeout_s,
+    timeout: Annotated[
+        float, Option(min=0.1, metavar="SECONDS", help="When a trial counts as hung.")
+    ] = Settings.timeout_s,
     err_ratio: Annotated[
-        float | None, Option("--errRatio", min=0, max=1, metavar="X", help="aiter's GEMM limit, besides ours.")
+        float | None,
+        Option(
+            "--errRatio",
+            min=0,
+            max=1,
+            metavar="X",
+            help=f"The share of a GEMM's elements that may be 1% off. Default: {Settings.err_ratio}.",
+        ),
     ] = None,
     warmup: Annotated[int, Option(min=0, max=10_000, metavar="N", help="Samples to discard.")] = Settings.warmup,
     iters: Annotated[int, Option(min=1, max=10_000, metavar="N", help="Samples in a trial.")] = Settings.iters,

@@ -10,7 +10,7 @@ from itertools import chain, product
 from pathlib import Path
 
 from tuner.support.errors import InputError
-from tuner.support.files import read_lines
+from tuner.support.files import not_text, read_lines
 
 MAX_ROWS = 2_000_000
 _HEADER_WITHIN = 50
@@ -46,7 +46,7 @@ class CsvFile:
         if missing := [column for column in columns if column not in self.columns]:
             raise InputError(
                 f"{self.path}:{self.header_line}: missing column {', '.join(missing)} "
-                f"(the header has {', '.join(self.columns)})"
+                f"(the header has {', '.join(self.columns)}); add it, or mend its title"
             )
 
     def titled(self, known: Collection[str]) -> "CsvFile":
@@ -69,7 +69,7 @@ class Sheet:
         self.path = path
         self.lines = read_lines(path, MAX_ROWS + _HEADER_WITHIN + 1) if lines is None else list(lines)
         if len(self.lines) > MAX_ROWS + _HEADER_WITHIN:
-            raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} rows")
+            raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} rows; split the file")
         self.mark = _BOM if self.lines and self.lines[0].startswith(_BOM) else ""
         if self.mark:
             self.lines[0] = self.lines[0].removeprefix(_BOM)
@@ -81,7 +81,9 @@ class Sheet:
         self.header = _titled(titles, column_of)  # blank where a column has no name
         self.columns = tuple(filter(None, self.header))
         if repeated := sorted({name for name in self.columns if self.columns.count(name) > 1}):
-            raise InputError(f"{path}:{self.header_line}: column {', '.join(repeated)} appears twice")
+            raise InputError(
+                f"{path}:{self.header_line}: column {', '.join(repeated)} appears twice; delete or rename one"
+            )
 
     @property
     def body(self) -> range:
@@ -131,7 +133,7 @@ class Sheet:
                 raise InputError(f"{self.path}:{index + 1}: {error}; is a quote not closed?") from None
             end = index + reader.line_num
             if end > len(lines):
-                raise InputError(f"{self.path}:{index + 1}: a quote is never closed")
+                raise InputError(f"{self.path}:{index + 1}: a quote is never closed; close it or delete it")
             lines[index:end] = ["".join(lines[index:end]), *[""] * (reader.line_num - 1)]
 
 
@@ -172,7 +174,9 @@ def _find_header(path: Path, lines: Sequence[str], column_of: Callable[[str], st
     best = max(product(range(1, min(len(lines), _HEADER_WITHIN) + 1), _SEPARATORS), key=merit, default=None)
     if not best or not merit(best)[0]:
         is_empty = not any(map(str.strip, lines))
-        cause = "the file is empty" if is_empty else "no header row with aiter's column names, such as M,N,K"
+        if any("\0" in line for line in lines[:_HEADER_WITHIN]):
+            raise not_text(path)
+        cause = "the file is empty" if is_empty else "no header row with aiter's column names; add one, such as M,N,K"
         raise InputError(f"{path}:1: {cause}")
     return best
 

@@ -121,7 +121,9 @@ def edit_text(path: Path, edit: Callable[[list[str]], str]) -> None:
             if holds(path, old):
                 commit()
                 return
-    raise InputError(f"{path}: left as it was, since another program keeps writing to it")
+    raise InputError(
+        f"{path}: left as it was, since another program keeps writing to it; stop that, and run this again"
+    )
 
 
 @contextmanager

@@ -46,7 +46,7 @@ class Launch:
             try:
                 words = shlex.split(words[0].replace("\\\n", " ").replace("\\\r\n", " "))
             except ValueError as error:
-                raise InputError(f"the launch command cannot be read: {str(error).lower()}") from None
+                raise InputError(f"the launch command cannot be read: {str(error).lower()}; check its quotes") from None
         words, variables = list(words), dict[str, str]()
         while words and (words[0] in ("env", "exec") or _ASSIGNMENT.fullmatch(words[0])):
             name, is_assignment, value = words.pop(0).partition("=")

@@ -130,7 +130,7 @@ class LogReader:
                     line, counted = line + block.count(b"\n", counted, match.start()), match.start()
                     self._read_line(text, marks, f"{path}:{line}")
         if len(self.requests) + sum(map(len, self.others.values())) > MAX_SHAPES:
-            raise InputError(f"{path}: more than the limit of {MAX_SHAPES:,} distinct shapes")
+            raise InputError(f"{path}: more than the limit of {MAX_SHAPES:,} distinct shapes; split the log")
 
     def _is_quoted(self, block: bytes, start: int) -> bool:
         """Tells whether other words than a logger's come before the first message of this line."""

@@ -110,7 +110,10 @@ def _read_argument(source: str, named: Operation | None, workload: Workload) -> 
     if shape is None:
         absent = "no such file as config.json in it" if Path(source).is_dir() else "no such file"
         lists = ", ".join(shipped_lists())
-        raise InputError(f"{source}: {absent}, no shape such as 16x2112x7168, and none of the shipped lists ({lists})")
+        raise InputError(
+            f"{source}: {absent}. Name a file, a model's directory, a shape such as 16x2112x7168, or a shipped list "
+            f"({lists}). A model on the hub goes into its launch command, after --"
+        )
     workload.requests.append(Request(shape, source))
 
 

@@ -48,7 +48,9 @@ def _events(path: Path) -> Iterator[Any]:
             yield from ijson.items(file, "traceEvents.item", use_float=True)
     except (ijson.JSONError, UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         cause = str(error).splitlines()[0]
-        raise InputError(f"{path}: this profiler trace is cut off or damaged: {cause}") from None
+        raise InputError(
+            f"{path}: this profiler trace is cut off or damaged: {cause}. Copy or record it again"
+        ) from None
 
 
 class _Numbers(dict[Any, int]):

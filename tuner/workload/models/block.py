@@ -13,7 +13,7 @@ _LETTERS = {"mamba": "M", "attention": "*", "mlp": "-", "moe": "E"}
 
 def share(size: int, parts: int, what: str, flag: str = "--tp") -> int:
     if size % parts:
-        raise ValueError(f"{what} = {size} does not divide by {flag} {parts}")
+        raise ValueError(f"{what} = {size} does not divide by {flag} {parts}; give the {flag} that the server has")
     return size // parts
 
 

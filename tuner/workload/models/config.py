@@ -64,7 +64,7 @@ def call_options(pairs: Iterable[str] | None = None, **named: object) -> tuple[t
     for pair in pairs or ():
         name, _, value = (part.strip() for part in pair.partition("="))
         if not name or not value:
-            raise InputError(f"{pair[:40]!r} is no option of a call, such as beta=4")
+            raise InputError(f"--call: {pair[:40]!r} is no option of a call; write NAME=VALUE, such as beta=4")
         options[name.lower().replace("-", "_")] = value
     return tuple(sorted(options.items()))
 
@@ -94,7 +94,9 @@ class Config:
         try:
             values = json.loads(text)
         except json.JSONDecodeError as error:
-            raise InputError(f"{path}:{error.lineno}: not JSON: {error.msg}") from None
+            raise InputError(
+                f"{path}:{error.lineno}: not JSON: {error.msg}. Download it again, or if it is a log, name it .log"
+            ) from None
         except (RecursionError, ValueError):
             raise InputError(f"{path}: too deeply nested, or with too long a number, to be a config.json") from None
         if not isinstance(values, dict):

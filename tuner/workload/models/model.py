@@ -27,6 +27,7 @@ _BY_BLOCK = (
 )
 _PERIODS = ("full_attention_interval", "decoder_sparse_step", "interleave_moe_layer_step")
 _DRAFT_BLOCKS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", "mtp_layers_block_type")
+_ASK = "To have the engine asked, give its launch command after --"
 _OWN_CODE = "{} has code of its own for this model, which only its launch command (after --) can show"
 _FP8_EXPERTS = (
     "its experts are MXFP4 with FP8 activations, which aiter uses at every size only with AITER_BF16_FP8_MOE_BOUND=0 "
@@ -82,7 +83,7 @@ def read_model(path: Path, serving: Serving) -> Model:
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
     if not any(layers.values()):
-        raise InputError(f"{path}: none of its layers can be read: {'; '.join(warnings)}")
+        raise InputError(f"{path}: none of its layers can be read: {'; '.join(warnings)}. {_ASK}")
     return Model(path, model_name(path), layers, notes, warnings, config.architecture)
 
 
