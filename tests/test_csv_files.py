@@ -44,6 +44,10 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(name):
     assert read(SAVED[name]) == read(CLEAN)
 
 
+def test_a_table_that_was_copied_with_its_fence_is_read():
+    assert read(f"```csv\n{CLEAN}```\n") == read(CLEAN)
+
+
 def test_a_size_in_scientific_notation_is_read_where_it_has_all_its_digits():
     assert read(CLEAN.replace(",32,", ",3.2E+01,").replace(",4096,", ",4.096000e+03,")) == read(CLEAN)
 

@@ -16,6 +16,7 @@ from support import (
     gemm_row,
     moe_row,
     recording,
+    rows,
     write,
 )
 from tuner.aiter.tree import AiterTree
@@ -84,9 +85,59 @@ def test_the_variable_that_names_a_file_counts(monkeypatch):
     assert "by AITER_CONFIG_GEMM_A6W6 it is a kind newer" in cli("check", path, code=2).stderr
 
 
-@pytest.mark.parametrize("name", ["shapes.csv", "llama_untuned_gemm.csv", "my_a4w4_tuned_gemm.csv", "fp8_vs_bf16.csv"])
-def test_a_list_with_a_neutral_name_is_a4w4(name):
-    assert cli("shapes", write(name, "M,N,K,op", "4,64,256,qkv")).stdout == "4x64x256\n"
+@pytest.mark.parametrize(
+    "name", ["shapes.csv", "llama_untuned_gemm.csv", "fp8_vs_bf16.csv", "fp8_blockscale.csv", "a8w8_block_shapes.csv"]
+)
+def test_a_list_that_does_not_say_its_table_is_asked_about(name):
+    path = write(name, "M,N,K,op", "4,64,256,qkv")
+    assert "give --op" in cli("shapes", path, code=2).stderr
+    assert cli("shapes", path, "--op", "a4w4").stdout == "4x64x256\n"
+    assert cli("shapes", path, "--op", "bf16", "--op", "fmoe").stdout == "bf16:4x64x256\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix"),
+    [
+        ("my_a4w4_tuned_gemm.csv", ""),
+        ("Llama BF16.csv", "bf16:"),
+        ("qwen-a8w8-blockscale.csv", "a8w8_blockscale:"),
+        ("a8w8_blockscale_bpreshuffle/r1.csv", "a8w8_blockscale_bpreshuffle:"),
+    ],
+)
+def test_an_operations_name_in_the_path_settles_a_list(name, prefix):
+    assert cli("shapes", write(name, "M,N,K", "4,64,256")).stdout == f"{prefix}4x64x256\n"
+
+
+def test_a_list_is_for_the_table_that_it_is_held_against():
+    table = write("a8w8_blockscale_tuned_gemm.csv", f"{GEMM_HEADER},libtype", f"{gemm_row(name='x')},ck")
+    said = cli("coverage", table, write("shapes.csv", "M,N,K", "32,4096,512")).stdout
+    assert "a8w8_blockscale:32x4096x512  exact" in said
+
+
+def test_a_shipped_list_is_known_whatever_is_selected():
+    assert cli("shapes", "cpu_gemm", "cpu_moe", "--op", "fmoe").stdout == cli("shapes", "cpu_moe").stdout
+    assert cli("shapes", "cpu_gemm", "--op", "bf16").stdout.startswith("bf16:")
+
+
+def test_a_table_of_unfamiliar_kernels_is_asked_about():
+    table = write("t.csv", GEMM_HEADER, gemm_row(name="new_gemm_64x64"))
+    for command in ("check {}", "merge {} --out m.csv", "shapes {}", "coverage {} 32x4096x512"):
+        assert "give --op" in cli(*command.format(table).split(), code=2).stderr
+
+
+def test_a_moe_list_without_its_formats_is_not_taken_for_mxfp4():
+    path = write("moe.csv", "token,model_dim,inter_dim,expert,topk,quant", "4,256,64,4,2,fp8")
+    assert "Add the columns q_dtype_a, q_dtype_w, q_type" in cli("shapes", path, code=2).stderr
+    assert cli("shapes", path, "--op", "fmoe").stdout == "4x256x64x4x2\n"
+
+
+def test_a_title_gets_the_spelling_of_its_own_table():
+    header = "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,libtype,solidx,splitK,us,kernelName,{}"
+    row = "gfx950,256,16,64,256,False,torch.bfloat16,torch.bfloat16,False,False,torch,0,0,5.0,native,0.25"
+    cli("merge", write("bf16.csv", header.format("Err Ratio"), row), "--out", "m.csv")
+    assert rows("m.csv")[0]["err_ratio"] == "0.25" and "errRatio" not in rows("m.csv")[0]
+    cli("merge", write("bf16.csv", header.format("err_ratio,errRatio"), f"{row},0.5"), "--out", "m.csv")
+    assert (rows("m.csv")[0]["err_ratio"], rows("m.csv")[0]["errRatio"]) == ("0.25", "0.5")
 
 
 def test_a_list_is_told_by_its_name_or_its_key_columns():

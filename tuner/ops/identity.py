@@ -9,7 +9,7 @@ from pathlib import Path
 from tuner.core.table import Table, parse_table
 from tuner.ops.kinds import NEWER, STRAY_COLUMNS, TYPE_WORDS, UNHANDLED, TableKind, is_newer_name
 from tuner.ops.operation import Operation
-from tuner.ops.registry import OPERATIONS, bare_operations, operations
+from tuner.ops.registry import OPERATIONS, operations
 from tuner.support.csv_files import CsvFile, read_csv
 from tuner.support.errors import InputError
 from tuner.support.files import has_content
@@ -60,7 +60,7 @@ def identify(file: CsvFile, named: Operation | None = None, likely: Collection[O
         if len(objections) <= 1 and (not kernels or any(named.name in kernel.kinds for kernel in kernels)):
             return named
     possible = _agreed(file.path, [*labels, *kernels])
-    for signs in (possible, _in_the_path(file.path), _as_we_write(file), likely, bare_operations()):
+    for signs in (possible, _in_the_path(file.path), _as_we_write(file), likely):
         if len(chosen := [op for op in possible if op in signs]) == 1:
             return chosen[0]
     raise InputError(

@@ -142,7 +142,8 @@ def read_csv(path: Path, known: Collection[str]) -> CsvFile:
 
 
 def is_comment(first_cell: str) -> bool:
-    return first_cell.startswith("#") and not _SPREADSHEET_ERROR.fullmatch(first_cell)
+    """A table that was copied from an issue may still have its Markdown fence."""
+    return first_cell.startswith(("#", "```")) and not _SPREADSHEET_ERROR.fullmatch(first_cell)
 
 
 def column_finder(known: Collection[str]) -> Callable[[str], str | None]:

@@ -53,7 +53,7 @@ def open_runner(job: Job) -> Iterator[Runner]:
 def read_job_sources(job: Job, tell: Callable[[str], None] = lambda phase: None) -> Workload:
     """Returns the job's shapes. Call it before any worker starts, so that bad input is refused at once."""
     question = job.question and without_ours(job.question, directory_of(job.out))
-    workload = read_sources(job.sources, job.serving, job.ops, question, tell)
+    workload = read_sources(job.sources, job.serving, job.ops, question, tell, job.likely_ops)
     if job.has_sources and not workload.requests:
         causes = "".join(f"\n{refusal}" for refusal in workload.refusals)
         causes += "".join(

@@ -52,11 +52,11 @@ def read_sources(
             path /= "config.json"
         suffix = kind_of(path)
         if shipped := _shipped(source):
-            _read_csv(shipped, named, ops or bare_operations(), workload)
+            _read_csv(shipped, ops, bare_operations(), workload)
         elif not path.exists():
             _read_argument(source, named, workload)
         elif suffix in (".csv", ".tsv"):
-            _read_csv(path, named, ops or likely, workload)
+            _read_csv(path, ops, ops or likely, workload)
         elif (suffix == ".json" or is_gzipped(path)) and path.is_file() and is_trace(path):
             traces.append(path)
         elif suffix == ".json" and path.is_file() and is_observation(path):
@@ -117,16 +117,16 @@ def _read_argument(source: str, named: Operation | None, workload: Workload) -> 
     workload.requests.append(Request(shape, source))
 
 
-def _read_csv(path: Path, named: Operation | None, likely: Collection[Operation], workload: Workload) -> None:
+def _read_csv(path: Path, ops: Collection[Operation], likely: Collection[Operation], workload: Workload) -> None:
     file = read_csv(path, {OP_COLUMN, *known_columns()})
     side_by_side = [op for op in bare_operations() if set(op.table.shape_type.SIZES) <= set(file.columns)]
     if OP_COLUMN in file.columns or len(side_by_side) > 1:  # as in our dispatch.csv and trials.csv
         shape_of: Callable[[Cells], Shape] = stored_shape
     else:
-        op = identify(file, named, likely)
+        op = identify(file, sole(ops), likely)
         shape_type = op.table.shape_type
         file.require(shape_type.SIZES)
-        if op is not named and (
+        if op not in ops and (
             missing := [column for column in shape_type.FORMAT_COLUMNS if column not in file.columns]
         ):
             usual = ", ".join(op.examples[0].cells()[column] for column in missing)
