@@ -8,11 +8,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from test_aiter_moe import BLOCKS, TINY, trial_outcomes
 from test_moe_catalogue import family_of, offered, rewrite, snapshot, typed
 
 import standins
 from support import FP4, MOE_HEADER, MOE_TABLE, cli, cli_json, mentions, miss, moe_row, python, rows, run, write
+from test_aiter_moe import BLOCKS, TINY, trial_outcomes
 from test_native_gemm import HEADERS, PLAIN, findings, machine, overlaid
 from tuner.aiter import capabilities
 from tuner.aiter.capabilities import BF16_OP, MOE_OP
@@ -150,7 +150,7 @@ def json_of(done):
     return json.loads(done.stdout)
 
 
-def test_an_unknown_is_shown_by_doctor_the_plan_and_the_summary_with_its_cost():
+def test_an_unknown_is_shown_by_doctor_the_plan_and_the_run_with_its_cost():
     tree = shutil.copytree(standins.AITER_TREE, Path("tree").resolve())
     rewrite(
         tree / MOE_OP,
@@ -164,7 +164,7 @@ def test_an_unknown_is_shown_by_doctor_the_plan_and_the_summary_with_its_cost():
     assert "unknown" in json_of(run("doctor", "--json", env=env))["capabilities"].values()
     planned = cli_json("tune", "4x512x256x4x2", "--dry-run", "--device", "gfx950", "--aiter", tree)
     assert any(words in warning for warning in planned["warnings"]) and planned["shapes"][0]["candidates"] > 4
-    assert words in run("tune", "4x512x256x4x2", "--family", "aiter_moe", "--trials", 2, "--iters", 1, env=env).stdout
+    assert words in run("tune", "4x512x256x4x2", "--family", "aiter_moe", "--trials", 2, "--iters", 1, env=env).stderr
 
 
 def test_a_lookup_that_has_moved_refuses_its_shapes_with_the_cause():

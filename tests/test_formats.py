@@ -12,7 +12,7 @@ from support import GEMM_TABLE, ROOT, cli, contents, write
 from tuner.core.machine import Device, Machine
 from tuner.ops.registry import families_on, stored_shape
 from tuner.service.status import read_status
-from tuner.tables.comparison import read_comparison
+from tuner.tables.comparison import Comparison, read_comparison
 from tuner.tables.directory import Tuned
 from tuner.tables.manifest import RunSettings
 from tuner.tuning import study_names
@@ -111,8 +111,7 @@ def test_a_damaged_status_is_named_with_its_key():
 
 
 def test_a_stored_comparison_opens_whole():
-    comparison = read_comparison(SAMPLE / "compared")
-    assert {"format": 1, **json.loads(json.dumps(asdict(comparison)))} == json.loads(
-        (SAMPLE / "compared/model.json").read_text()
-    )
+    comparison = read_comparison(SAMPLE / "compared", Comparison)
+    stored = asdict(comparison, dict_factory=lambda pairs: dict(pair for pair in pairs if pair != ("kernels", None)))
+    assert {"format": 1, **json.loads(json.dumps(stored))} == json.loads((SAMPLE / "compared/model.json").read_text())
     assert [step.batch for step in comparison.steps] == [1]

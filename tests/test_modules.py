@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -82,6 +84,16 @@ def test_a_winner_that_the_installed_module_lacks_ships_with_one_that_has_it(_tu
     assert launched == ["a8w8_blockscale_32x64x128", "a8w8_bpreshuffle_32x64x128"]
     assert sourced("out", tuned, AITER_JIT_DIR=modules)[:2] == (0, modules)
     assert not cli_json("check", "out", "--aiter", tuned)["findings"]
+
+
+def test_run_gives_the_server_the_modules_or_else_leaves_out_the_rows_that_need_them(tuned):
+    shutil.rmtree("out/deploy")
+    words = ("run", "out", "--", sys.executable, "-c", f"import json{textwrap.dedent(SERVER)}")
+    launched = json.loads(run(*words, env=environment(tuned)).stdout)
+    assert launched == ["a8w8_blockscale_32x64x128", "a8w8_bpreshuffle_32x64x128"]
+    shutil.rmtree("out/modules")
+    said = run("run", "out", "--", "env", env=environment(tuned))
+    assert said.stderr.count("lacks its kernel") == 2 and "AITER_" not in said.stdout
 
 
 def test_our_module_also_holds_the_kernels_of_aiters_own_rows(tuned):

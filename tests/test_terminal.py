@@ -5,12 +5,12 @@ import re
 import pytest
 
 from support import ASM, GEMM_HEADER, cli, fresh, gemm_row, recording, run, write
-from tuner.cli import app
+from tuner.cli import COMMANDS
 from tuner.core.candidate import Candidate
 from tuner.ops.tiles import short_name
 
 
-@pytest.mark.parametrize("name", [command.callback.__name__.replace("_", "-") for command in app.registered_commands])
+@pytest.mark.parametrize("name", COMMANDS)
 def test_help_has_an_example_and_none_of_pythons_types_or_ranges(name):
     text = cli(name, "--help").stdout
     assert f"Examples:\n  aiter-tuner {name}" in text and not re.search(r"<(list|str|path|int)|x[<>]=|\[\]", text)

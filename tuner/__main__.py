@@ -1,6 +1,6 @@
 """The program. It takes over Ctrl-C before it imports anything that is slow."""
 
-from tuner.support import interrupts
+from tuner.support import handover, interrupts  # noqa: F401 (the first notes the signals that we were given)
 
 
 def main() -> None:

@@ -66,7 +66,7 @@ class ScriptedRunner(Runner):
         sides = [[self._served(files, layer.shape) for layer in query.layers] for files in (before, after)]
         gains = [
             LayerGain(name, times, str(shape), self.script(shape, old), self.script(shape, new))
-            for (name, times, shape), old, new in zip(query.layers, *sides, strict=True)
+            for (name, times, shape, _), old, new in zip(query.layers, *sides, strict=True)
         ]
         shapes = [layer.shape for layer in query.layers]
         old = sum(gain.count * gain.before_us for gain in gains) + self.on_step(

@@ -5,22 +5,55 @@ import logging
 import sys
 from collections.abc import Callable
 from functools import wraps
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from tuner import __version__
-from tuner.cli import check, compare, coverage, deploy, doctor, help, jobs, shapes, tables, tune
+from tuner.cli import help
 from tuner.support import interrupts
 from tuner.support.errors import InputError, SetupError
 from tuner.support.run_log import Backlog
 
+# The file of each command, in the order of --help.
+COMMANDS = {
+    "tune": "tune",
+    "run": "run",
+    "compare": "compare",
+    "verify": "deploy",
+    "doctor": "doctor",
+    "selftest": "doctor",
+    "shapes": "shapes",
+    "coverage": "coverage",
+    "check": "check",
+    **dict.fromkeys(("diff", "merge", "export"), "tables"),
+    **dict.fromkeys(("deploy", "install-triton", "report"), "deploy"),
+    **dict.fromkeys(("regen", "serve", "rollback"), "jobs"),
+}
+_PLAIN: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
+
+
+class _Commands(TyperGroup):
+    """Imports only the command that is called; or for a mistyped one all, so that the nearest is suggested."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        for name in [cmd_name] if cmd_name in COMMANDS else COMMANDS:
+            function = getattr(import_module(f"{__name__}.{COMMANDS[name]}"), name.replace("-", "_"))
+            (alone := typer.Typer(**_PLAIN)).command(name, cls=help.Command)(_without_traceback(function))
+            self.add_command(typer.main.get_command(alone))
+        return super().get_command(ctx, cmd_name)
+
+
 app = typer.Typer(
+    cls=_Commands,
     no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    **_PLAIN,
 )
 
 
@@ -76,18 +109,10 @@ def _run(command: Callable[..., None], options: dict[str, Any]) -> None:
         raise typer.Exit(1 if isinstance(error, SetupError) else 2) from None
 
 
-for _command in (
-    *(tune.tune, compare.compare, deploy.verify, doctor.doctor, doctor.selftest, shapes.shapes, coverage.coverage),
-    *(check.check, tables.diff, tables.merge, tables.export),
-    *(deploy.deploy, deploy.install_triton, deploy.report),
-    *(jobs.regen, jobs.serve, jobs.rollback),
-):
-    app.command(cls=help.Command)(_without_traceback(_command))
-
-
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A path that is not UTF-8 is printed as it is, and a sign that the terminal lacks is spelt out.
-        sys.stdout.reconfigure(errors="surrogateescape" if sys.stdout.encoding == "utf-8" else "backslashreplace")
+        is_utf8 = sys.stdout.encoding.lower() == "utf-8"
+        sys.stdout.reconfigure(errors="surrogateescape" if is_utf8 else "backslashreplace")
     with interrupts.raised():
         app(prog_name="aiter-tuner")

@@ -1,6 +1,5 @@
 """The commands that take a directory of results: `verify`, `deploy`, `install-triton` and `report`."""
 
-import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,7 +17,7 @@ from tuner.deploy.overlay import NO_AITER, make_overlay
 from tuner.deploy.own_files import refuse_overwriting
 from tuner.deploy.server import Server
 from tuner.ops.finding import Finding
-from tuner.report.summary import proofs_json, proofs_text
+from tuner.report.summary import how_to_use, proofs_json, proofs_text
 from tuner.report.text import counted
 from tuner.support.errors import InputError, SetupError
 from tuner.support.files import write_text
@@ -68,7 +67,7 @@ def deploy(directory: common.Results, aiter: common.Aiter = None) -> None:
     if errors:
         print(f"{directory / ENV_FILE} is written, but do not use it yet: {len(errors)} errors")
         raise typer.Exit(1)
-    print(f"To use the tables: source {shlex.quote(str(directory / ENV_FILE))}")
+    print(how_to_use(directory))
     raise typer.Exit(int(any(finding.is_error for finding in left_out)))
 
 

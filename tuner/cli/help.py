@@ -16,7 +16,7 @@ _EXAMPLES = {
     ),
     "compare": (
         "tuned",
-        "tuned DeepSeek-R1/config.json",
+        "tuned --load 'vllm bench serve' -- vllm serve MODEL -tp 8",
         "tuned --figure 'tok/s:' --better higher -- ./my_benchmark.sh",
     ),
     "run": ("tuned -- vllm serve amd/DeepSeek-R1-MXFP4 -tp 8", "tuned --strict --cache /tmp/cache -- ./serve.sh"),

@@ -16,6 +16,8 @@ from tuner.ops.finding import Finding
 from tuner.ops.registry import families_on
 from tuner.tables.built_modules import BuiltModule
 
+Gpu = tuple[str, int]  # the architecture and the CU count
+
 
 class Target(NamedTuple):
     """This is a module, as it is built for one kind of GPU."""
@@ -34,11 +36,11 @@ class Builds:
     lacking: dict[Target, list[Row]] = field(default_factory=dict)  # that a run could build, with the rows that wait
     installed: set[Module] = field(default_factory=set)  # that the other rows rest on
 
-    def paths(self, device: tuple[str, int] | None) -> dict[str, Path]:
-        """Returns our modules for an architecture and a CU count, by name."""
+    def paths(self, device: Gpu | None) -> dict[str, Path]:
+        """Returns our modules for a GPU, by name."""
         return {target.name: module.path for target, module in self.ours.items() if target[:2] == device}
 
-    def contents(self, device: tuple[str, int] | None) -> dict[str, bytes]:
+    def contents(self, device: Gpu | None) -> dict[str, bytes]:
         return {name: path.read_bytes() for name, path in self.paths(device).items()}
 
     def settles(self, finding: Finding) -> bool:

@@ -29,7 +29,7 @@ from tuner.tables.writing import write_table
 
 ENV_FILE = "env.sh"
 _GUARD_PACKAGE = f"{DIRECTORY}/tuner"
-_GUARD_NEEDS = ("__init__.py", "aiter/__init__.py", "aiter/jit.py")
+_GUARD_NEEDS = ("__init__.py", "aiter/__init__.py", "aiter/jit.py", "deploy/__init__.py", "deploy/cache.py")
 _REMEDY = "run aiter-tuner deploy"
 
 

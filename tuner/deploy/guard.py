@@ -2,7 +2,7 @@
 
 The tables in deploy/ are merged with those that the server had when they were made. If the server has others now, they
 would be hidden. This file is copied into deploy/ and runs in the server's Python, so it needs only the standard
-library and aiter/jit.py.
+library, aiter/jit.py and deploy/cache.py.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from tuner.aiter.jit import (
     short_digest,
     without_ours,
 )
+from tuner.deploy import cache
 
 RECORD = "made_for.json"
 ALONE = "yours"  # the folder of the tables for a shell whose own variable already hides aiter's rows
@@ -99,10 +100,25 @@ def _modules(record: dict[str, Any], root: Path, directory: Path, tables: Iterab
     ours = {name: directory / file for name, file in wanted.items() if file}
     if missing := [path for path in ours.values() if not path.is_file()]:
         raise ValueError(f"there is no {missing[0]}")
-    installed, unbuilt = installed_directory(root), wanted.keys() - ours.keys()
+    with cache.locked(cache_directory()):
+        served = served_modules(cache_directory(), root, device, ours, wanted.keys() - ours.keys(), tables)
+        cache.take_up(served).close()
+    return served
+
+
+def served_modules(
+    home: Path,
+    root: Path,
+    device: tuple[str, int] | None,
+    ours: Mapping[str, Path],
+    unbuilt: Collection[str],
+    tables: Iterable[Path],
+) -> Path:
+    """Returns a folder in the cache `home` with our modules over the installed ones, and without the `unbuilt`."""
+    installed = installed_directory(root)
     made_for = (device, aiter_build(root), rocm_build(), digest(tables) if unbuilt else "")
-    served = cache_directory() / "served" / short_digest(str(installed), *map(str, ours.values()), *made_for)
-    others = {name: path for name, path in modules_in(installed).items() if name not in wanted}
+    served = home / cache.MODULES / short_digest(str(installed), *map(str, ours.values()), *made_for)
+    others = {name: path for name, path in modules_in(installed).items() if name not in unbuilt}
     link_modules(served, {**others, **ours}, installed)
     leave_to_build(served, unbuilt)
     return served

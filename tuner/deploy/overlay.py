@@ -24,6 +24,7 @@ from tuner.deploy import vllm
 from tuner.deploy.builds import Builds, families_for, family_of, modules_of, settle
 from tuner.deploy.server import STOCK, Server
 from tuner.ops.family import chosen_by
+from tuner.ops.faults import barring_fault
 from tuner.ops.operation import Operation
 from tuner.ops.registry import op_of, stored_key
 from tuner.support.errors import InputError
@@ -106,6 +107,8 @@ def _objection(tuned: Tuned, key: Key, server: Server) -> Objection | None:
         return Objection(entry.cause, entry.status)
     if row is None:
         return None
+    if fault := barring_fault(row, tree):
+        return Objection(f"{fault} ({fault.source})")
     hidden = server.row_for(key)
     if hidden and not _has_met(entry, row, hidden, server):
         return Objection(f"it was never raced against {server.source_of(hidden)}, which it would hide")

@@ -10,7 +10,7 @@ from tuner.ops.registry import operations
 from tuner.support import run_log
 from tuner.support.errors import InputError
 from tuner.tables import built_modules, comparison, manifest, trials
-from tuner.tables.directory import TUNING_SUFFIX, WORKLOAD_FILE, portable_files
+from tuner.tables.directory import GUESS_FILE, TUNING_SUFFIX, WORKLOAD_FILE, portable_files
 
 _DIRECTORIES = ("state", server.DIRECTORY, triton_files.DIRECTORY, built_modules.DIRECTORY)
 _OF_THE_SERVICE = ("status.json", "releases", "work")
@@ -36,8 +36,7 @@ def own_file(directory: Path, path: Path) -> Path | None:
     """Returns the file or the subdirectory of a run's that `path` is, or lies in."""
     names = [
         *portable_files(),
-        WORKLOAD_FILE,
-        comparison.FILE_NAME,
+        *(WORKLOAD_FILE, GUESS_FILE, comparison.FILE_NAME, comparison.BENCHMARK_FILE),
         trials.FILE_NAME,
         ENV_FILE,
         run_log.FILE_NAME,

@@ -19,6 +19,7 @@ from tuner.deploy import guard, sglang
 from tuner.ops.identity import open_table
 from tuner.ops.operation import Operation
 from tuner.ops.registry import op_of, operations
+from tuner.tables import dispatch
 from tuner.tables.manifest import RunRecord
 
 DIRECTORY = "deploy"
@@ -70,6 +71,14 @@ class Server:
         return cls(
             tree, {name: tables for name, tables in users.items() if tables}, engines, run.architecture if run else ""
         )
+
+    @classmethod
+    def starting(
+        cls, directory: Path, tree: AiterTree | None, run: RunRecord | None, environment: Mapping[str, str] = os.environ
+    ) -> "Server":
+        """Does as `found`, but leaves out tables of the user's that only deploy/ remembers."""
+        found = cls.found(directory, tree, run, environment)
+        return replace(found, users={name: tables for name, tables in found.users.items() if tables.is_set})
 
     @cached_property
     def rocm(self) -> str:
@@ -135,6 +144,18 @@ class Server:
         if not is_amd:
             return "the default kernels"
         return "aiter's and SGLang's own rows" if self.engines.get("sglang") else "aiter's stock and model rows"
+
+
+def own_variables(directory: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables as they were before the directory's env.sh was sourced, if it has been."""
+    names = [op.table.variable for op in operations()]
+    if not (ours := [name for name in names if guard.is_deployed_from(environment.get(name, ""), directory)]):
+        return dict(environment)
+    own = {
+        name: value for name, value in jit.without_ours(environment).items() if name not in (*ours, dispatch.VARIABLE)
+    }
+    theirs = {name: _users_tables(name, directory, environment) for name in ours}
+    return own | {name: tables.value for name, tables in theirs.items() if tables and tables.is_set}
 
 
 def _users_tables(variable: str, directory: Path, environment: Mapping[str, str]) -> UsersTables | None:

@@ -1,15 +1,20 @@
-"""The JSON files of aiter's Triton GEMMs. No variable points aiter at them, so they go into its installation."""
+"""The JSON files of aiter's Triton GEMMs. No variable names them: `run` has a hook, and `install` writes into aiter."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
+from tuner.aiter.capabilities import Capabilities
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.core.candidate import Candidate
+from tuner.core.machine import MI355X
 from tuner.core.shape import Shape
 from tuner.core.table import Key
 from tuner.deploy import vllm
-from tuner.deploy.builds import families_for
+from tuner.deploy.builds import Gpu, families_for
 from tuner.deploy.overlay import Overlay, may_move
 from tuner.deploy.server import Server
 from tuner.ops.family import FileFamily, file_families
@@ -25,31 +30,65 @@ _LEDGER = "aiter-tuner-installed.json"
 _Record = dict[str, Any]  # of one file: what it held before, and all that we have written to it
 
 
-def layer_files(tuned: Tuned, server: Server, overlay: Overlay) -> tuple[dict[str, str], list[str]]:
+def layer_files(
+    tuned: Tuned, server: Server, overlay: Overlay, gpu: Gpu | None = None
+) -> tuple[dict[str, str], list[str]]:
     """Returns text by name, in this aiter's layout; and why some that would gain are withheld.
 
     A name says which AMD GPU it is for, and holds what that one measured. GPUs that differ only in their CU count share
-    their files, and there the larger one's result stays.
+    their files, and there the larger one's result stays. With `gpu`, only that one's results count, even NVIDIA's.
     """
     files: dict[str, str] = {}
     withheld, tree, entries = [], server.tree, tuned.manifest.entries
     assert tree
     chosen: dict[tuple[str, type[FileFamily]], dict[Shape, Candidate]] = {}
-    for key in sorted((key for key in entries if key.gfx.startswith("gfx")), key=Key.order):
-        op, entry = op_of(key.shape), entries[key]
+    keys = (key for key in entries if (key[:2] == gpu if gpu else key.gfx.startswith("gfx")))
+    for key in sorted(keys, key=Key.order):
+        op, entry, gfx = op_of(key.shape), entries[key], _files_of(key.gfx)
         for family in (
             file_families(families_for(key.gfx, key.cu_num, tree)) if op in tuned.tables and entry.status.ships else ()
         ):
             if family.name not in entry.triton or not _gains(entry, family, key.shape):
                 continue
-            name, table = family.config_name(key.shape, tree, key.gfx), overlay.tables[op]
+            name, table = family.config_name(key.shape, tree, gfx), overlay.tables[op]
             if may_move(entry, server) and (cause := vllm.moved(key, table, table, tree, [name])):
                 withheld.append(f"{Path(name).name}: {cause}")
             else:
-                chosen.setdefault((key.gfx, type(family)), {})[key.shape] = Candidate.parse(entry.triton[family.name])
+                chosen.setdefault((gfx, type(family)), {})[key.shape] = Candidate.parse(entry.triton[family.name])
     for (gfx, kind), candidates in chosen.items():
         files |= kind.config_files(candidates, tree, gfx)
     return files, list(dict.fromkeys(withheld))
+
+
+def _files_of(gfx: str) -> str:
+    """aiter has no files for NVIDIA, where those of gfx950 stand in."""
+    return gfx if gfx.startswith("gfx") else MI355X.gfx
+
+
+@dataclass(frozen=True)
+class _WithFile(AiterTree):
+    """This is an aiter in which one file is another."""
+
+    name: str = ""
+    file: Path = Path()
+
+    def path(self, relative: str) -> Path:
+        return self.file if relative == self.name else super().path(relative)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return AiterTree(self.root, self.observed).capabilities
+
+
+def configured_with(files: Mapping[str, str], family: FileFamily, shape: Shape) -> Candidate | None:
+    """Returns what aiter would choose for a call if it had these files."""
+    tree = family.tree
+    if (name := family.config_name(shape, tree, _files_of(family.machine.device.gfx))) not in files:
+        return family.configured(shape)
+    with NamedTemporaryFile("w", encoding="utf-8") as file:
+        print(files[name], file=file, flush=True)
+        changed = _WithFile(tree.root, tree.observed, f"{TRITON_CONFIGS}/{name}", Path(file.name))
+        return type(family)(replace(family.machine, aiter=changed)).configured(shape)
 
 
 def _gains(entry: Entry, family: FileFamily, shape: Shape) -> bool:

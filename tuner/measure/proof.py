@@ -61,12 +61,17 @@ class Proof:
         return self.fault or (f"cannot tell: {self.doubt}" if self.doubt else "")
 
 
+# Where the engine calls one of aiter's Triton GEMMs: its configuration without our files, and with them.
+Configurations = tuple[Candidate, Candidate] | None
+
+
 class Calls(NamedTuple):
     """This is one kind of layer in a step."""
 
     name: str
     times: int  # that the step calls it
     shape: Shape
+    triton: Configurations = None
 
 
 class StepQuery(NamedTuple):

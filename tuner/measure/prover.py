@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from tuner.aiter import jit
@@ -15,7 +16,7 @@ from tuner.core.shape import Shape
 from tuner.core.statistics import speedup
 from tuner.core.table import Row
 from tuner.measure.bench import Wrong
-from tuner.measure.device_worker import DeviceWorker
+from tuner.measure.device_worker import DeviceWorker, load_triton
 from tuner.measure.interface import Description
 from tuner.measure.proof import SLOWER, Claim, Place, Proof, ProverCalls, StepQuery, StepTimes
 from tuner.measure.step_timer import StepTimer
@@ -38,6 +39,9 @@ class Prover(ProverCalls):
     def __init__(self, family_types: Sequence[type[Family]], settings: Settings) -> None:
         self._new = partial(_Deployed, family_types, settings)
         self._worker: _Deployed | None = None
+        loading = load_triton()
+        import_module("scipy.special")  # for the interval of a step
+        loading.join()
 
     def _at(self, place: Place) -> "_Deployed":
         self._worker = self._worker or self._new(place)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.core.shape import Shape
 from tuner.core.statistics import LEAST_SAVING, mean_of
 from tuner.measure.bench import Bench, Wrong
-from tuner.measure.proof import Calls, StepQuery, StepTimes
+from tuner.measure.proof import Calls, Configurations, StepQuery, StepTimes
 from tuner.measure.timing import Call, Clock, clocks_for, interleave
 from tuner.ops.family import Launcher
 from tuner.runtime.router import Router
@@ -20,6 +20,13 @@ _MOST_S, _MOST_CHECK_S = 5.0, 0.5  # for the rounds of one step
 
 Variables = Mapping[str, str]
 Samples = list[tuple[float, ...]]  # of each side
+
+
+class _Site(NamedTuple):
+    """Layers that are alike in this run the same kernels on the same tensors."""
+
+    shape: Shape
+    triton: Configurations
 
 
 class StepTimer:
@@ -34,19 +41,17 @@ class StepTimer:
     ) -> None:
         self._bench, self._enter, self._sides = bench, enter, sides
         self._routers = [router(variables) for variables in sides]
-        self._launchers: dict[tuple[bool, Shape], Launcher] = {}
+        self._launchers: dict[tuple[bool, _Site], Launcher] = {}
         self._side = False
 
     def time(self, query: StepQuery) -> StepTimes:
-        shapes = list(dict.fromkeys(layer.shape for layer in query.layers))
-        failures = {
-            shape: failure for side in _SIDES for shape in shapes if (failure := self._bind(side, shape, query))
-        }
-        unsound = {layer.name: failures[layer.shape] for layer in query.layers if layer.shape in failures}
-        if not (layers := [layer for layer in query.layers if layer.shape not in failures]):
+        sites = list(dict.fromkeys(map(_site, query.layers)))
+        failures = {site: failure for side in _SIDES for site in sites if (failure := self._bind(side, site, query))}
+        unsound = {layer.name: failures[_site(layer)] for layer in query.layers if _site(layer) in failures}
+        if not (layers := [layer for layer in query.layers if _site(layer) not in failures]):
             return StepTimes([], [], [], unsound)
-        calls = {s: self._bench.cold_calls(s, partial(self._launch, s)) for s in shapes if s not in failures}
-        differs = [self._routers[0].choice(shape) != self._routers[1].choice(shape) for shape in calls]
+        calls = {s: self._bench.cold_calls(s.shape, partial(self._launch, s)) for s in sites if s not in failures}
+        differs = [len({*(s.triton or (router.choice(s.shape) for router in self._routers))}) > 1 for s in calls]
         groups = list(calls.values())
         if query.is_whole:
             groups.append(_in_order(layers, calls))
@@ -54,11 +59,12 @@ class StepTimer:
         clocks = self._clocks(groups, differs)
 
         rounds = _FIRST_ROUNDS if query.is_check else _LAYER_ROUNDS
-        alone = {shape: _race(pair, rounds, len(calls[shape])) for shape, pair in zip(calls, clocks, strict=False)}
-        gains = [LayerGain(name, times, str(shape), *map(median, alone[shape])) for name, times, shape in layers]
+        alone = {site: _race(pair, rounds, len(calls[site])) for site, pair in zip(calls, clocks, strict=False)}
+        gains = [self._gain(layer, alone[_site(layer)]) for layer in layers]
         if not query.is_whole:
             before, after = (
-                [sum(n * alone[s][side][r] for _, n, s in layers) for r in range(rounds)] for side in _SIDES
+                [sum(layer.times * alone[_site(layer)][side][r] for layer in layers) for r in range(rounds)]
+                for side in _SIDES
             )
             return StepTimes(gains, before, after, unsound, "summed")
         step_s = sum(gain.count * (gain.before_us + gain.after_us) for gain in gains) / 1e6
@@ -68,12 +74,18 @@ class StepTimer:
             samples = [a + b for a, b in zip(samples, _race(clocks[-1], most - _FIRST_ROUNDS), strict=True)]
         return StepTimes(gains, samples[0], samples[1], unsound, clocks[-1][0].name)
 
-    def _bind(self, side: bool, shape: Shape, query: StepQuery) -> tuple[bool, str] | None:
-        """Says how the shape is wrong or raises on this side, if it does."""
+    def _gain(self, layer: Calls, alone: Samples) -> LayerGain:
+        old, new = layer.triton or (router.kernel(layer.shape) for router in self._routers)
+        before_us, after_us = map(median, alone)
+        return LayerGain(layer.name, layer.times, str(layer.shape), before_us, after_us, (str(old), str(new)))
+
+    def _bind(self, side: bool, site: _Site, query: StepQuery) -> tuple[bool, str] | None:
+        """Says how the layer is wrong or raises on this side, if it does."""
         self._switch(side)
-        router = self._routers[side]
+        router, shape = self._routers[side], site.shape
         try:
-            launcher = self._launchers[side, shape] = router.bind(shape, router.tuned(shape)[0])
+            candidate = site.triton[side] if site.triton else router.tuned(shape)[0]
+            launcher = self._launchers[side, site] = router.bind(shape, candidate)
             if query.is_check:
                 launcher(*self._bench.case(shape).args)
             else:
@@ -100,14 +112,18 @@ class StepTimer:
         self._enter(self._sides[side])
         self._side = side
 
-    def _launch(self, shape: Shape, *args: Any) -> Any:
-        return self._launchers[self._side, shape](*args)
+    def _launch(self, site: _Site, *args: Any) -> Any:
+        return self._launchers[self._side, site](*args)
 
 
-def _in_order(layers: Sequence[Calls], calls: Mapping[Shape, Sequence[Call]]) -> list[Call]:
+def _site(layer: Calls) -> _Site:
+    return _Site(layer.shape, layer.triton)
+
+
+def _in_order(layers: Sequence[Calls], calls: Mapping[_Site, Sequence[Call]]) -> list[Call]:
     """Orders the calls block after block, as a model runs them, each time on the next copy of the weights."""
-    blocks = range(max(layer.times for layer in layers))
-    return [calls[shape][block % len(calls[shape])] for block in blocks for _, times, shape in layers if block < times]
+    blocks, copies = range(max(layer.times for layer in layers)), [(one.times, calls[_site(one)]) for one in layers]
+    return [own[block % len(own)] for block in blocks for times, own in copies if block < times]
 
 
 def _race(clocks: Sequence[Clock], rounds: int, calls: int = 1) -> Samples:

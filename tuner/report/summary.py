@@ -2,18 +2,20 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from statistics import geometric_mean
 from typing import TYPE_CHECKING, Any
 
 from tuner.core.candidate import Candidate
+from tuner.core.statistics import CANNOT_TELL
 from tuner.deploy.files import ENV_FILE
 from tuner.measure.proof import Proof
 from tuner.ops.tiles import short_name
 from tuner.report.comparison import comparison_json, steps_text
 from tuner.report.text import caveat, columns, counted, folded, micros
-from tuner.tables.manifest import Entry, Status
+from tuner.tables.manifest import Entry, Gain, Status
 from tuner.workload.reach import Reach
 from tuner.workload.requests import Workload
 
@@ -53,15 +55,20 @@ def summary_text(summary: "Summary") -> str:
             f"{key.shape}: left out of deploy/: {cause}" for key, (cause, _) in left_out if key not in shown
         )
         if not summary.results or any(result.ships for result in summary.results):
-            lines.append(f"To use the tables: source {shlex.quote(str(summary.directory / ENV_FILE))}")
+            lines.append(how_to_use(summary.directory))
     elif any(result.ships for result in summary.results):
-        where = shlex.quote(str(summary.directory))
-        lines.append(
-            f"No aiter is installed, so there is no env.sh. Where the server's is, run: aiter-tuner deploy {where}"
-        )
+        lines.append(f"No aiter is installed, so there is no env.sh. Where the server's is: {_run(summary.directory)}")
     if summary.comparison:
         lines.append(steps_text(summary.comparison))
     return "\n".join(lines)
+
+
+def how_to_use(directory: Path) -> str:
+    return f"To use the tables: {_run(directory)}\nOr in your shell: source {shlex.quote(str(directory / ENV_FILE))}"
+
+
+def _run(directory: Path) -> str:
+    return f"aiter-tuner run {shlex.quote(str(directory))} -- COMMAND"
 
 
 def reach_lines(reach: Reach) -> list[str]:
@@ -77,13 +84,13 @@ def reach_json(reach: Reach) -> dict[str, Any]:
 
 
 def _row(result: "Result", mode: str) -> tuple[object, ...]:
-    """Returns what env.sh gives the shape; or where aiter has no sound kernel for it, the winner."""
+    """Returns what the tables give the shape; or where aiter has no sound kernel for it, the winner."""
     entry, route = result.entry, result.route
     if not (entry and route):
         return (result.key.shape, *"------", "not tuned")
     kernel = short_name(Candidate.parse(route.table_kernel or entry.winner))
     if gain := entry.gain:
-        times = (micros(gain.before_us), micros(gain.after_us), f"{gain.speedup[0]:.2f}x")
+        times = (micros(gain.before_us), micros(gain.after_us), speedup_words(gain))
     else:
         times = ("-", micros(float(route.table_us or entry.us)), "-")
     verified = "yes" if mode == "live" else "-"
@@ -158,8 +165,21 @@ def workload_notes(workload: Workload) -> list[str]:
     return [*workload.notes, *([f"left out, as shapes of other kernel families: {others}"] if others else [])]
 
 
+def _is_told(gain: Gain) -> bool:
+    return gain.before == gain.after or gain.is_clear or gain.speedup[2] < 1
+
+
+def speedup_words(gain: Gain) -> str:
+    return f"{gain.speedup[0]:.2f}x" if _is_told(gain) else CANNOT_TELL
+
+
+def mean_speedup(gains: Iterable[Gain]) -> float:
+    """Returns the geometric mean, in which a gain that cannot be told counts as none."""
+    return geometric_mean(gain.before_us / gain.after_us if _is_told(gain) else 1 for gain in gains)
+
+
 def gain_lines(entries: Collection[Entry], is_amd: bool) -> list[str]:
-    """Returns the gain of env.sh first, and then those that need more than that."""
+    """Returns the gain of the tables first, and then those that need more than that."""
     lines = []
     for status, words in ((Status.UNPROVEN, "Not verified"), (Status.WITHDRAWN, "Withdrawn")):
         if count := sum(entry.status is status for entry in entries):
@@ -169,32 +189,26 @@ def gain_lines(entries: Collection[Entry], is_amd: bool) -> list[str]:
     entries = [entry for entry in entries if entry.status.ships and not entry.needs]
     gains = [entry.gain for entry in entries if entry.gain and not entry.via_triton]
     if gains:
-        way = "env.sh" if is_amd else "env.sh and tuner.runtime (aiter launches no row on this device)"
-        faster, mean = (
-            sum(gain.is_clear for gain in gains),
-            geometric_mean(gain.before_us / gain.after_us for gain in gains),
-        )
+        way = "the tables" if is_amd else "the tables and tuner.runtime (aiter launches no row on this device)"
+        faster, mean = sum(gain.is_clear for gain in gains), mean_speedup(gains)
         lines.append(
             f"With {way}: {mean:.2f}x in geometric mean, clearly faster on {faster} of {counted(len(gains), 'shape')}."
         )
         sources = Counter(gain.source for gain in gains)
         lines.append(f"The baseline is {', '.join(f'{source} ({count})' for source, count in sources.items())}.")
     if bypassed := sum(entry.via_triton for entry in entries):
-        lines.append(
-            f"env.sh changes nothing for {counted(bypassed, 'shape')} that the engine sends to aiter's Triton GEMM."
-        )
+        lines.append(f"No table bears on {counted(bypassed, 'shape')} that the engine sends to aiter's Triton GEMM.")
     if unknown := len(entries) - len(gains) - bypassed:
         lines.append(
             f"For {counted(unknown, 'shape')} the gain cannot be told: what ran before is wrong, or could not be timed."
         )
-    by_family: dict[str, list[float]] = {}
+    by_family: dict[str, list[Gain]] = {}
     for entry in entries:
         for family, gain in entry.triton_gains.items():
-            by_family.setdefault(family, []).append(gain.before_us / gain.after_us)
-    way = "Only with install-triton" if is_amd else "Apart from that"
-    for family, ratios in by_family.items():
-        mean = geometric_mean(ratios)
-        lines.append(f"{way}: {family} is {mean:.2f}x its stock files on {counted(len(ratios), 'shape')}.")
+            by_family.setdefault(family, []).append(gain)
+    way = "With run or install-triton" if is_amd else "Apart from that"
+    for family, own in by_family.items():
+        lines.append(f"{way}: {family} is {mean_speedup(own):.2f}x its stock files on {counted(len(own), 'shape')}.")
     if further := [
         entry.gain.after_us / entry.us for entry in entries if entry.gain and entry.winner != entry.gain.after
     ]:

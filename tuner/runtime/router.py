@@ -7,7 +7,8 @@ from tuner.core.candidate import Candidate
 from tuner.core.machine import Machine
 from tuner.core.merge import merge_over_shipped, merge_tables
 from tuner.core.shape import Shape
-from tuner.core.table import Key, Table, TableFormat, read_table
+from tuner.core.table import Key, Row, Table, TableFormat, read_table
+from tuner.ops import as_written
 from tuner.ops.family import Family, Launcher, available, chosen_by, default_for
 from tuner.ops.registry import op_of
 from tuner.tables import dispatch
@@ -48,9 +49,20 @@ class Router:
 
     def choice(self, shape: Shape) -> str:
         """Returns a text that is equal where two routers launch the same for the shape."""
-        device, table = self.machine.device, self._table(op_of(shape).table)
-        row = table.lookup(device.gfx, device.cu_num, shape, self.machine.aiter)
-        return str(self.tuned(shape)[0] or (row and table.format.choice(row.cells)))
+        row = self._row(shape)
+        return str(self.tuned(shape)[0] or (row and op_of(shape).table.choice(row.cells)))
+
+    def kernel(self, shape: Shape) -> Candidate:
+        """Returns what runs for the shape, to show it to a user, even where it is aiter that launches it."""
+        if candidate := self.tuned(shape)[0]:
+            return candidate
+        if not (row := self._row(shape)):
+            return Candidate("aiter")
+        return chosen_by(self._usable, row) or as_written.candidate_of(row)
+
+    def _row(self, shape: Shape) -> Row | None:
+        device = self.machine.device
+        return self._table(op_of(shape).table).lookup(device.gfx, device.cu_num, shape, self.machine.aiter)
 
     def default(self, shape: Shape) -> Candidate | None:
         if self.has_aiter and op_of(shape).aiter.has_sound_default(shape):

@@ -1,17 +1,19 @@
-"""model.json: what a directory's tables save in each step of a model."""
+"""What `compare` has found: model.json for each step of a model, and benchmark.json for the user's own benchmark."""
 
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Annotated, TypeVar
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from tuner.core.statistics import Estimate, speedup_of
 from tuner.support.files import write_text
 from tuner.support.schema import read_json
 from tuner.tables.directory import portable_files
 
-FILE_NAME = "model.json"
+FILE_NAME, BENCHMARK_FILE = "model.json", "benchmark.json"
 FORMAT_VERSION = 1
 
 
@@ -24,6 +26,7 @@ class LayerGain:
     shape: str
     before_us: NonNegativeFloat
     after_us: NonNegativeFloat
+    kernels: tuple[str, str] | None = None  # before and after. Early releases did not say.
 
     @property
     def saved_ms(self) -> float:
@@ -59,17 +62,51 @@ class Comparison:
     faults: list[str] = field(default_factory=list)  # layers that are wrong with our tables
 
 
+@dataclass(frozen=True)
+class Figure:
+    """This is one number that a benchmark gives, in each pair of runs."""
+
+    name: str
+    higher_is_better: bool
+    before: list[PositiveFloat]
+    after: list[PositiveFloat]
+
+    def __post_init__(self) -> None:
+        if not len(self.before) == len(self.after) > 1:
+            raise ValueError("a figure needs at least two pairs of runs")
+
+    @property
+    def speedup(self) -> Estimate:
+        ratios = [old / new for old, new in zip(self.before, self.after, strict=True)]
+        return speedup_of([1 / ratio for ratio in ratios] if self.higher_is_better else ratios)
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """It holds no argument of the commands, which may have secrets."""
+
+    programs: str
+    applied: str  # the line of `run`
+    tables: str  # a digest of the results that it is about
+    figures: Annotated[list[Figure], Field(min_length=1)]  # the first gives the verdict
+
+
+Stored = TypeVar("Stored", Comparison, Benchmark)
+_FILES = {Comparison: FILE_NAME, Benchmark: BENCHMARK_FILE}
+
+
 def results_digest(directory: Path) -> str:
     paths = (directory / name for name in portable_files())
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths if path.is_file())).hexdigest()[:16]
 
 
-def read_comparison(directory: Path) -> Comparison | None:
+def read_comparison(directory: Path, kind: type[Stored]) -> Stored | None:
     """Returns the stored one, unless the results have changed since."""
-    path = directory / FILE_NAME
-    stored = read_json(path, Comparison, FORMAT_VERSION, "delete it, and run compare") if path.exists() else None
+    path = directory / _FILES[kind]
+    stored = read_json(path, kind, FORMAT_VERSION, "delete it, and run compare") if path.exists() else None
     return stored if stored and stored.tables == results_digest(directory) else None
 
 
-def write_comparison(directory: Path, comparison: Comparison) -> None:
-    write_text(directory / FILE_NAME, json.dumps({"format": FORMAT_VERSION, **asdict(comparison)}, indent=1) + "\n")
+def write_comparison(directory: Path, found: Comparison | Benchmark) -> None:
+    text = json.dumps({"format": FORMAT_VERSION, **asdict(found)}, indent=1)
+    write_text(directory / _FILES[type(found)], text + "\n")

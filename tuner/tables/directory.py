@@ -19,7 +19,7 @@ from tuner.tables.dispatch import Route, read_dispatch
 from tuner.tables.manifest import Manifest, read_manifest
 
 TUNING_SUFFIX = ".tuning"
-WORKLOAD_FILE = "workload.json"
+WORKLOAD_FILE, GUESS_FILE = "workload.json", "guessed_workload.json"
 HALF_WRITTEN = "state/half-written.json"
 
 NewRow = tuple[Key, str]  # and the kernels that it names

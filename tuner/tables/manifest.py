@@ -73,8 +73,8 @@ class Entry:
     via_triton: bool = False  # its engine sends it to aiter's Triton GEMM, so its row gains the server nothing
     masks: list[dict[str, str]] = field(default_factory=list)  # keys of aiter's rows that must not serve the shape
     blocks_neighbour: bool = False  # its row may be slower than the default: without it, a neighbour's would serve
-    gain: Gain | None = None  # what env.sh delivers
-    triton_gains: dict[str, Gain] = field(default_factory=dict)  # what install-triton delivers, by family
+    gain: Gain | None = None  # what the tables deliver
+    triton_gains: dict[str, Gain] = field(default_factory=dict)  # what the Triton files deliver, by family
     call: dict[str, str] = field(default_factory=dict)  # see Shape.call_cells
     raced: list[str] | None = None  # see TableFormat.choice: the rows that it met. Early releases did not say.
     needs: dict[str, str] = field(default_factory=dict)  # variables without which aiter never looks the row up

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from tuner.core.outcomes import Failed, Fault
 from tuner.core.statistics import LEAST_SAVING
 from tuner.core.table import Key
-from tuner.deploy.overlay import make_overlay
+from tuner.deploy.overlay import Overlay, make_overlay
+from tuner.deploy.triton_files import layer_files
 from tuner.measure.proof import Calls, Proof, StepQuery, StepTimes, claims_of
 from tuner.tables.comparison import StepGain
 from tuner.tables.directory import Tuned
@@ -17,7 +18,7 @@ from tuner.tuning.building import build_modules, lacking_modules
 from tuner.tuning.context import Progress, Run
 from tuner.tuning.results import Result, Results, applied, held_back, stored_result
 from tuner.tuning.steps import TunedModel, step_gain
-from tuner.workload.steps import served_models
+from tuner.workload.steps import ServedModel, served_models
 
 _ROUNDS = 30
 # A longer step is the sum of its layers, since a kernel that runs for so long hardly feels the one before it.
@@ -54,10 +55,8 @@ def _prove_once(run: Run, results: Results) -> tuple[Results, ModelSteps | None]
         served = served_models(run.workload, run.server, run.runner.machine.device)
         if not served:
             return results, None
-        entries = applied(run, results.values()).manifest.entries
-        models = [TunedModel(model, run.server, entries, run.record.device) for model in served]
         check = StepCheck(run, results)
-        measured = map(ModelSteps, models, check.run(models))
+        measured = check.run(served)
         return check.results, next((steps for steps in measured if steps.gains), None)
     finally:
         run.runner.end_proofs()
@@ -84,44 +83,54 @@ def _prove_rows(run: Run, results: Results) -> Results:
     return results
 
 
+class _Deployed(NamedTuple):
+    """This is what a server gets."""
+
+    tables: dict[str, str]  # see Overlay.files
+    triton: dict[str, str]  # see layer_files
+
+
 class StepCheck:
     """Times each step of some models before and after, and withdraws rows until none is slower."""
 
     def __init__(self, run: Run, results: Results) -> None:
-        self.results, self._applied, self._runner, self._watcher = (
-            dict(results),
-            partial(applied, run),
-            run.runner,
-            run.watcher,
-        )
-        self._proven, self._tuned, self._server = results, applied(run, results.values()), run.server
+        self.results, self._applied = dict(results), partial(applied, run)
+        self._runner, self._watcher, self._server, self._device = run.runner, run.watcher, run.server, run.record.device
+        self._proven, self._tuned = results, applied(run, results.values())
         self._before = run.server.files(self._tuned.tables)
-        self._left_out = make_overlay(self._tuned, run.server).left_out
-        self._after: dict[frozenset[Key], dict[str, str]] = {}
+        overlay = make_overlay(self._tuned, run.server)
+        self._left_out = overlay.left_out
+        self._after = {frozenset[Key](): self._deployed(self._tuned, overlay)}
         self._measured: dict[object, StepGain | Failed | None] = {}
 
-    def run(self, models: Sequence[TunedModel]) -> list[list[StepGain]]:
+    def run(self, served: Sequence[ServedModel]) -> list[ModelSteps]:
         """Returns each model's steps, as they are with the rows that stay."""
-        steps = [(model, batch) for model in models for batch in model.every_batch()]
         withdrawn: frozenset[Key] = frozenset()
+        triton = self._files(withdrawn).triton
+        models = [TunedModel(one, self._server, self._tuned.manifest.entries, self._device, triton) for one in served]
+        # env.sh delivers no Triton files, so their gain must not make up for a loss by the tables.
+        tables_alone = [replace(model, triton=None) for model in models if triton]
+        steps = [(model, batch) for model in (*tables_alone, *models) for batch in model.every_batch()]
         done = 0
         while done < len(steps):
             model, batch = steps[done]
             self._watcher(Progress("timing steps", done, len(steps), f"batch {batch}"))
-            step, keys = self._time(model, batch, withdrawn), self._changed(model, batch, withdrawn)
-            if not keys or step is None or (isinstance(step, StepGain) and _is_no_slower(step)):
+            step = self._time(model, batch, withdrawn)
+            is_fine = step is None or (isinstance(step, StepGain) and _is_no_slower(step))
+            if is_fine or not (keys := self._changed(model, batch, withdrawn)):
                 done += 1
                 continue
-            if isinstance(step, Failed):
-                culprits, status = keys, Status.UNPROVEN
-                cause = f"the step at batch size {batch} could not be timed: {step}"
-            else:
+            if isinstance(step, StepGain):
                 culprits = [max(keys, key=lambda key: _saving(self._time(model, batch, withdrawn | {key})))]
                 status, cause = Status.WITHDRAWN, f"with it, the step at batch size {batch} {_verdict(step)}"
+            else:
+                culprits, status = keys, Status.UNPROVEN
+                cause = f"the step at batch size {batch} could not be timed: {step}"
             self.results |= {key: held_back(self._result(key), status, cause) for key in culprits}
             withdrawn, done = withdrawn.union(culprits), 0  # a row serves several batch sizes
         found = ([self._time(model, batch, withdrawn) for other, batch in steps if other is model] for model in models)
-        return [[step for step in measured if isinstance(step, StepGain)] for measured in found]
+        gains = ([step for step in measured if isinstance(step, StepGain)] for measured in found)
+        return list(map(ModelSteps, models, gains))
 
     def _result(self, key: Key) -> Result:
         result = self._proven.get(key)
@@ -141,42 +150,62 @@ class StepCheck:
         """Returns the results in this step that can be withdrawn, which excludes those that only confirm a
         user's row.
         """
-        layers = self._layers(model, batch)[0]
-        keys = dict.fromkeys(key for layer in layers for key in self._serving(model, layer, withdrawn))
+        layers = self._layers(model, batch, withdrawn)[0]
+        keys = dict.fromkeys(key for one in layers if not one.triton for key in self._serving(model, one, withdrawn))
         without = self._applied(held_back(self._result(key), Status.WITHDRAWN, "") for key in keys)
-        return [key for key in keys if self._differs(key, without)]
+        configuring = (key for layer in layers for key in self._configuring(layer) if key not in withdrawn)
+        return list(dict.fromkeys([*(key for key in keys if self._differs(key, without)), *configuring]))
+
+    def _configuring(self, layer: Calls) -> list[Key]:
+        """Returns the results from which a Triton layer may have its new configuration."""
+        if not layer.triton or layer.triton[0] == layer.triton[1]:
+            return []
+        after, gpu, sizes = layer.triton[1], (self._device.gfx, self._device.cu_num), layer.shape.sizes[1:]
+        alike = {
+            key: entry.triton[after.family]
+            for key, entry in self._tuned.manifest.entries.items()
+            if key[:2] == gpu and key.shape.sizes[1:] == sizes and entry.status.ships and after.family in entry.triton
+        }
+        return [key for key, chosen in alike.items() if chosen == str(after)] or list(alike)
 
     def _differs(self, key: Key, without: Tuned) -> bool:
         result = self._result(key)
         row = next((table.by_key[key] for table in without.tables.values() if key in table.by_key), None)
         return bool(result.row != row or (result.entry and result.entry.masks))
 
-    def _layers(self, model: TunedModel, batch: int) -> tuple[list[Calls], dict[str, str]]:
-        layers, left_out = model.step(batch)
-        for layer in layers:
+    def _layers(self, model: TunedModel, batch: int, withdrawn: frozenset[Key]) -> tuple[list[Calls], dict[str, str]]:
+        layers, left_out = replace(model, triton=model.triton and self._files(withdrawn).triton).step(batch)
+        for layer in (layer for layer in layers if not layer.triton):
             entry = model.entries[model.keys(layer.shape)[0]]
             if entry.status.ships and entry.raced is not None and not entry.gain:
                 left_out[layer.name] = "what ran before is wrong"
         return [layer for layer in layers if layer.name not in left_out], left_out
 
     def _time(self, model: TunedModel, batch: int, withdrawn: frozenset[Key]) -> StepGain | Failed | None:
-        layers, left_out = self._layers(model, batch)
+        layers, left_out = self._layers(model, batch, withdrawn)
         known_as = (*layers, *(key for layer in layers for key in model.keys(layer.shape) if key in withdrawn))
         if known_as not in self._measured:
             step_us = sum(layer.times * model.entries[model.keys(layer.shape)[0]].us for layer in layers)
             query = StepQuery(layers, _ROUNDS, is_check=True, is_whole=step_us <= _LONGEST_WHOLE_US)
-            times = self._runner.time_step(self._before, self._files(withdrawn), query) if layers else None
+            times = self._runner.time_step(self._before, self._files(withdrawn).tables, query) if layers else None
             faults = [cause for ours, cause in times.unsound.values() if ours] if isinstance(times, StepTimes) else []
             if faults:
                 times = Failed(Fault.UNSUPPORTED, faults[0])
             self._measured[known_as] = step_gain(batch, times, left_out) if isinstance(times, StepTimes) else times
         return self._measured[known_as]
 
-    def _files(self, withdrawn: frozenset[Key]) -> dict[str, str]:
+    def _files(self, withdrawn: frozenset[Key]) -> _Deployed:
         if withdrawn not in self._after:
             gone = {key: held_back(self._result(key), Status.WITHDRAWN, "") for key in withdrawn}
-            self._after = {withdrawn: make_overlay(self._applied((self.results | gone).values()), self._server).files()}
+            tuned = self._applied((self.results | gone).values())
+            self._after = {withdrawn: self._deployed(tuned, make_overlay(tuned, self._server))}
         return self._after[withdrawn]
+
+    def _deployed(self, tuned: Tuned, overlay: Overlay) -> _Deployed:
+        gpu = (self._device.gfx, self._device.cu_num)
+        return _Deployed(
+            overlay.files(), layer_files(tuned, self._server, overlay, gpu)[0] if self._server.tree else {}
+        )
 
 
 def _is_no_slower(step: StepGain) -> bool:

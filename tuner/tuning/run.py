@@ -15,9 +15,9 @@ from tuner.tuning.asking_again import ask_again, for_the_engine
 from tuner.tuning.context import Run
 from tuner.tuning.plan import make_plans
 from tuner.tuning.proving import prove
+from tuner.tuning.remembering import remember
 from tuner.tuning.results import Result, applied
 from tuner.tuning.searching import Search
-from tuner.workload.observation import write_observation
 from tuner.workload.reach import Reach
 from tuner.workload.requests import Refusal, Request
 
@@ -54,8 +54,7 @@ def tune(run: Run, requests: Sequence[Request], salvage: bool = True) -> Summary
     """
     plans, refusals = make_plans(run, requests)
     summary = Summary(run.runner.machine, run.runner.mode, run.output.directory, refusals, run.warnings)
-    if len(run.workload.observations) == 1:
-        write_observation(run.output.directory, run.workload.observations[0])
+    remember(run.output.directory, run.workload)
     if not plans:
         if run.output.tuned.tables and not refusals:
             summary.overlay = run.output.write_overlay(run.output.write_tables(run.output.tuned), run.server)

@@ -6,21 +6,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
-from tuner.aiter import jit
 from tuner.core.outcomes import Failed
 from tuner.core.shape import Shape
 from tuner.core.statistics import mean_of
 from tuner.core.table import Key
+from tuner.deploy.builds import families_for
+from tuner.deploy.fitting import Fit
 from tuner.deploy.server import Server
-from tuner.measure.benchmark import environments
-from tuner.measure.proof import Calls, Place, StepQuery, StepTimes
+from tuner.deploy.triton_files import configured_with
+from tuner.measure.proof import Calls, Configurations, Place, StepQuery, StepTimes
+from tuner.ops.family import file_families
 from tuner.ops.registry import family_types
 from tuner.runners.verifier import Verifier
 from tuner.support.errors import InputError, SetupError
 from tuner.tables.comparison import Comparison, StepGain, results_digest
-from tuner.tables.directory import Tuned
 from tuner.tables.manifest import Entry, RunDevice
 from tuner.tuning.context import Progress, Watcher
+from tuner.tuning.verifying import staged_overlay
 from tuner.workload.steps import ServedModel
 
 BATCHES = (1, 4, 16, 64, 256, 1024, 4096, 16384)
@@ -35,20 +37,34 @@ class TunedModel:
     server: Server
     entries: Mapping[Key, Entry]
     device: RunDevice
+    triton: Mapping[str, str] | None  # our files for aiter's Triton GEMMs; None for a step of the tables' layers alone
 
     def step(self, batch: int) -> tuple[list[Calls], dict[str, str]]:
-        """Returns the layers whose kernel env.sh chooses, in order; and the others, with the reason."""
+        """Returns the layers whose kernel the directory chooses, in order; and the others, with the reason."""
         tuned, left_out = [], {}
         for layer in self.model.step(batch):
             if layer.shape is None:
                 left_out[layer.name] = layer.reason
-            elif layer.via_triton:
-                left_out[layer.name] = "the engine sends it to aiter's Triton GEMM, which only install-triton changes"
-            elif self.keys(layer.shape):
-                tuned.append(Calls(layer.name, layer.count, layer.shape))
-            else:
+            elif not self.keys(layer.shape):
                 left_out[layer.name] = _NOT_TUNED
+            elif not layer.via_triton:
+                tuned.append(Calls(layer.name, layer.count, layer.shape))
+            elif configurations := self._configurations(layer.shape, layer.triton_family):
+                tuned.append(Calls(layer.name, layer.count, layer.shape, configurations))
+            else:
+                left_out[layer.name] = "the engine sends it to one of aiter's Triton GEMMs, which was not tuned for it"
         return tuned, left_out
+
+    def _configurations(self, shape: Shape, named: str) -> Configurations:
+        """Where the engine's family is not `named`, it is known only if no other does the shape."""
+        if self.triton is None or not self.server.tree:
+            return None
+        families = file_families(families_for(self.device.gfx, self.device.cu_num, self.server.tree))
+        called = [family for family in families if family.does(shape) and named in ("", family.name)]
+        if len(called) != 1 or not any(called[0].name in self.entries[key].triton for key in self.keys(shape)):
+            return None
+        before, after = called[0].configured(shape), configured_with(self.triton, called[0], shape)
+        return (before, after) if before and after else None
 
     def keys(self, shape: Shape) -> list[Key]:
         """Returns those of the results that can serve a call, in the order in which aiter looks for them."""
@@ -71,7 +87,7 @@ class TunedModel:
         spread, largest = self._spread(), {}
         own = {key.shape.batch for key in self.entries if key.shape.batch <= self.model.largest}
         for batch in self.model.sizes or sorted({*spread, *own}):
-            if rows := tuple(self.keys(calls.shape)[0] for calls in self.step(batch)[0]):
+            if rows := tuple(calls.triton or self.keys(calls.shape)[0] for calls in self.step(batch)[0]):
                 largest[rows] = batch
         return sorted({*largest.values(), *(batch for batch in spread if self.step(batch)[0])})
 
@@ -88,7 +104,7 @@ def step_gain(batch: int, times: StepTimes, left_out: Mapping[str, str]) -> Step
     if not times.layers:
         return None
     unsound = {
-        name: f"{'with' if ours else 'without'} env.sh: {cause}" for name, (ours, cause) in times.unsound.items()
+        name: f"{'with' if ours else 'without'} the tables: {cause}" for name, (ours, cause) in times.unsound.items()
     }
     saved = mean_of([(old - new) / 1e3 for old, new in zip(times.before_us, times.after_us, strict=True)])
     before_ms, after_ms = fmean(times.before_us) / 1e3, fmean(times.after_us) / 1e3
@@ -98,15 +114,13 @@ def step_gain(batch: int, times: StepTimes, left_out: Mapping[str, str]) -> Step
 
 
 def compare_steps(
-    directory: Path, tuned: Tuned, model: TunedModel, batches: Sequence[int], rounds: int, watcher: Watcher
+    directory: Path, fitted: Fit, model: TunedModel, batches: Sequence[int], rounds: int, watcher: Watcher
 ) -> Comparison:
-    assert tuned.manifest.run
-    steps: list[StepGain] = []
-    environment, faults = environments(directory)[True], []
-    with closing(Verifier(replace(tuned.manifest.run.settings, seed=0), family_types())) as verifier:
-        changed = [name for name, value in environment.items() if verifier.clean.get(name) != value]
-        place = Place({name: value for name, value in environment.items() if name in (*changed, jit.VARIABLE)}, 0)
-        device, before = verifier.device(place), verifier.staged(model.server.files(tuned.tables))
+    assert fitted.tuned.manifest.run
+    steps, faults = list[StepGain](), []
+    with closing(Verifier(replace(fitted.tuned.manifest.run.settings, seed=0), family_types())) as verifier:
+        place = Place(staged_overlay(verifier, fitted.overlay, (model.device.gfx, model.device.cu_num)), 0)
+        device, before = verifier.device(place), verifier.staged(model.server.files(fitted.overlay.tables))
         if (device.gfx, device.cu_num) != (model.device.gfx, model.device.cu_num):
             raise InputError(
                 f"{directory} was tuned on {model.device.gfx} with {model.device.cu_num} CU, and this is {device}"

@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from tuner.core.settings import Settings
+from tuner.deploy.builds import Gpu
 from tuner.deploy.env_script import sourced
 from tuner.deploy.files import ENV_FILE, deployment_findings, left_out_findings, write_deployment
-from tuner.deploy.overlay import make_overlay
+from tuner.deploy.overlay import Overlay, make_overlay
 from tuner.deploy.server import Server
 from tuner.measure.proof import Place, Proof, claims_of
 from tuner.ops.finding import Finding
@@ -47,13 +48,17 @@ def verify_directory(
                         raise
                     return [], outdated
             else:  # as in a directory that was committed
-                device = (run.device.gfx, run.device.cu_num) if run else None
-                verifier.load_modules(overlay.builds.contents(device), [t.name for t in overlay.builds.at_start])
-                variables = verifier.staged(overlay.files())
+                variables = staged_overlay(verifier, overlay, (run.device.gfx, run.device.cu_num) if run else None)
             proofs = verifier.prove(Place(variables, 0), claims)
     if not outdated:  # else it is not the table's rows that have failed
         _take_back(directory, tuned, server, proofs)
     return proofs, [*outdated, *left_out_findings(tuned, overlay)]
+
+
+def staged_overlay(verifier: Verifier, overlay: Overlay, gpu: Gpu | None) -> dict[str, str]:
+    """Gives the verifier the overlay's modules and tables, and returns the variables that name them."""
+    verifier.load_modules(overlay.builds.contents(gpu), [target.name for target in overlay.builds.at_start])
+    return verifier.staged(overlay.files())
 
 
 def _take_back(directory: Path, tuned: Tuned, server: Server, proofs: list[Proof]) -> None:
