@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from serving import NEWEST, SGLANG, VLLM, needs_aiter, observe
+from serving import DENSE, NEWEST, SGLANG, VLLM, model, needs_aiter, observe
 from tuner.aiter.tree import AiterTree
 from tuner.core.machine import named_device
 from tuner.deploy.server import Server
@@ -48,6 +48,20 @@ COMMANDS = {
     Engine.SGLANG: (*SGLANG, "--cuda-graph-bs-decode", 1, 16, 256, "--chunked-prefill-size=1024"),
 }
 STEPS = ((1, True), (16, True), (256, True), (1024, False))
+SPARSE = {**DENSE, "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_hidden_layers": 1}
+SPARSE |= {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head", "*mlp.gate"]}
+QUARK_W4A8 = {
+    "quant_method": "quark",
+    "exclude": ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"],
+    "export": {"kv_cache_group": [], "pack_method": "reorder"},
+    "layer_quant_config": {},
+    "layer_type_quant_config": {},
+    "global_quant_config": {
+        "weight": {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"},
+        "input_tensors": {"dtype": "fp8_e4m3", "qscheme": "per_tensor"},
+    },
+}
 
 
 def key(shape, via_triton):
@@ -63,7 +77,21 @@ def key(shape, via_triton):
 @pytest.mark.parametrize("engine", COMMANDS, ids=lambda engine: engine.value)
 @pytest.mark.parametrize(("name", "gfx"), CASES)
 def test_the_rules_invent_no_key_and_miss_one_only_where_they_say_so(name, gfx, engine):
-    path, serving = Path(CONFIGS, name), Serving(RANKS[name], engine=engine, device=named_device(gfx))
+    hold_against_the_engine(Path(CONFIGS, name), Serving(RANKS[name], engine=engine, device=named_device(gfx)))
+
+
+@needs_aiter
+@pytest.mark.parametrize(
+    ("engine", "quantisation"),
+    [(Engine.VLLM, MODELOPT), (Engine.SGLANG, QUARK_W4A8)],
+    ids=["vllm-modelopt", "sglang-quark"],
+)
+def test_the_rules_read_a_quantisation_as_the_engine_does(engine, quantisation):
+    hold_against_the_engine(model({**SPARSE, "quantization_config": quantisation}), Serving(8, engine=engine))
+
+
+def hold_against_the_engine(path, serving):
+    engine = serving.engine
     flags = (f"--model{'-path' * (engine is Engine.SGLANG)}={path}", f"--tensor-parallel-size={serving.tp}")
     seen, guess = observe(*COMMANDS[engine], *flags, tree=NEWEST, device=serving.device), read_model(path, serving)
     steps = [step for step in seen.steps if (step.tokens, step.is_decode) in STEPS]

@@ -101,10 +101,8 @@ def _in_the_path(path: Path) -> list[Operation]:
     """Returns the operation whose name is the only word for a type in the file's name, or else is its folder's name."""
     stem = re.sub(r"[^a-z0-9]+", "_", path.name.lower())
     names = "|".join(sorted(OPERATIONS, key=len, reverse=True))
-    said = re.findall(rf"(?<![a-z0-9])({names}|{TYPE_WORDS})(?![a-z0-9])", stem) or [
-        path.absolute().parent.name.lower()
-    ]
-    return [op for op in operations() if {op.name} == set(said)]
+    said = set(re.findall(rf"(?<![a-z0-9])({names}|{TYPE_WORDS})(?![a-z0-9])", stem))
+    return [op for op in operations() if {op.name} == (said or {path.absolute().parent.name.lower()})]
 
 
 def _as_we_write(file: CsvFile) -> list[Operation]:

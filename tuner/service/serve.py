@@ -1,4 +1,4 @@
-"""The long-running form: follow logs, tune what they lookup, verify it, publish it."""
+"""The long-running form: follow logs, tune their lookups, verify it, publish it."""
 
 import logging
 import os
@@ -95,13 +95,12 @@ class _Service:
         if lookups:
             tree, entries = self._scope.machine.aiter, published(self._root).manifest.entries
             known = {*self.pending, *(key.shape for key in entries if key == self._scope.key(key.shape))}
+            options = self._file.job.serving.options
             unknown = [
                 replace(lookup, shape=shape)
                 for lookup in lookups
-                for shape in op_of(lookup.shape).sources.settle(
-                    lookup.shape, self._file.job.serving.options, False, tree
-                )
-                if known.isdisjoint(shape.lookup_order(tree))
+                for shape in op_of(lookup.shape).sources.settle(lookup.shape, options, False, tree)
+                if known.isdisjoint([shape] if lookup.is_served else shape.lookup_order(tree))
             ]
             self.pending += [
                 request.shape for request in Workload(unknown).rows(tree) if request.shape not in self.failed

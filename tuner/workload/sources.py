@@ -126,9 +126,8 @@ def _read_csv(path: Path, ops: Collection[Operation], likely: Collection[Operati
         op = identify(file, sole(ops), likely)
         shape_type = op.table.shape_type
         file.require(shape_type.SIZES)
-        if op not in ops and (
-            missing := [column for column in shape_type.FORMAT_COLUMNS if column not in file.columns]
-        ):
+        missing = [column for column in shape_type.FORMAT_COLUMNS if column not in file.columns]
+        if missing and op not in ops:
             usual = ", ".join(op.examples[0].cells()[column] for column in missing)
             raise InputError(
                 f"{path}:{file.header_line}: it does not say which number format these shapes have. Add the columns "

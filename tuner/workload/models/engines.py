@@ -124,8 +124,8 @@ def _sglang_own_fp8(layer: Experts) -> Experts:
 
 
 def _sglang_quark_w4a8(layer: Experts) -> Experts:
-    """It tells aiter Swiglu whatever the model's activation is, and names the layout only along with a clamp."""
-    return replace(layer, activation="Swiglu", quant=Quant.MXFP4_WEIGHTS, is_interleaved=bool(layer.limit))
+    """It gives aiter Swiglu and biases whatever the model has, and names the layout only along with a clamp."""
+    return replace(layer, activation="Swiglu", bias=True, quant=Quant.MXFP4_WEIGHTS, is_interleaved=bool(layer.limit))
 
 
 _TRITON_FP8 = (
