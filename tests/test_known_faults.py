@@ -158,3 +158,13 @@ def test_tune_gives_a_faulty_kernel_no_row_even_where_aiter_has_one(tmp_path):
     (row,) = rows("out/bf16_tuned_gemm.csv")
     assert (row["N"], row["libtype"], row["splitK"]) == ("64", "asm", "1")
     assert [r["splitK"] for r in rows("out/deploy/bf16_tuned_gemm.csv") if r["N"] == "128"] == ["2"]
+
+
+def test_a_tuned_row_is_left_out_under_an_aiter_that_has_its_fault(tmp_path):
+    tree = overlaid(tmp_path)
+    env = standins.environment("gfx950", tree, FASTEST="splitk")
+    run("tune", "bf16:16x64x256", "--iters", 1, env=env)
+    assert [row["N"] for row in rows("out/deploy/bf16_tuned_gemm.csv") if int(row["splitK"]) > 1] == ["64"]
+    (tree / "aiter/ops/gemm_op_a16w16.py").unlink()
+    assert "can hang when a graph is replayed" in run("deploy", "out", env=env, code=1).stderr
+    assert not [row for row in rows("out/deploy/bf16_tuned_gemm.csv") if int(row["splitK"]) > 1]
