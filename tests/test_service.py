@@ -159,3 +159,10 @@ def test_a_switch_that_is_cut_off_between_its_links_is_completed():
         serve(64, code=2)
     cli("rollback", "served")
     assert published() == [16, 32] and os.readlink("served/previous") == "releases/3"
+
+
+def test_a_hit_is_tuned_though_our_padded_row_would_serve_it():
+    serve(16)
+    write("s.log", "shape is M:4, N:64, K:256, found padded_M: 4, N:64, K:256 is tuned on cu_num = 256 in a4w4.csv")
+    serve()
+    assert published() == [4, 16]
