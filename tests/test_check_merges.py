@@ -5,7 +5,19 @@ from pathlib import Path
 import pytest
 
 from standins import AITER_TREE
-from support import ASM, GEMM_HEADER, GEMM_TABLE, MOE_HEADER, MOE_TABLE, cli, cli_json, gemm_row, moe_row, write
+from support import (
+    ASM,
+    GEMM_HEADER,
+    GEMM_TABLE,
+    MOE_HEADER,
+    MOE_TABLE,
+    cli,
+    cli_json,
+    gemm_row,
+    moe_row,
+    tree_with,
+    write,
+)
 from test_native_gemm import HEADERS, PLAIN, overlaid
 
 BASE, MINE = f"configs/{GEMM_TABLE}", "configs/model_configs/mine_a4w4_blockscale_tuned_gemm.csv"
@@ -53,6 +65,20 @@ def test_files_that_lie_apart_are_merged_only_if_the_user_lists_them():
     assert found("old", "new") == []
     ((*_, level, cause),) = found(*tables)
     assert level == "warning" and "if it is given both files" in cause
+
+
+def test_files_side_by_side_are_not_merged():
+    for name in (GEMM_TABLE, f"old_{GEMM_TABLE}"):
+        write(f"tables/{name}", GEMM_HEADER, gemm_row())
+    assert [finding[2] for finding in found("tables")] == ["warning"]
+
+
+def test_a_model_file_on_its_way_into_aiter_meets_aiters_own_rows():
+    tree = tree_with(gemm_row())
+    write(tree / "aiter/jit/core.py", 'MESSAGE = "duplicate shape entries"')
+    write(MINE, GEMM_HEADER, gemm_row(us=4.0))
+    ((file, _, level, cause),) = found(MINE, "--aiter", tree, code=1)
+    assert (file, level) == (MINE, "error") and f"{tree}/aiter/configs/{GEMM_TABLE}:2" in cause
 
 
 def test_fallback_rows_are_judged_only_where_aiter_reads_them(tmp_path):

@@ -53,7 +53,7 @@ class AiterTree:
         for root in (directory.resolve(), directory.resolve().parent):
             if (root / LANDMARK).is_file():
                 return cls(root)
-        raise InputError(f"{directory}: not an aiter source tree (it has no {LANDMARK})")
+        raise InputError(f"{directory}: not an aiter source tree (it has no {LANDMARK}); name a checkout of ROCm/aiter")
 
     def path(self, relative: str) -> Path:
         return self._base(relative) / relative

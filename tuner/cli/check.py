@@ -45,7 +45,7 @@ def check(
     variables = [each.table.variable for each in ops]
     listed = [Path(name) for variable in variables for name in os.environ.get(variable, "").split(":") if name]
     if not tables and not listed:
-        raise InputError(f"name a table, or set {' or '.join(variables)}")
+        raise InputError(f"there is nothing to check; name a table or a directory, or set {' or '.join(variables)}")
     given = list(dict.fromkeys(tables or filter(Path.is_file, listed)))
     directories = [path for path in given if path.is_dir()]
     paths = dict.fromkeys(path for each in given for path in (_tables_in(each, ops) if each.is_dir() else [each]))

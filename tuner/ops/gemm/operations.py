@@ -112,7 +112,8 @@ def _read_profile(
     for record, run in zip(file.records, runs, strict=True):
         libtype, (kernel_id, split) = libtype_of(record.cells, run.key.shape), run.integers.values()
         if libtype not in libraries:
-            raise InputError(f"{file.path}:{record.line}: {fmt.op} has no library type {libtype[:40]!r}")
+            cause = f"{fmt.op} has no library type {libtype[:40]!r}"
+            raise InputError(f"{file.path}:{record.line}: {cause}; mend the line, or delete it")
         choice: dict[str, Value] = {"kernelName": run.name or f"kernel {kernel_id}", "splitK": split}
         if libtype == "hipblaslt":  # aiter often records no name for these
             run, choice = run._replace(name=libtype), {"solidx": kernel_id}

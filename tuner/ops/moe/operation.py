@@ -71,7 +71,7 @@ def profile_trials(file: CsvFile) -> Iterator[Trial]:
             stages = groups.setdefault((run.key, run.integers["block_m"]), {})
             stages.setdefault(run.stage, {})[run.name, run.integers["ksplit"]] = run
     if sum(len(stages.get("stage1", ())) * len(stages.get("stage2", ())) for stages in groups.values()) > MAX_ROWS:
-        raise InputError(f"{file.path}: more than the limit of {MAX_ROWS:,} pairs of stage kernels")
+        raise InputError(f"{file.path}: more than the limit of {MAX_ROWS:,} pairs of stage kernels; split the file")
     for (key, _), stages in groups.items():
         for first, second in product(stages.pop("stage1", {}).values(), stages.pop("stage2", {}).values()):
             choice = Choice(first.integers["block_m"], first.integers["ksplit"], first.name, second.name)

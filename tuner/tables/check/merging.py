@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tuner.aiter.capabilities import MODEL_CONFIGS
 from tuner.aiter.tree import AiterTree
-from tuner.core.merge import merge_tables, paths_in, shipped_table
+from tuner.core.merge import merge_tables, paths_in, shipped_paths, shipped_table
 from tuner.core.table import Row, Table, TableFormat, read_table
 from tuner.ops.finding import MERGE, Finding
 from tuner.ops.registry import operations
@@ -24,8 +24,10 @@ def with_merge_findings(
     tables = {path: each.table for path, each in checked.items() if each.table}
     duplicates = {f.origin for f in findings if f.is_error and f.cause.startswith("duplicate of")}
     added = {f.origin: f for f in _merged_findings(tables, tree) if f.origin not in duplicates}
-    together = {path.resolve(): table for path, table in tables.items() if path in given}
-    for first, row in _repeats(together.values() if len(together) > 1 else ()):
+    beside: dict[Path, dict[Path, Table]] = {}
+    for path, table in tables.items():
+        beside.setdefault(Path() if path in given else path.parent, {})[path.resolve()] = table
+    for first, row in (pair for files in beside.values() if len(files) > 1 for pair in _repeats(files.values())):
         if _file_of(first) != _file_of(row):
             cause = f"duplicate of {first.origin}, so aiter raises if it is given both files"
             added.setdefault(row.origin, Finding(row.origin, cause, MERGE, is_error=False))
@@ -34,22 +36,25 @@ def with_merge_findings(
 
 def _merged_findings(tables: Mapping[Path, Table], tree: AiterTree | None) -> Iterator[Finding]:
     """Judges the files of each configs/ and its model_configs/ together, with those of them that were not named."""
-    groups: dict[tuple[TableFormat, Path], dict[Path, Table]] = {}
-    for path, table in tables.items():
-        if table.format.stem in path.name:
-            folder = path.parent.resolve()
-            home = folder.parent if folder.name == MODEL_CONFIGS else folder
-            groups.setdefault((table.format, home), {})[path.resolve()] = table
+    checked = {path.resolve(): table for path, table in tables.items()}
     raises = not tree or tree.capabilities.raises_on_duplicates
     effect = _RAISES if raises else "this aiter keeps the faster row, and later ones raise"
-    for (fmt, home), named in groups.items():
+    for fmt, home in dict.fromkeys((table.format, _home(path)) for path, table in tables.items()):
         merged = [path.resolve() for path in paths_in(home, fmt)]
-        others = _readable([path for path in merged if path not in named], fmt) if named.keys() & merged else []
-        if len(named) + len(others) > 1:
-            for first, row in _repeats([*others, *named.values()]):
-                if _file_of(row).resolve() in named:
-                    cause = f"duplicate of {first.origin} among files that are merged at start, so {effect}"
-                    yield Finding(row.origin, cause, "delete the slower row", is_error=raises)
+        if not (named := {path: checked[path] for path in merged if path in checked}):
+            continue
+        if tree and not (home / fmt.file_name).exists():  # these model files are to join aiter's own
+            merged += [path for path in shipped_paths(fmt, tree) if path.name not in {each.name for each in merged}]
+        others = _readable([path for path in merged if path not in named], fmt)
+        for first, row in _repeats([*others, *named.values()] if len(merged) > 1 else ()):
+            if _file_of(row).resolve() in named:
+                cause = f"duplicate of {first.origin} among files that are merged at start, so {effect}"
+                yield Finding(row.origin, cause, "delete the slower row", is_error=raises)
+
+
+def _home(path: Path) -> Path:
+    folder = path.parent.resolve()
+    return folder.parent if folder.name == MODEL_CONFIGS else folder
 
 
 def _file_of(row: Row) -> Path:
