@@ -8,51 +8,40 @@ A figure is the mean over the recordings and seeds, in points of efficiency, wit
 import argparse
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-from functools import cache
 from itertools import product
 from math import isnan, nan
 from pathlib import Path
 from statistics import fmean, stdev
 
-from search import FULL_SEARCH, Bench
+import fit
+from replaying import RECORDINGS, bench_of
 from threadpoolctl import threadpool_limits
 
 from tuner.report.text import columns
 from tuner.search.settings import SEARCH
-from tuner.support.patching import replaced
-from tuner.tuning.plan import patience_among
 
 SWITCHED_OFF: dict[str, dict[str, object]] = {
     "nothing": {},
-    "expectation": {"slopes": (0,) * 6, "slopes_weight": 1e9},
+    "expectation": {"slopes": (0,) * len(SEARCH.slopes), "prior_slope": 0, "slopes_weight": 1e9},
     "learnt slopes": {"slopes_weight": 1e9},
     "guessed trials": {"guessed_trials": 1},
     "mild failures": {"failure_lag": 2.0},
     "softening": {"softening": 10.0},
     "last trials": {"last_doubt": 1.0},
+    "honest doubt": {"doubt": 1.0, "luck": 0.0},
     "scouts": {"scouts": 0},
     "borrowing": {"borrow_every": 3},  # its turn never comes
     "neighbours": {"neighbours": 0},
     "borrowing and neighbours": {"borrow_every": 3, "neighbours": 0},
 }
-CASES = ("together, 4", "together, 8", "together, until it stops", "alone, 16", "warm, 8", "warm, 16")
-
-
-@cache
-def bench_of(recording: Path) -> Bench:
-    return Bench(recording)
+CASES = ("together, 8", "together, until it stops", "alone, 16", "warm, 8")
 
 
 def scores(name: str, recording: Path, seed: int) -> list[float]:
     bench = bench_of(recording)
-    with ExitStack() as stack, threadpool_limits(1):
-        for setting, value in SWITCHED_OFF[name].items():
-            stack.enter_context(replaced(SEARCH, setting, value))
-        limits = ((4, None), (8, None), (FULL_SEARCH, patience_among(len(bench.shapes))))
-        runs = [bench.search(bench.shapes, bench.ours(seed), *limit) for limit in limits]
-        runs.append([bench.search([s], bench.ours(100 * seed + i), 16)[0] for i, s in enumerate(bench.alone)])
-        warm = bench.warm(seed)[1:] if len({shape.layer for shape in bench.shapes}) > 1 else [nan, nan]
+    with threadpool_limits(1), fit.settings(fit.without(recording) | SWITCHED_OFF[name]):
+        runs = [bench.together(8, seed), bench.together(None, seed), bench.one_by_one(16, seed)]
+        warm = bench.warm(seed, [8]) if bench.has_layers else [nan]
     return [100 * score for score in (*map(bench.score, runs), *warm)]
 
 
@@ -63,7 +52,7 @@ def known(values: Iterable[float]) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recordings", type=Path, nargs="*", default=sorted(Path(__file__).parent.glob("recordings/*")))
+    parser.add_argument("recordings", type=Path, nargs="*", default=RECORDINGS)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=SWITCHED_OFF, default=list(SWITCHED_OFF)[1:])
     args = parser.parse_args()

@@ -102,7 +102,7 @@ def test_a_race_of_long_calls_takes_fewer_rounds():
     worker = DeviceWorker([TritonGemm], Settings(iters=7), 0)
     default = worker.families["triton_gemm"].default
     races = [worker.race(shape, [default(shape)]) for shape in (SHAPE, A4w4Shape(8192, 8192, 8192))]
-    assert [len(timed.samples_us) for (timed,) in races] == [15, 7]
+    assert [len(timed.samples_us) for (timed,) in races] == [15, 5]
 
 
 def test_selftest_passes():

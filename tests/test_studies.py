@@ -126,7 +126,7 @@ def with_second_family(sizes, result):
 
 def test_a_family_that_decides_a_file_reaches_its_own_best_however_far_it_trails():
     runner = with_second_family(ONE_SHAPE, lambda us: f"ok,1,0,{10 * us},")
-    (study,) = studies = studies_of(runner, 200, patience=20, group_of=str)
+    (study,) = studies = studies_of(runner, 200, worthwhile=5e-5, group_of=str)
     search(studies, runner)
     times = {c: o.us for c in study.candidates if isinstance(o := runner.run(study.shape, c), Measured)}
     for family in runner.families:
@@ -163,7 +163,7 @@ def test_a_retried_failure_keeps_its_place_among_the_trials():
 
 def test_a_shape_that_stops_early_tries_its_neighbours_last_winners_and_only_once():
     runner = ReplayRunner(recording("r.csv", [(m, n) for m in (16, 64, 256) for n in (512, 8192)]), 0.05)
-    *studies, finished = studies_of(runner, 64, patience=2)
+    *studies, finished = studies_of(runner, 64, worthwhile=0.1)
     search([finished], runner)
     asked = finished.asked
     search(studies, runner, finished=[finished])
@@ -180,7 +180,7 @@ def test_a_shape_that_stops_early_tries_its_neighbours_last_winners_and_only_onc
 @pytest.mark.parametrize("m, splits", [(16, 8), (32, 4), (64, 2), (256, 1), (4096, 1)])
 def test_a_lent_kernel_is_split_to_fill_the_device_as_it_did(m, splits):
     runner = ReplayRunner(recording("r.csv", [(128, 512), (m, 512)]), 0.05)
-    lender, study = studies_of(runner, 64, patience=2)
+    lender, study = studies_of(runner, 64, worthwhile=0.1)
     params = {"BLOCK_M": 16, "BLOCK_N": 64, "SPLIT_K": 1, "num_warps": 4}  # 64 blocks at home
     lender.offer(Candidate.of("made_up", params))
     lender.tell(lender.ask()[0], Measured((1.0,), 0.0))
@@ -190,7 +190,7 @@ def test_a_lent_kernel_is_split_to_fill_the_device_as_it_did(m, splits):
 
 def test_an_offer_is_declined_past_the_budget_and_outside_the_space():
     runner = ReplayRunner(recording("r.csv", ONE_SHAPE), 0.05)
-    (study,) = studies = studies_of(runner, 2, patience=1)
+    (study,) = studies = studies_of(runner, 2, worthwhile=0.1)
     for candidate in (Candidate.of("made_up", SLOW | {"BLOCK_M": 48}), *study.candidates[:3]):
         study.offer(candidate)
     search(studies, runner)
@@ -199,7 +199,7 @@ def test_an_offer_is_declined_past_the_budget_and_outside_the_space():
 
 def test_shapes_do_not_compile_one_kernel_side_by_side():
     runner = ReplayRunner(recording("r.csv", [(256, 2048 + 16 * step) for step in range(8)]), 0.05)
-    studies = studies_of(runner, 64, patience=8)
+    studies = studies_of(runner, 64, worthwhile=1e-4)
     for study in studies:
         candidate, _ = study.ask()
         study.tell(candidate, runner.run(study.shape, candidate))
@@ -208,5 +208,5 @@ def test_shapes_do_not_compile_one_kernel_side_by_side():
         return str(candidate.values() | {"SPLIT_K": candidate.values()["SPLIT_K"] > 1})
 
     compiled = {program(candidate) for study in studies for candidate in study.outcomes}
-    new = [kernel for study in 4 * studies if (kernel := program(study.ask()[0])) not in compiled]
+    new = [kernel for study in 12 * studies if (kernel := program(study.ask()[0])) not in compiled]
     assert len(new) == len(set(new)) > 1

@@ -219,13 +219,13 @@ def _seconds(plan: "Plan", runner: "Runner") -> float:
     device = runner.machine.device
     call_s = costs.call_seconds(plan.shape, device)
     race_s = costs.race_seconds(plan.shape, device, costs.USUAL_FINALISTS, call_s) / runner.devices
-    race_s += (costs.USUAL_FINALISTS + 1) * plan.audit_compile_s
+    race_s += plan.audit_compile_s
     return plan.expected_trials * plan.trial_seconds + race_s + costs.proof_seconds(plan.shape, device, call_s)
 
 
 def _show_plans(plans: Sequence["Plan"], job: Job, runner: "Runner", warnings: list[str], as_json: bool) -> None:
     seconds = [0.0 if job.replay else _seconds(plan, runner) for plan in plans]
-    starting = 0.0 if job.replay else 2 * costs.START_S
+    starting = 0.0 if job.replay else costs.START_S + costs.PROOF_START_S
     total = min(sum(seconds) + starting, job.time_budget_s or float("inf"))
     listed = [
         {"shape": str(plan.shape), "candidates": len(plan.candidates), "trials": plan.trials, "seconds": round(cost, 1)}

@@ -19,7 +19,7 @@ class Measured:
 
     @property
     def us(self) -> float:
-        return median(self.samples_us)
+        return round(median(self.samples_us), 6)
 
 
 class Fault(str, Enum):

@@ -32,7 +32,7 @@ _COPIES_BYTES = 2**28
 _COPIES_FLOPS = 2 * 10**11
 # The timer's noise counts less in a long sample. So `iters` samples are taken only where they are as short as these.
 _TRIAL_SAMPLE_US, _RACE_SAMPLE_US = 100.0, 300.0
-_LEAST_ROUNDS = 7  # of a race
+_LEAST_ROUNDS = 5  # of a race
 _LONG_SAMPLE_US = 1000.0  # in which warming up cannot explain a clear loss
 
 
@@ -98,17 +98,18 @@ class Bench:
         for index, launcher in enumerate(launchers):
             if parts and launcher.quantise:
                 quantised = launcher.quantise(case.args[0])
-                alone[index] = len(ops)
-                ops.append([partial(launcher.run, quantised, *args[1:]) for args in copies])
-        clocks = clocks_for(ops, self._device)
-        samples = self._rounds(clocks, len(copies))
+                alone[index] = [partial(launcher.run, quantised, *args[1:]) for args in copies]
+        clocks = clocks_for([*ops, *alone.values()], self._device)
+        self._warm_up(clocks)
+        samples = self._rounds(clocks[: len(ops)], len(copies))
+        without = dict(zip(alone, interleave(clocks[len(ops) :], FIRST_SAMPLES), strict=True))  # which decides nothing
         return [
             Measured(
                 samples[index],
                 accuracy.rel_err or 0.0,
                 accuracy.err_ratio,
                 timer=clocks[index].name,
-                kernel_us=median(samples[alone[index]]) if index in alone else None,
+                kernel_us=median(without[index]) if index in without else None,
             )
             for index, accuracy in enumerate(accuracies)
         ]
@@ -166,7 +167,6 @@ class Bench:
 
     def _rounds(self, clocks: Sequence[Clock], calls: int) -> list[tuple[float, ...]]:
         """Returns a race's samples, of so many calls each."""
-        self._warm_up(clocks)
         if self._device.kind == "cpu":
             return interleave(clocks, FIRST_SAMPLES)
         most = 2 * self._settings.iters + 1

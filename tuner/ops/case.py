@@ -11,6 +11,7 @@ from torch import Tensor
 from tuner.ops.family import Arithmetic
 
 Reference = TypeVar("Reference")
+_LARGEST_ERROR = 1e30  # the squares of a wrong output can overflow
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Case(ABC, Generic[Reference]):
         if not isinstance(out, Tensor) or out.shape != self._out_shape or out.dtype != self._out_dtype:
             kind = "bf16" if self._out_dtype == torch.bfloat16 else self._out_dtype
             return Accuracy(None, fault=f"the output is not {kind} {list(self._out_shape)}")
-        if bad := int((~out.isfinite()).sum()):
+        if not out.sum(dtype=torch.float32).isfinite() and (bad := int((~out.isfinite()).sum())):
             return Accuracy(None, fault=f"{bad} of {out.numel()} outputs are NaN, infinite or unwritten")
         misses = []
         for arithmetic in sorted(arithmetics, key=lambda arithmetic: arithmetic not in self._references):
@@ -64,7 +65,8 @@ class Case(ABC, Generic[Reference]):
 
 
 def relative_error(out: Tensor, expected: Tensor) -> float:
-    return float((out - expected).double().norm() / expected.double().norm().clamp(min=1e-300))
+    error, size = (matrix.norm(dim=-1).double().norm() for matrix in (out - expected, expected))
+    return min(float(error / size.clamp(min=1e-300)), _LARGEST_ERROR)
 
 
 def mismatch_ratio(out: Tensor, expected: Tensor) -> float:

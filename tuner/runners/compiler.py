@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -56,6 +57,14 @@ def _misfit(kernels: Sequence[Any], device: Device, may_spill: bool) -> str | No
     return None
 
 
+def _build_launchers(kernels: Sequence[Any], device: Device) -> None:
+    """Some releases of Triton build a C launcher for each signature, which would keep the GPU's worker waiting."""
+    backend, launcher = ("amd", "HIPLauncher") if device.is_amd else ("nvidia", "CudaLauncher")
+    for kernel in kernels:
+        with suppress(Exception):
+            getattr(import_module(f"triton.backends.{backend}.driver"), launcher)(kernel.src, kernel.metadata)
+
+
 class Compiler:
     def __init__(self, family_types: Sequence[type[Family]]) -> None:
         os.nice(10)  # the GPU's worker and the sampler must not wait for a core
@@ -73,6 +82,7 @@ class Compiler:
         family, started = self._families[candidate.family], time.perf_counter()
         with suppress(Exception):
             family.compile_ahead(shape, candidate, blank_args(shape))
+        _build_launchers(self._compiled, machine.device)
         # The default is what the others are compared with, so it is timed even if it spills.
         misfit = _misfit(self._compiled, machine.device, family.may_spill or candidate == family.default(shape))
         self._compiled.clear()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -68,6 +69,7 @@ class LocalRunner:
         self._failed_builds: dict[Path, str] = {}
         self._reported: set[str] = set()
         self._prepared: set[Shape] = set()
+        self._spans: list[tuple[float, float]] = []  # in which a GPU's worker had a call
         compilers = [
             Worker[_CompilerCalls](compiler, {**os.environ, **_NO_GPU}, self._cancelled, self._failed_builds)
             for _ in range(cores)
@@ -182,7 +184,9 @@ class LocalRunner:
                     # The last GPU is waited for. Any other is left to the process that has taken it.
                     wait_s = interface.WAIT_S if len(self._devices.members) == 1 else 0.0
                     call = partial(worker.call, timeout, method, *args, **options)
+                    began = time.monotonic()
                     result = interface.undisturbed(call, self._gpu_of[worker], wait_s)
+                    self._spans.append((began, time.monotonic()))
                 except SetupError as error:
                     self._retire(worker, str(error))
                     continue
@@ -260,6 +264,11 @@ class LocalRunner:
         self.cancel()
         self._close_workers()
         self._verifier.close()
+        if spans := self._spans:
+            busy, whole = sum(end - start for start, end in spans), spans[-1][1] - spans[0][0]
+            log.debug(
+                "the GPUs had work for %.0f%% of %.1f s of trials and races", 100 * busy / whole / self.devices, whole
+            )
 
     def _close_workers(self) -> None:
         with ThreadPoolExecutor() as threads:  # a process that holds torch is slow to die

@@ -10,6 +10,8 @@ from tuner.core.shape import Shape
 from tuner.ops.family import Family, FileFamily
 from tuner.search.settings import SEARCH
 
+UNKNOWN_GAIN = 1.0
+
 
 class Observation(NamedTuple):
     """Says what a sampler learns from a trial."""
@@ -17,6 +19,7 @@ class Observation(NamedTuple):
     candidate: Candidate
     us: float | None  # None where it is not sound
     was_compiled: bool = False
+    forecast: float | None = None  # the group's, when the sampler chose it; None where no sampler did
 
 
 def group_name(family: Family) -> str:
@@ -39,7 +42,8 @@ class CandidateGroup:
         self.changes = 0  # of the observations
         self._listed = set(self.candidates)
         self._untried = Counter(candidate.family for candidate in self._listed)
-        self._record_us, self._fruitless = math.inf, 0
+        self.forecast = UNKNOWN_GAIN  # the part of the best time that the sampler expects its next choice to save
+        self._record_us, self._sampled, self._fruitless = math.inf, 0, 0
         for observation in observations:
             self.observe(observation)
 
@@ -78,8 +82,8 @@ class CandidateGroup:
         if candidate in self._listed and self.is_untried(candidate):
             self._untried[candidate.family] -= 1
 
-    def observe(self, seen: Observation, was_sampled: bool = False) -> None:
-        """Takes the place of an earlier observation of the candidate. Only sampled trials use up patience."""
+    def observe(self, seen: Observation) -> None:
+        """Takes the place of an earlier observation of the candidate."""
         self._take(seen.candidate)
         if seen.candidate in self.pending:
             self.pending.remove(seen.candidate)
@@ -88,19 +92,23 @@ class CandidateGroup:
         self.changes += 1
         rivals = self.observations.values() if is_correction else (self.best, seen)
         self.best = min((rival for rival in rivals if rival and rival.us), key=lambda r: r.us or 0, default=None)
+        self._sampled += seen.forecast is not None
         if self.best and self.best.us and (is_correction or self.best.us * SEARCH.least_gain < self._record_us):
-            self._record_us, self._fruitless = self.best.us, 0
-        elif was_sampled:
-            self._fruitless += 1
+            self._record_us, self._fruitless, self.forecast = self.best.us, 0, UNKNOWN_GAIN
+        elif seen.forecast is not None:
+            self._fruitless, self.forecast = self._fruitless + 1, seen.forecast
 
     def ranking(self) -> list[Observation]:
         """Returns the fastest first, and failures last."""
         return sorted(self.observations.values(), key=lambda seen: seen.us or math.inf)
 
-    def is_open(self, patience: int | None) -> bool:
-        """Tells whether it has candidates left, and a gain within the last `patience` trials for each of their
-        families.
-        """
-        families = len(self.families_left())
-        is_stuck = patience and self.best and self._fruitless + len(self.pending) >= patience * families
-        return bool(families) and not is_stuck
+    @property
+    def unforeseen(self) -> float:
+        """Returns how likely a gain is that no model foresees, but for a constant. It fades with fruitless trials."""
+        sampled, fruitless = (count + len(self.pending) for count in (self._sampled, self._fruitless))
+        return len(self.families_left()) / ((sampled + 1) * (fruitless + 2))
+
+    def is_open(self, worthwhile: float | None) -> bool:
+        """Tells whether it has candidates left, and one more trial is expected to save this part of its best time."""
+        is_spent = worthwhile and self.best and self.forecast + SEARCH.luck * self.unforeseen < worthwhile
+        return bool(self.families_left()) and not is_spent

@@ -1,8 +1,9 @@
 """Keeps a runner busy with the trials of all the studies."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from tuner.search.settings import SEARCH
 from tuner.search.study import ShapeStudy
 from tuner.search.surrogate.features import division
 
-_TICK_S = 0.2
+_TICK_S, _SWITCH_S = 0.2, 1e-4
 _SPLITS = range(17)
 
 
@@ -25,17 +26,17 @@ def search(
     on_trial: Callable[[ShapeStudy], None] = lambda study: None,
     has_time: Callable[[], bool] | None = None,
     stop_early: bool = True,
-    worth: Callable[[ShapeStudy], float] = lambda study: study.best_us or 0.0,
     past_settled: bool = False,
     finished: Sequence[ShapeStudy] = (),
 ) -> None:
     """Runs trials until every study is settled. They take turns, so that each can use what the others have found.
 
-    Under a time limit the turns go by `worth`: the time at stake in a shape, for each second that a trial of it costs.
-    With `past_settled`, what time is left goes to settled shapes. When it is up, only shapes that have no sound
-    candidate yet go on. Studies that stop early end with the winners of their neighbours, here and among `finished`.
+    Under a time limit or the stopping rule, shapes get more turns the less a trial of theirs has to gain. So those that
+    matter most and are quick to time go ahead, and teach the others. With `past_settled`, what time is left goes to
+    settled shapes. When it is up, only shapes that have no sound candidate yet go on. Studies that stop early end with
+    the winners of their neighbours, here and among `finished`.
     """
-    stopping_early = (study for study in studies if study.patience and not study.is_settled)
+    stopping_early = (study for study in studies if study.worthwhile and not study.is_settled)
     neighbours = NeighbourWinners(stopping_early, [*studies, *finished], runner.machine.device.cu_num)
 
     def next_study(is_late: bool) -> ShapeStudy | None:
@@ -48,15 +49,15 @@ def search(
         if past_settled and not waiting:
             waiting = [study for study in studies if study.remaining > 0]
         earliest = min(waiting, key=lambda study: study.asked, default=None)
-        if has_time is None or earliest is None or earliest.asked < SEARCH.first_look:
+        if earliest is None or (earliest.asked < SEARCH.first_look if has_time else not earliest.worthwhile):
             return earliest
         # What a search still stands to gain shrinks about as 1/n, so one more trial gains about 1/n squared.
-        return max(waiting, key=lambda study: (worth(study) / study.asked**2, -study.asked))
+        return max(waiting, key=lambda study: (_worth(study) / (study.asked + 1) ** 2, -study.asked))
 
     for family in {candidate.family for study in studies for candidate in study.outcomes}:  # of an earlier run
         _give_up_if_hopeless(studies, family)
     flying: dict[Future[Outcome], tuple[ShapeStudy, Candidate]] = {}
-    with ThreadPoolExecutor(runner.slots) as threads:
+    with _quick_turns(), ThreadPoolExecutor(runner.slots) as threads:
         try:
             while True:
                 is_late = has_time is not None and not has_time()
@@ -82,6 +83,21 @@ def search(
                 for future, (study, candidate) in flying.items():
                     if can_store and not future.exception():
                         study.tell(candidate, future.result())
+
+
+def _worth(study: ShapeStudy) -> float:
+    return 1 / study.worthwhile if study.worthwhile else study.best_us or 0.0
+
+
+@contextmanager
+def _quick_turns() -> Iterator[None]:
+    """While the sampler computes, a thread that hands the GPU its next trial would wait 5 ms at each system call."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_S)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def _give_up_if_hopeless(studies: Sequence[ShapeStudy], family: str) -> None:

@@ -62,6 +62,7 @@ def final_race(
     incumbents: Incumbents,
     fits_table: Callable[[Candidate], bool],
     places: int = SEARCH.finalists,
+    may_win: Callable[[Candidate], bool] = lambda candidate: True,
 ) -> RaceResult:
     """Returns the verdict on a shape.
 
@@ -75,14 +76,22 @@ def final_race(
         c: failure for c, failure in failures.items() if is_final(failure, c, incumbents.all())
     }
     is_same = stored["trials"] == study.stored_trials and stored["places"] >= places
-    if is_same and results == failures and earlier.keys() >= set(incumbents.all()):
+    are_same = earlier.keys() >= set(incumbents.all()) and all(map(may_win, earlier.keys() - incumbents.all()))
+    if is_same and are_same and results == failures:
         return _decide(earlier, incumbents, fits_table)
+
+    audited: set[Candidate] = set()
 
     def is_sound(candidate: Candidate) -> bool:
         if candidate not in results:
-            outcome = study.outcomes.get(candidate) or runner.run(study.shape, candidate)
-            results[candidate] = (isinstance(outcome, Measured) and runner.audit(study.shape, candidate)) or outcome
+            results[candidate] = study.outcomes.get(candidate) or runner.run(study.shape, candidate)
         return isinstance(results[candidate], Measured)
+
+    def passes_audit(candidate: Candidate) -> bool:
+        if is_sound(candidate) and candidate not in audited:
+            audited.add(candidate)
+            results[candidate] = runner.audit(study.shape, candidate) or results[candidate]
+        return is_sound(candidate)
 
     def finalists(belongs: Callable[[Candidate], bool], places: int) -> list[Candidate]:
         chosen: list[Candidate] = []
@@ -90,32 +99,38 @@ def final_race(
         for candidate, measured in study.ranking():
             if len(chosen) == places or measured.us > reach:
                 break
-            if belongs(candidate) and is_sound(candidate):
+            if belongs(candidate) and may_win(candidate) and is_sound(candidate):
                 chosen.append(candidate)
                 reach = min(reach, SEARCH.within_reach * measured.us)
         return chosen
 
     def starters() -> list[Candidate]:
-        entrants = [
-            *finalists(lambda _: True, places),
-            *finalists(fits_table, places),
-            *filter(is_sound, incumbents.all()),
-        ]
+        defenders = list(filter(passes_audit, incumbents.all()))
+        entrants = [*finalists(lambda _: True, places), *finalists(fits_table, places), *defenders]
         for incumbent in incumbents.configured:
             entrants += finalists(_of_family(incumbent), 1)
         return list(dict.fromkeys(entrants))
 
-    # An entrant that fails in the race itself makes room for the next in line.
+    # An entrant that fails in the race itself, or in its audit, makes room for the next in line.
     while entrants := starters():
-        raced = _race(study, runner, entrants)
-        results |= raced
-        if all(isinstance(outcome, Measured) for outcome in raced.values()):
+        results |= _race(study, runner, entrants)
+        if all(map(is_sound, entrants)) and all(map(passes_audit, _leaders(results, entrants, fits_table))):
             break
+    results = {c: outcome for c, outcome in results.items() if c in audited or isinstance(outcome, Failed)}
     verdict = _decide(results, incumbents, fits_table)
     if study.stored and verdict.winner:
         encoded = [[str(candidate), outcomes.to_json(outcome)] for candidate, outcome in results.items()]
         study.stored.set("race", {"trials": study.stored_trials, "places": places, "results": encoded})
     return verdict
+
+
+def _leaders(
+    results: Mapping[Candidate, Outcome], entrants: Iterable[Candidate], fits_table: Callable[[Candidate], bool]
+) -> list[Candidate]:
+    """Returns the fastest entrant of each kind. No other can take a place, so only these need an audit."""
+    times = {c: outcome.us for c in entrants if isinstance(outcome := results[c], Measured)}
+    slowest_first = sorted(times, key=times.__getitem__)[::-1]
+    return list({(c.family, bool(c.params), fits_table(c)): c for c in slowest_first}.values())
 
 
 def _of_family(member: Candidate) -> Callable[[Candidate], bool]:

@@ -21,6 +21,7 @@ from tuner.search.groups import Observation
 # Optuna stores the choices with every trial, so a longer list (hundreds of kernel names) goes by index.
 _MOST_CHOICES = 32
 _TO_BEAT = "to_beat_us"
+FORECAST = "forecast"  # of a trial that the sampler chose, so that a study which has stopped stays so
 
 
 class Encoding:
@@ -131,4 +132,5 @@ def outcome_of(trial: FrozenTrial) -> Outcome:
 def observation_of(trial: FrozenTrial, candidate: Candidate) -> Observation:
     is_feasible = all(value <= 0 for value in trial.constraints.values())
     us = trial.value if is_feasible and trial.value is not None and 0 < trial.value < math.inf else None
-    return Observation(candidate, us, is_ours(trial) and outcome_of(trial).compile_s > 0)
+    was_compiled = is_ours(trial) and outcome_of(trial).compile_s > 0
+    return Observation(candidate, us, was_compiled, trial.user_attrs.get(FORECAST))

@@ -1,4 +1,8 @@
-"""Every number that steers the search, with its reason. `benchmarks/ablation.py` shows what each mechanism pays."""
+"""Every number that steers the search, with its reason.
+
+`benchmarks/fit.py` works out those that are marked as fitted. The others are chosen, and `benchmarks/ablation.py` shows
+what each mechanism pays.
+"""
 
 from dataclasses import dataclass
 
@@ -8,28 +12,36 @@ class SearchSettings:
     """A lag is the logarithm of a candidate's time over the best of its group. The surrogate models lags."""
 
     # How many trials a shape gets without --trials.
-    base_trials: int = 48  # by then a single shape is within 1% of its best on the recordings
+    base_trials: int = 80  # at the most; the stopping rule seldom goes so far
     trials_per_family: int = 16  # more, for each family that is sampled
-    enumerable: int = 200  # a family that needs no compiling and has no more candidates is tried whole
-    least_gain: float = 1.01  # a smaller step is within the timer's noise, and no sign that more is to come
-    most_patience: int = 40  # trials without a gain, for a shape that has no other to learn from
-    least_patience: int = 6  # however many shapes teach each other
+    few_candidates: int = 64  # a shape that has no more tries them all
+    enumerable: int = 200  # and so does a family that needs no compiling and has no more than this
     hopeless: int = 16  # wrong results of a family without a sound one, after which it is broken and not unlucky
     borrowed_rows: int = 16  # of the nearest shapes, whose kernels no catalogue lists. Each may have to compile.
     screening_s: float = 10  # for a glance at each of the thousands of hipBLASLt's solutions for a shape
 
+    # When a search stops.
+    price: float = 3e-5  # the part of its step that a quick trial has to be expected to save
+    prefill_weight: float = 0.25  # a server runs more decode steps than prefills
+    least_share: float = 0.05  # of its step, for a shape of a list or a log, which do not say how often it runs
+    least_gain: float = 1.01  # a smaller step is within the timer's noise, and no sign that more is to come
+    luck: float = 0.02  # the gain that no model foresees, before the counts of trials and of fruitless ones divide it
+    doubt: float = 1.28  # fitted: how much further off the model's predictions are than it thinks
+
     # Where the time goes under --time-budget.
     screening_share: float = 0.2  # at the most, since most winners are of other families
     first_look: int = 4  # trials for every shape, since its worth is unknown before
-    prefill_weight: float = 0.1  # a server runs far more decode steps than prefills
 
     # What is expected before any trial.
-    # The softened lag that each sign means: traffic, idle units, queued blocks, a short K, a large tile, the prior.
-    slopes: tuple[float, ...] = (0.45, 0.1, 0.08, 0.2, 0.1, 0.2)
-    slopes_weight: float = 4  # of those, against the slopes that the trials show
+    # Fitted: the softened lag that each of `Features.signs` means, in their order.
+    slopes: tuple[float, ...] = (0.63, 0.14, 0.3, 0.13, 0.12, 0.11, 0.16, 0.19, 0.15, 0.11, 0.15)
+    prior_slope: float = 0.2  # and that a kernel's unlikeness to earlier winners means
+    slopes_weight: float = 8  # of those, against the slopes that the trials show
     resident_blocks: int = 3  # that a compute unit holds at once
-    pipeline_steps: int = 4  # along K, which fill a pipeline
-    roomy_tile: int = 2**20  # M * N * K of a tile beyond which registers run short
+    pipeline_steps: int = 8  # along K, which fill a pipeline
+    warp_outputs: tuple[int, int] = (512, 2048)  # with fewer a warp idles, and with more it runs short of registers
+    roomy_buffers: int = 2**16  # elements in all the stages of a block's pipeline
+    launch_elements: int = 2**24  # of weights, which take about as long to read as one more launch takes
     guessed_trials: int = 4  # of the whole run. A model that starts sooner settles on its first luck.
     sharpness: float = 20  # of their draw, which favours the promising and still differs by seed
 
@@ -44,9 +56,10 @@ class SearchSettings:
     neighbours: int = 8  # whose last winners a shape that stops early is offered
 
     # What a kernel that is not compiled yet costs, in trials.
-    compile_cost: float = 2.0  # compiling takes longer than timing
+    compile_cost: float = 4.0  # compiling takes longer than timing
     compile_cost_in_trials: float = 0.2  # under --trials, where time counts less
-    compile_cost_under_way: float = 100.0  # a second compiler would repeat the work before the first is judged
+    compile_cost_under_way: float = 100.0  # where it is being compiled already, or would wait for a compiler
+    timing_slots: int = 3  # of each GPU, which are kept for compiled kernels so that it does not wait
 
     # The prior, from other shapes' winners. These are rounded from a fit to aiter's rows.
     size_distance: float = 0.5  # between two shapes, for each doubling of a size

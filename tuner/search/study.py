@@ -44,16 +44,16 @@ class ShapeStudy:
         stored: StoredStudy | None = None,
         first: Collection[Candidate] = (),
         incumbents: Collection[Candidate] = (),
-        patience: int | None = None,
+        worthwhile: float | None = None,
         group_of: Callable[[str], str] = lambda family: "",
     ) -> None:
         """`first` are tried before all others, even past the budget, and need not be among the candidates.
 
-        So are the stored failures that are not final. With `patience`, a group is settled once that many trials in a
-        row, for each of its families, have gained nothing. `group_of` names a family's group.
+        So are the stored failures that are not final. A group is settled once a trial is expected to save less
+        than the part `worthwhile` of its best time. `group_of` names a family's group.
         """
         self.shape, self.candidates, self.budget, self.stored = shape, candidates, budget, stored
-        self.patience, self._listed_first, self._group_of = patience, set(first), group_of
+        self.worthwhile, self._group_of = worthwhile, group_of
         groups: dict[str, list[Candidate]] = {}
         for candidate in candidates:
             groups.setdefault(group_of(candidate.family), []).append(candidate)
@@ -111,7 +111,7 @@ class ShapeStudy:
             self.outcomes[candidate] = outcome = records.outcome_of(trial)
             self.pending.pop(candidate, None)
             self._first.pop(candidate, None)
-            group.observe(observation, was_sampled=candidate not in self._listed_first)
+            group.observe(observation)
             if isinstance(outcome, Measured):
                 self.best_us = min(outcome.us, self.best_us or outcome.us)
         elif group.is_untried(candidate):
@@ -119,7 +119,7 @@ class ShapeStudy:
 
     def _take_stock(self) -> None:
         groups = self.groups.values()
-        self._open = [group for group in groups if group.is_open(self.patience)]
+        self._open = [group for group in groups if group.is_open(self.worthwhile)]
         self._untried = sum(group.untried for group in groups)
         for group in groups:  # a claim that leads has to be measured, since only our own trials can win
             if group.best and self.is_new(group.best.candidate):
@@ -179,6 +179,8 @@ class ShapeStudy:
         trial = self.study.ask(self.encoding.distributions)
         candidate = self.encoding.decode(trial.params)
         group = self._group(candidate)
+        if candidate not in self._first:
+            trial.set_user_attr(records.FORECAST, group.forecast)
         leader = self.outcomes.get(group.best.candidate) if group.best and stop_early else None
         to_beat_us = leader.us if isinstance(leader, Measured) else None
         self._pruner.start(trial, to_beat_us)

@@ -1,4 +1,4 @@
-"""Rough costs in seconds, for --dry-run and for keeping time back under --time-budget. No result rests on them."""
+"""Rough costs in seconds: for --dry-run, for --time-budget, and for weighing one trial against another."""
 
 import math
 from collections.abc import Collection
@@ -8,13 +8,18 @@ from tuner.core.machine import Device, Machine
 from tuner.core.shape import Shape
 from tuner.ops.family import available
 from tuner.ops.registry import families_on, op_of
+from tuner.search.settings import SEARCH
 
 USUAL_FINALISTS = 2  # that are usually within reach
-START_S = 5.0  # of a process that imports torch and opens the device
+START_S = 5.0  # from the command to the first trial
+PROOF_START_S = 1.5  # of the fresh process, which has imported torch by then
 REPLAYED_TRIAL_S, REPLAYED_RACE_S = 0.01, 0.02
-_TRIAL_S = 0.025  # of checking and timing a kernel that takes no time
+_TRIAL_S = 0.014  # of checking and timing a kernel that takes no time
+_FIRST_TRIALS = 3
 _INTERPRETER_LIMIT = 2**23  # elements
-_GPU_FLOPS, _GPU_BYTES_PER_S, _DRAWN_PER_S = 2e14, 1e12, 5e9
+_GPU_FLOPS, _GPU_BYTES_PER_S, _DRAWN_PER_S = 3e14, 2e12, 5e10
+_LAUNCH_S = 4e-6
+_JUDGING_PASSES = 12  # over an output, in one comparison with its reference
 _CPU_FLOPS, _CPU_WEIGHTS_PER_S = 5e10, 2e8
 
 
@@ -36,7 +41,7 @@ def call_seconds(shape: Shape, device: Device) -> float:
         return 0.1 * work.launches + work.weights * math.ceil(shape.batch / 64) / 1e6
     if device.kind == "cpu":
         return work.flops / _CPU_FLOPS + work.weights / _CPU_WEIGHTS_PER_S
-    return work.flops / _GPU_FLOPS + work.weights / 2 / _GPU_BYTES_PER_S
+    return work.launches * _LAUNCH_S + work.flops / _GPU_FLOPS + work.weight_bytes / _GPU_BYTES_PER_S
 
 
 def held_bytes(shapes: Collection[Shape]) -> float:
@@ -55,13 +60,19 @@ def share_compiled(shapes: int) -> float:
     return min(2 / math.sqrt(shapes), 1.0)
 
 
+def sampled_trials(worthwhile: float, families: int) -> int:
+    """Returns how many trials the stopping rule usually allows, of which about half come after the last gain."""
+    return round(_FIRST_TRIALS + math.sqrt(2 * SEARCH.luck * families / worthwhile))
+
+
 def trial_seconds(shape: Shape, device: Device, devices: int, compile_s: float) -> float:
     """Returns the time from one trial to the next.
 
     `compile_s` is the time between compiled candidates, with all compilers at work.
     """
     call_s = call_seconds(shape, device)
-    return max((5 * call_s if device.kind == "cpu" else _TRIAL_S + 12 * call_s) / devices, compile_s)
+    own = 5 * call_s if device.kind == "cpu" else _TRIAL_S + 7 * call_s + 2 * _judging_seconds(shape)
+    return max(own / devices, compile_s)
 
 
 def race_seconds(shape: Shape, device: Device, places: int, call_s: float) -> float:
@@ -69,15 +80,22 @@ def race_seconds(shape: Shape, device: Device, places: int, call_s: float) -> fl
     entrants = places + 1
     if device.kind == "cpu":
         return 10 * entrants * call_s
-    return 2 * _case_seconds(shape) + entrants * (_TRIAL_S + 40 * call_s)
+    return 3 * _case_seconds(shape, call_s) + entrants * (_TRIAL_S + 12 * call_s + 3 * _judging_seconds(shape))
 
 
 def proof_seconds(shape: Shape, device: Device, call_s: float) -> float:
-    return 12 * call_s if device.kind == "cpu" else _case_seconds(shape) + 2 * (_TRIAL_S + 20 * call_s)
+    if device.kind == "cpu":
+        return 12 * call_s
+    return 2 * (_case_seconds(shape, call_s) + _TRIAL_S + 10 * call_s + 2 * _judging_seconds(shape))
 
 
-def _case_seconds(shape: Shape) -> float:
-    return 0.01 + shape.work().weights / _DRAWN_PER_S
+def _case_seconds(shape: Shape, call_s: float) -> float:
+    """Returns the time to draw its data and work out the reference, in float32."""
+    return 0.002 + shape.work().weights / _DRAWN_PER_S + 8 * call_s
+
+
+def _judging_seconds(shape: Shape) -> float:
+    return _JUDGING_PASSES * shape.work().activation_bytes / _GPU_BYTES_PER_S
 
 
 @lru_cache(maxsize=2**14)

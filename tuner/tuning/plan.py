@@ -31,6 +31,7 @@ from tuner.tuning.context import Progress, Run
 from tuner.tuning.history import History, read_earlier
 from tuner.tuning.job import Job
 from tuner.tuning.scope import Scope
+from tuner.tuning.stakes import stakes, worthwhile_gain
 from tuner.workload.requests import Refusal, Request
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,8 @@ class Plan:
     rivals: list[str]  # see Entry.raced
     baseline_source: str  # what chose `incumbents.baseline`
     borrowed: int = 0  # of `first`, the rows of other shapes that are tried as they are written
-    patience: int | None = None  # see ShapeStudy
+    stake: float = 1.0  # see `stakes`
+    worthwhile: float | None = None  # see ShapeStudy
     trial_seconds: float = costs.REPLAYED_TRIAL_S
     audit_compile_s: float = 0.0
 
@@ -63,21 +65,15 @@ class Plan:
 
     @property
     def expected_trials(self) -> int:
-        if not self.patience:
+        if not self.worthwhile:
             return self.trials
-        return min(self.trials, len(self.first) + 2 * self.patience * max(self._sampled_families, 1))
+        sampled = costs.sampled_trials(self.worthwhile, max(self._sampled_families, 1))
+        return min(self.trials, len(self.first) + sampled)
 
     @cached_property
     def _sampled_families(self) -> int:
         listed = set(self.first)
         return len({candidate.family for candidate in self.candidates if candidate not in listed})
-
-    @property
-    def weight(self) -> float:
-        """Says how much a second saved in this shape counts: by its calls in a step, and decode before prefill."""
-        return max(self.request.per_step, 1) * (
-            SEARCH.prefill_weight if self.request.per_step and not self.request.is_decode else 1
-        )
 
 
 def make_plans(run: Run, requests: Sequence[Request], probe: bool = True) -> tuple[list[Plan], list[Refusal]]:
@@ -162,22 +158,24 @@ def _plans(run: Run, requests: Sequence[Request], listed: _Listed) -> list[Plan]
         search = _search(job, by_family, incumbents, borrowed)
         plans.append(Plan(request, *search, history, exposed, rivals, source, len(borrowed)))
     counts = Counter(plan.shape.OP for plan in plans)
-    return [_paced(plan, job, runner, counts[plan.shape.OP]) for plan in plans]
+    return _with_stakes([_paced(plan, job, runner, counts[plan.shape.OP]) for plan in plans], job, runner)
 
 
 def _hidden(stock: Table, serving: Table) -> Table:
     return Table(stock.format, tuple(row for row in stock.rows if serving.by_key.get(row.key) is not row))
 
 
-def patience_among(shapes: int) -> int:
-    """It is shorter where many shapes teach each other."""
-    return max(round(SEARCH.most_patience / math.sqrt(shapes)), SEARCH.least_patience)
+def _with_stakes(plans: Sequence[Plan], job: Job, runner: Runner) -> list[Plan]:
+    quickest = {plan.shape.OP: plan.trial_seconds for plan in sorted(plans, key=lambda plan: -plan.trial_seconds)}
+    weighed = []
+    for plan, stake in zip(plans, stakes([plan.request for plan in plans], runner.machine.device), strict=True):
+        worthwhile = worthwhile_gain(stake, plan.trial_seconds, quickest[plan.shape.OP])
+        weighed.append(replace(plan, stake=stake, worthwhile=None if job.trials or job.exhaustive else worthwhile))
+    return weighed
 
 
 def _paced(plan: Plan, job: Job, runner: Runner, shapes: int) -> Plan:
-    """Returns the plan with its patience, and the cost of a trial."""
-    if not (job.trials or job.exhaustive):
-        plan = replace(plan, patience=patience_among(shapes))
+    """Returns the plan with the cost of a trial."""
     if job.replay:
         return plan
     compiling = {c.family for c in plan.candidates if runner.families[c.family].needs_compiling(c)}
@@ -185,7 +183,7 @@ def _paced(plan: Plan, job: Job, runner: Runner, shapes: int) -> Plan:
     each_s = max((runner.families[name].compile_s for name in compiling), default=0.0)
     compile_s = each_s / compilers if compilers else 0.0
     if file_families(runner.families[name] for name in compiling):
-        audit_s = 3 * compile_s  # these are compiled anew for each batch size, and an audit has about three more
+        audit_s = 4 * compile_s  # these are compiled anew for each batch size, and two audits have two more each
     else:
         audit_s, compile_s = 0.0, compile_s * costs.share_compiled(shapes)
     trial_s = costs.trial_seconds(plan.shape, runner.machine.device, runner.devices, compile_s)
@@ -256,6 +254,7 @@ def _search(
         first += listed
         budget = SEARCH.base_trials + SEARCH.trials_per_family * (len(by_family) - len(small))
         budget += len(listed) + len(borrowed)
-    if job.exhaustive or (not job.time_budget_s and len({*first, *candidates}) <= budget):
+    few = job.trials or len({*first}) + SEARCH.few_candidates
+    if job.exhaustive or (not job.time_budget_s and len({*first, *candidates}) <= few):
         first += candidates
     return candidates, budget, incumbents, list(dict.fromkeys(first))

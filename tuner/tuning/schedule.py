@@ -1,8 +1,8 @@
 """The order in which shapes are searched and raced, and how a time budget is spent on them.
 
 Shapes go in waves whose operands and references fit the device's memory together, so that none is built twice. Each
-wave is raced while it is still there. Under a budget the most valuable shapes go first, and each wave shows how long
-the next will take.
+wave is raced while it is still there. Under a budget the decode shapes go first, the most valuable for their cost
+ahead of the others, and each wave shows how long the next will take.
 """
 
 import math
@@ -10,6 +10,8 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
+from tuner.core.candidate import Candidate
+from tuner.ops.faults import without_faults
 from tuner.search.loop import search
 from tuner.search.race import RaceResult, final_race
 from tuner.search.settings import SEARCH
@@ -17,10 +19,12 @@ from tuner.search.study import ShapeStudy
 from tuner.tuning import costs
 from tuner.tuning.context import Progress, Run
 from tuner.tuning.plan import Plan
+from tuner.tuning.stakes import is_decode
 
 _MEMORY_SHARE = 0.2  # of the device's, for a wave. A worker keeps cases up to a quarter.
 _WAVE_SHARE = 0.5  # of the time left, for a wave that leaves shapes waiting
 _LEAST_WAVE_S = 20.0
+_GLANCE = 8  # trials, which find most of a shape's gain
 _MARGIN = 1.5  # by which the waves to come may outlast their estimate
 
 
@@ -28,7 +32,7 @@ class Schedule:
     """Fills `verdicts`, which keeps what was decided if the run is cut short."""
 
     def __init__(self, run: Run, plans: Mapping[ShapeStudy, Plan]) -> None:
-        self._job, self._runner, self._plans, self._fits_table = run.job, run.runner, plans, run.scope.fits_table
+        self._job, self._runner, self._plans, self._scope = run.job, run.runner, plans, run.scope
         self._watcher, self._deadline, self._device = run.watcher, run.deadline, run.runner.machine.device
         self._search_pace = self._race_pace = 1.0  # the real time over the estimate: of the last wave, and of all
         self._raced_s = self._expected_s = 0.0
@@ -36,7 +40,7 @@ class Schedule:
 
     def run(self) -> None:
         if self._deadline:
-            waiting = sorted(self._plans, key=lambda study: -self._at_stake(study) / self._seconds([study]))
+            waiting = sorted(self._plans, key=self._urgency)
         else:  # small batches are cheap, and teach the large ones
             waiting = sorted(self._plans, key=lambda study: study.shape.batch)
         self._tell("searching")
@@ -50,15 +54,22 @@ class Schedule:
         """Validates the best so far of each shape that has no verdict."""
         self._race([study for study in self._plans if study.best_us and study not in self.verdicts], 1, "racing")
 
+    def _urgency(self, study: ShapeStudy) -> tuple[bool, float]:
+        plan = self._plans[study]
+        return not is_decode(plan.request), -plan.stake / self._seconds([study], _GLANCE)
+
     def _next_wave(self, waiting: Sequence[ShapeStudy]) -> list[ShapeStudy]:
         """Returns the first that fit the memory and the time together. A run with no verdict yet gets at least one."""
-        seconds = self._spare_seconds()
-        if self._seconds(waiting) > seconds:
+        seconds, trials = self._spare_seconds(), math.inf
+        decoding = [study for study in waiting if is_decode(self._plans[study].request)]
+        if decoding and self._seconds(decoding) > seconds:  # a few trials of many gain more than many trials of a few
+            waiting, trials = decoding, _GLANCE
+        elif self._seconds(waiting) > seconds:
             seconds = max(_WAVE_SHARE * seconds, min(seconds, _LEAST_WAVE_S))
         room = _MEMORY_SHARE * self._device.memory if self._device.kind != "cpu" else 0
         wave: list[ShapeStudy] = []
         for study in waiting:
-            seconds -= self._seconds([study])
+            seconds -= self._seconds([study], trials)
             is_crowded = wave and room and costs.held_bytes([s.shape for s in (*wave, study)]) > room
             if is_crowded or (seconds < 0 and (wave or self.verdicts) and not self._job.replay):
                 break
@@ -89,7 +100,6 @@ class Schedule:
             on_trial=lambda study: self._tell("searching", study),
             has_time=has_time if self._deadline else None,
             stop_early=not self._job.exhaustive,
-            worth=lambda study: self._at_stake(study) / self._trial_seconds(study),
             past_settled=share is not None,
             finished=[study for study in self._plans if study in self.verdicts],
         )
@@ -101,12 +111,7 @@ class Schedule:
         began, expected = time.monotonic(), sum(self._race_seconds(study, places) for study in studies)
         self._tell(phase)
         with ThreadPoolExecutor(self._runner.slots) as threads:
-            races = {
-                threads.submit(
-                    final_race, study, self._runner, self._plans[study].incumbents, self._fits_table, places
-                ): study
-                for study in studies
-            }
+            races = {threads.submit(self._final_race, study, places): study for study in studies}
             try:
                 for race in as_completed(races):
                     self.verdicts[races[race]] = race.result()
@@ -120,6 +125,14 @@ class Schedule:
             self._raced_s += time.monotonic() - began
             self._expected_s += expected
             self._race_pace = self._raced_s / self._expected_s
+
+    def _final_race(self, study: ShapeStudy, places: int) -> RaceResult:
+        def may_win(candidate: Candidate) -> bool:
+            """An earlier run may have tried a kernel that is now known to be at fault."""
+            family = None if self._job.replay else self._scope.families.get(candidate.family)
+            return not family or bool(without_faults(family, self._scope.key(study.shape), [candidate]))
+
+        return final_race(study, self._runner, self._plans[study].incumbents, self._scope.fits_table, places, may_win)
 
     def _tell(self, phase: str, last: ShapeStudy | None = None) -> None:
         subject, left = str(last.shape) if last else "", self._deadline - time.monotonic() if self._deadline else None
@@ -136,11 +149,6 @@ class Schedule:
     def _trials_to_come(self, study: ShapeStudy) -> int:
         return max(self._plans[study].expected_trials - len(study.outcomes), len(study.pending))
 
-    def _at_stake(self, study: ShapeStudy) -> float:
-        """Returns the seconds that the shape takes in a step of the model, by the weight of such steps."""
-        plan = self._plans[study]
-        return (plan.request.traced_us or 0.0) / 1e6 or plan.weight * self._call_seconds(study)
-
     def _call_seconds(self, study: ShapeStudy) -> float:
         return study.best_us / 1e6 if study.best_us else costs.call_seconds(study.shape, self._device)
 
@@ -151,7 +159,7 @@ class Schedule:
         if self._job.replay:
             return costs.REPLAYED_RACE_S
         on_device = costs.race_seconds(study.shape, self._device, places, self._call_seconds(study))
-        return on_device / self._runner.devices + (places + 1) * self._plans[study].audit_compile_s
+        return on_device / self._runner.devices + self._plans[study].audit_compile_s
 
     def _proof_seconds(self, study: ShapeStudy) -> float:
         return 0.0 if self._job.replay else costs.proof_seconds(study.shape, self._device, self._call_seconds(study))
@@ -161,9 +169,9 @@ class Schedule:
             self._race_seconds(study, places) + self._proof_seconds(study) for study in studies
         )
 
-    def _seconds(self, studies: Sequence[ShapeStudy]) -> float:
-        """Returns the time to settle, race and verify them."""
-        searching = sum(self._trials_to_come(study) * self._trial_seconds(study) for study in studies)
+    def _seconds(self, studies: Sequence[ShapeStudy], trials: float = math.inf) -> float:
+        """Returns the time to settle, race and verify them, with at most so many trials each."""
+        searching = sum(min(self._trials_to_come(study), trials) * self._trial_seconds(study) for study in studies)
         return self._search_pace * searching + self._finishing_seconds(studies, costs.USUAL_FINALISTS)
 
     def _spare_seconds(self) -> float:
@@ -171,7 +179,7 @@ class Schedule:
         if not self._deadline:
             return math.inf
         verifying = self._race_pace * sum(map(self._proof_seconds, self.verdicts)) + (
-            0 if self._job.replay else costs.START_S
+            0 if self._job.replay else costs.PROOF_START_S
         )
         return self._deadline - time.monotonic() - verifying
 

@@ -8,13 +8,13 @@ from itertools import chain
 from optuna.samplers import TPESampler
 
 from tuner.core.candidate import Candidate
-from tuner.core.machine import Machine
 from tuner.core.shape import Shape
 from tuner.core.table import Key
 from tuner.runners import Runner
 from tuner.search.groups import group_name
 from tuner.search.journal import Journal
 from tuner.search.samplers import CandidateSampler, OptunaSampler, RandomSampler
+from tuner.search.settings import SEARCH
 from tuner.search.study import ShapeStudy
 from tuner.search.surrogate import SurrogateSampler
 from tuner.support.files import write_text
@@ -86,7 +86,7 @@ def _studies(run: Run, plans: Sequence[Plan]) -> dict[ShapeStudy, Plan]:
     seen = devices_by_shape([*run.output.tuned.manifest.entries, *(trial.key for trial in run.output.trials)])
     stored = [open_study(journal, plan.shape, run.record, scope.conditions(plan.shape), seen) for plan in plans]
     resumed = {scope.key(plan.shape) for plan, old in zip(plans, stored, strict=True) if old.trials()}
-    sampler = _sampler(job.sampler, job.settings.seed, run.runner.machine, plans[0].history, resumed)
+    sampler = _sampler(job.sampler, job.settings.seed, run.runner, plans[0].history, resumed)
     groups = {name: group_name(family) for name, family in run.runner.families.items()}
     return {
         ShapeStudy(
@@ -97,7 +97,7 @@ def _studies(run: Run, plans: Sequence[Plan]) -> dict[ShapeStudy, Plan]:
             old,
             plan.first,
             plan.incumbents.all(),
-            plan.patience,
+            plan.worthwhile,
             lambda name: groups.get(name, name),
         ): plan
         for plan, old in zip(plans, stored, strict=True)
@@ -105,10 +105,12 @@ def _studies(run: Run, plans: Sequence[Plan]) -> dict[ShapeStudy, Plan]:
 
 
 def _sampler(
-    kind: Sampler, seed: int, machine: Machine, history: History, resumed: Collection[Key] = ()
+    kind: Sampler, seed: int, runner: Runner, history: History, resumed: Collection[Key] = ()
 ) -> CandidateSampler:
     if kind is Sampler.SURROGATE:
-        return SurrogateSampler(seed, machine.device.cu_num, *history.lessons(machine.device, resumed))
+        device = runner.machine.device
+        compilers = max(runner.slots - SEARCH.timing_slots * runner.devices, (runner.slots + 1) // 2)
+        return SurrogateSampler(seed, device.cu_num, *history.lessons(device, resumed), compilers)
     if kind is Sampler.TPE:
         return OptunaSampler(seed, TPESampler(seed=seed % 2**32, multivariate=True))
     return RandomSampler(seed)

@@ -18,7 +18,7 @@ from tuner.support.errors import InputError, SetupError
 from tuner.tables.directory import directory_of
 from tuner.tuning.job import Job
 from tuner.workload.asking import without_ours
-from tuner.workload.model_calls import model_notes, on_device
+from tuner.workload.model_calls import model_notes, no_shapes, on_device
 from tuner.workload.requests import Refusal, Request, Workload
 from tuner.workload.sources import read_sources
 
@@ -55,13 +55,8 @@ def read_job_sources(job: Job, tell: Callable[[str], None] = lambda phase: None)
     question = job.question and without_ours(job.question, directory_of(job.out))
     workload = read_sources(job.sources, job.serving, job.ops, question, tell, job.likely_ops)
     if job.has_sources and not workload.requests:
-        causes = "".join(f"\n{refusal}" for refusal in workload.refusals)
-        causes += "".join(
-            f"\n{note}" for note in (*workload.notes * bool(workload.observations), *model_notes(workload, None))
-        )
-        if workload.models and job.ops:
-            causes += "\n--op only selects among a model's shapes; --quant and --engine decide their tables"
-        raise InputError(f"{', '.join(job.sources) or 'the launch command'}: no shapes that we tune{causes}")
+        named = ", ".join(job.sources) or "the launch command"
+        raise no_shapes(f"{named}: no shapes that we tune", workload, job.ops)
     return workload
 
 

@@ -1,5 +1,6 @@
 """The default sampler, which has a model for each operation."""
 
+import sys
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -17,13 +18,19 @@ from tuner.search.surrogate.prior import Prior
 
 class SurrogateSampler(CandidateSampler):
     def __init__(
-        self, seed: int, cu_num: int, history: Iterable[CandidateGroup] = (), priors: Mapping[str, Prior] | None = None
+        self,
+        seed: int,
+        cu_num: int,
+        history: Iterable[CandidateGroup] = (),
+        priors: Mapping[str, Prior] | None = None,
+        compilers: int = sys.maxsize,
     ) -> None:
         super().__init__(seed)
+        self._compilers = compilers
         self._cu_num, self._threads = cu_num, ThreadpoolController()
         self._history = [self._abridged(group) for group in history if group.best]
         self._priors = priors or {}
-        self._models: dict[str, TimeModel] = {}
+        self.models: dict[str, TimeModel] = {}
 
     def _abridged(self, group: CandidateGroup) -> CandidateGroup:
         """Returns its best trials and a sample of the rest, so that the model can consult several shapes."""
@@ -33,9 +40,9 @@ class SurrogateSampler(CandidateSampler):
 
     def choose(self, study: ShapeStudy, trial: FrozenTrial) -> Candidate:
         op = study.shape.OP
-        if op not in self._models:
+        if op not in self.models:
             studies = [other for other in self.studies.values() if op == other.shape.OP]
             history = [group for group in self._history if op == group.shape.OP]
-            self._models[op] = TimeModel(studies, history, self._priors.get(op), self._cu_num, self.rng)
+            self.models[op] = TimeModel(studies, history, self._priors.get(op), self._cu_num, self.rng, self._compilers)
         with self._threads.limit(limits=1):  # the matrices are small, and the cores are busy compiling
-            return self._models[op].choose(study)
+            return self.models[op].choose(study)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tuner.core.candidate import Candidate
-from tuner.core.shape import Shape
+from tuner.core.shape import Product, Shape
 from tuner.ops.tiles import tiles
 from tuner.search.settings import SEARCH
 
@@ -80,6 +80,10 @@ class Features:
             np.array([tiles(kernel)[stage] for kernel in kernels], np.float32)[self.kernel_of[stage]]
             for stage, kernels in enumerate(self.kernels)
         ]
+        self._pipelines = [
+            np.array([_pipeline(kernel) for kernel in kernels], np.float32)[own]
+            for kernels, own in zip(self.kernels, self.kernel_of, strict=True)
+        ]
         ranks = np.hstack([_ranks(kernels)[own] for kernels, own in zip(self.kernels, self.kernel_of, strict=True)])
         # Fields that always go together, such as the parts of a name or what both stages share, count once.
         self.fields = ranks[:, list({column.tobytes(): index for index, column in enumerate(ranks.T)}.values())]
@@ -98,20 +102,31 @@ class Features:
             total += np.maximum(per_unit, 1) * steps * tile_k * (tile_m + tile_n)
         return np.log(total)
 
-    def misfits(self, shape: Shape, indices: Indices) -> Floats:
-        """Logarithms of how far each leaves compute units idle, queues blocks, cuts K short, and overfills a block."""
-        total = np.zeros((len(indices), 4))
-        for product, stage_tiles in zip(shape.work().products, self._tiles, strict=True):
-            per_unit, steps, _ = division(product, stage_tiles[indices], self._cu_num).T
-            volume = stage_tiles[indices, :3].prod(1)
-            ratios = [
-                1 / per_unit,
-                per_unit / SEARCH.resident_blocks,
-                SEARCH.pipeline_steps / steps,
-                volume / SEARCH.roomy_tile,
-            ]
-            total += np.log(np.maximum(ratios, 1)).T
-        return total
+    def signs(self, shape: Shape, indices: Indices, least_traffic: float) -> Floats:
+        """Returns a column for each sign that a candidate is slow, which is zero where there is none."""
+        stages = zip(shape.work().products, self._tiles, self._pipelines, strict=True)
+        misfits = sum(self._misfits(product, tiles[indices], own[indices]) for product, tiles, own in stages)
+        return np.column_stack([np.log1p(np.maximum(self.traffic(shape, indices) - least_traffic, 0)), misfits])
+
+    def _misfits(self, product: Product, tile_sizes: Floats, pipelines: Floats) -> Floats:
+        per_unit, steps, padding = division(product, tile_sizes, self._cu_num).T
+        (tile_m, tile_n, tile_k, splits), (warps, depth) = tile_sizes.T, pipelines.T
+        fewest, most = SEARCH.warp_outputs
+        outputs = np.where(warps > 0, tile_m * tile_n / np.maximum(warps, 1), most)
+        launches = product.n * product.k * product.groups * max(product.m / 64, 1) / SEARCH.launch_elements
+        signs = [
+            _excess(1 / per_unit),  # compute units are idle
+            np.log(np.ceil(per_unit) / np.maximum(per_unit, 1)),  # or are so in the last wave of blocks
+            np.log(padding),  # rows of the tile are empty
+            _excess(SEARCH.pipeline_steps / steps),  # K is too short to fill the pipeline
+            (splits > 1) * np.log1p(8 * splits * product.m / product.k),  # partial sums outweigh the weights
+            (splits > 1) / (1 + launches),  # adding them up is a large part of a short call
+            _excess(outputs / most),
+            _excess(fewest / outputs),
+            _excess(depth * (tile_m + tile_n) * tile_k / SEARCH.roomy_buffers),  # few blocks fit on a compute unit
+            (depth > 0) * (steps > 2) / np.maximum(depth, 1),  # loads are not hidden
+        ]
+        return np.stack(signs, axis=1)
 
     def on(self, shape: Shape, indices: Indices) -> Floats:
         """Returns a row for each of these candidates."""
@@ -124,6 +139,17 @@ class Features:
             columns += [np.ceil(per_unit) * steps * tile_k * (tile_m + tile_n), np.ceil(per_unit) * steps]
         columns += [np.full(len(indices), size) for size in products[0]]
         return np.hstack([self.fields[indices], np.log2(np.stack(columns, axis=1))], dtype=np.float32)
+
+
+def _excess(ratios: Floats) -> Floats:
+    found: Floats = np.log(np.maximum(ratios, 1))
+    return found
+
+
+def _pipeline(kernel: Candidate) -> tuple[int, int]:
+    """Returns the warps and the pipeline's depth of one stage's Triton kernel, and zeros for any other."""
+    values = {name.rstrip("12"): value for name, value in kernel.integers().items()}
+    return values.get("num_warps", 0), values.get("num_stages", 0)
 
 
 def _ranks(kernels: list[Candidate]) -> Floats:

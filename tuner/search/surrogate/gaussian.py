@@ -7,14 +7,15 @@ share. scikit-learn's has no such offset, and its gradient is too slow for a fit
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve, cholesky, solve_triangular
+from scipy.linalg import cho_factor, cho_solve, cholesky
+from scipy.linalg.lapack import dtrtri
 from scipy.optimize import minimize
 
 from tuner.search.surrogate.features import Floats, Indices
 
 _PRIOR_VARIANCE = 0.5  # of the logarithm of each hyperparameter
 _REACH = 4.0  # how far that logarithm may move from its prior
-_FIT_STEPS = 15
+_FIT_STEPS = 6
 _JITTER = 1e-4
 
 
@@ -60,19 +61,19 @@ class GaussianProcess:
 
     def predict(self, known: Points, y: Floats, asked: Points) -> tuple[Floats, Floats]:
         """Returns means and deviations. Known points past the end of `y` are being measured: they only remove doubt."""
-        signal, noise, offset = np.exp(self._logs[-3:])
+        signal, noise, offset = map(float, np.exp(self._logs[-3:]))
 
-        def covariance(other: Points) -> Floats:
-            distance = _distances(known.x * self.weights, other.x * self.weights)
-            found: Floats = signal * (1 + distance) * np.exp(-distance) + offset * (
-                known.shapes[:, None] == other.shapes
-            )
+        def covariance(other: Points, precision: type[np.floating]) -> Floats:
+            distance = _distances(*((points.x * self.weights).astype(precision) for points in (known, other)))
+            found: Floats = signal * (1 + distance) * np.exp(-distance)
+            found[known.shapes[:, None] == other.shapes] += offset
             return found
 
-        lower = cholesky(covariance(known) + (noise + _JITTER) * np.eye(len(known.x)), lower=True)
-        explained = solve_triangular(lower, covariance(asked), lower=True, check_finite=False)
-        mean = explained[: len(y)].T @ solve_triangular(lower[: len(y), : len(y)], y, lower=True)
-        return mean, np.sqrt(np.maximum(signal + offset - (explained**2).sum(0), 1e-6))
+        lower = cholesky(covariance(known, np.float64) + (noise + _JITTER) * np.eye(len(known.x)), lower=True)
+        inverse, _ = dtrtri(lower, lower=True)
+        explained = inverse.astype(np.float32) @ covariance(asked, np.float32)  # most of a proposal's time
+        mean = explained[: len(y)].T @ (inverse[: len(y), : len(y)] @ y)
+        return mean, np.sqrt(np.maximum(signal + offset - (explained**2).sum(0, dtype=float), 1e-6))
 
 
 def _distances(a: Floats, b: Floats) -> Floats:

@@ -2,13 +2,14 @@
 
 The model predicts how far a candidate lies behind the best of its group, so shapes of any size can teach each other.
 It starts from a guess, and learns how good that is. The candidate with the largest expected improvement for its cost
-goes next.
+goes next, and that improvement is the group's forecast, by which its search stops.
 """
 
 from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import ndtr, softmax
 
 from tuner.core.candidate import Candidate
@@ -21,6 +22,22 @@ from tuner.search.surrogate.gaussian import GaussianProcess, Points
 from tuner.search.surrogate.prior import Kernels, Prior
 
 
+def softened(lags: ArrayLike) -> Floats:
+    found: Floats = np.log(np.add(lags, SEARCH.softening))
+    return found
+
+
+def expected_gain(mean: Floats, deviation: Floats) -> Floats:
+    """Returns the part of the best time that candidates with such softened lags are expected to save."""
+    z = (softened(0) - mean) / deviation
+    gain: Floats = SEARCH.softening * deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+    return gain
+
+
+def _first_slopes() -> Floats:
+    return np.array([*SEARCH.slopes, SEARCH.prior_slope])
+
+
 class TimeModel:
     def __init__(
         self,
@@ -29,15 +46,16 @@ class TimeModel:
         prior: Prior | None,
         cu_num: int,
         rng: np.random.Generator,
+        compilers: int,
     ) -> None:
         self._groups = [*(c for study in studies for c in study.groups.values() if c.candidates), *history]
         self._numbers, self._rng = {group: number for number, group in enumerate(self._groups)}, rng
         extras = [*(c for s in studies for c in s.outsiders), *(c for old in history for c in old.observations)]
         listed = (candidate for group in self._groups for candidate in group.candidates)
-        self._features = features = Features(chain(listed, extras), len(studies[0].shape.work().products), cu_num)
+        self.features = features = Features(chain(listed, extras), len(studies[0].shape.work().products), cu_num)
         self._members = [features.indices(group.candidates or group.observations) for group in self._groups]
         self._tried = np.zeros(len(features.candidates), bool)
-        self._compile_costs = CompileCosts(features)
+        self._compile_costs = CompileCosts(features, compilers)
         self._seen: dict[int, tuple[Floats, Floats, Floats]] = {}
         self._seen_at = [-1] * len(self._groups)
         self._begun: set[int] = set()
@@ -52,7 +70,7 @@ class TimeModel:
         self._scale = spread[self._varying]
         self._centres = np.array([rows.mean(0)[self._varying] for rows in some]) / self._scale
         self._process = GaussianProcess(len(self._scale))
-        self._fitted_at, self._level, self._unit, self._slopes = 0, 0.0, 1.0, np.array(SEARCH.slopes)
+        self._fitted_at, self._level, self._unit, self._slopes = 0, 0.0, 1.0, _first_slopes()
 
     def choose(self, study: ShapeStudy) -> Candidate:
         group = study.next_group()
@@ -62,29 +80,36 @@ class TimeModel:
         guess = self._guesses[number]
         if guess.has_prior and number not in self._begun:
             self._begun.add(number)
-            return self._features.candidates[int(pool[np.argmin(guess.surprise(pool))])]
+            return self.features.candidates[int(pool[np.argmin(guess.surprise(pool))])]
         if count < SEARCH.guessed_trials or (count < len(self._groups) and not group.asked):
-            return self._features.candidates[guess.draw(pool, self._rng)]
+            return self.features.candidates[guess.draw(pool, self._rng)]
         if count >= SEARCH.refit_growth * self._fitted_at:
             self._fit()
             self._fitted_at = count
         if group.asked % SEARCH.borrow_every == 4 and (borrowed := self._borrowed(number, pool)):
             return borrowed
-        flying = self._features.indices(candidate for other in self._groups for candidate in other.pending)
-        known, y = self._consulted(number)
-        may_scout = not study.patience  # scouts would use it up
-        if may_scout and group.asked < min(SEARCH.scouts, study.budget / 2) and count < SEARCH.all_scouts:
+        flying = self.features.indices(candidate for other in self._groups for candidate in other.pending)
+        counts_trials = study.worthwhile is None
+        if counts_trials and group.asked < min(SEARCH.scouts, study.budget / 2) and count < SEARCH.all_scouts:
             pool = self._unexplored(pool, flying)
-        mean, deviation = self._process.predict(known, y, Points(self._x(number, pool), np.full(len(pool), number)))
-        mean += guess.signs(pool) @ self._slopes / self._unit
+        mean, deviation = self.predict(group, pool)
+        new, waiting = self._compile_costs.of(pool, flying, counts_trials)
+        if not counts_trials:
+            group.forecast = float((expected_gain(mean, SEARCH.doubt * deviation) / (1 + new)).max())
         deviation *= np.interp(study.remaining, [1, SEARCH.last_trials + 1], [SEARCH.last_doubt, 1])
-        z = ((np.log(SEARCH.softening) - self._level) / self._unit - mean) / deviation
-        improvement = deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
-        cost = 1 + self._compile_costs.of(pool, flying, counts_trials=not study.patience)
-        return self._features.candidates[int(pool[np.argmax(improvement / cost - 1e-12 * mean)])]
+        worth = expected_gain(mean, deviation) / (1 + new + waiting)
+        return self.features.candidates[int(pool[np.argmax(worth - 1e-12 * mean)])]
+
+    def predict(self, group: CandidateGroup, indices: Indices) -> tuple[Floats, Floats]:
+        """Returns the means and deviations of these candidates' softened lags."""
+        number = self._numbers[group]
+        asked = Points(self._x(number, indices), np.full(len(indices), number))
+        mean, deviation = self._process.predict(*self._consulted(number), asked)
+        guessed = self._level + self._guesses[number].signs(indices) @ self._slopes
+        return guessed + self._unit * mean, self._unit * deviation
 
     def _x(self, number: int, indices: Indices) -> Floats:
-        x: Floats = self._features.on(self._groups[number].shape, indices)[:, self._varying] / self._scale
+        x: Floats = self.features.on(self._groups[number].shape, indices)[:, self._varying] / self._scale
         return x
 
     def _observed(self, number: int) -> tuple[Floats, Floats, Floats]:
@@ -92,7 +117,7 @@ class TimeModel:
         group = self._groups[number]
         if self._seen_at[number] != group.changes:
             self._seen_at[number], observations = group.changes, group.observations.values()
-            indices, best = self._features.indices(group.observations), group.best
+            indices, best = self.features.indices(group.observations), group.best
             self._tried[indices] = True
             self._compile_costs.note_compiled(indices[[seen.was_compiled for seen in observations]])
             best_us = best.us if best and best.us else 1.0
@@ -100,7 +125,7 @@ class TimeModel:
             self._seen[number] = (
                 self._x(number, indices),
                 self._guesses[number].signs(indices),
-                np.log(np.add(lags, SEARCH.softening)),
+                softened(lags),
             )
         return self._seen[number]
 
@@ -117,10 +142,10 @@ class TimeModel:
         numbers = list(self._rng.permutation(started)[: SEARCH.fitted_groups])
         points, guesses, y = self._gathered(numbers)
         centred = np.vstack([self._observed(number)[1] - self._observed(number)[1].mean(0) for number in numbers])
-        belief = SEARCH.slopes_weight * np.eye(len(SEARCH.slopes))
-        self._slopes = np.linalg.solve(
-            centred.T @ centred + belief, centred.T @ y + belief @ np.array(SEARCH.slopes)
-        ).clip(min=0)
+        belief = SEARCH.slopes_weight * np.eye(len(self._slopes))
+        self._slopes = np.linalg.solve(centred.T @ centred + belief, centred.T @ y + belief @ _first_slopes()).clip(
+            min=0
+        )
         y = y - guesses @ self._slopes
         self._level, self._unit = float(np.median(y)), float(y.std()) + 1e-3
         kept = self._rng.permutation(len(y))[: SEARCH.fitted_trials]
@@ -139,7 +164,7 @@ class TimeModel:
         """
         similar = (self._groups[other].best for other in self._by_likeness(number)[1 : 1 + 4])
         return next(
-            (best.candidate for best in similar if best and self._features.indices([best.candidate])[0] in pool), None
+            (best.candidate for best in similar if best and self.features.indices([best.candidate])[0] in pool), None
         )
 
     def _consulted(self, number: int) -> tuple[Points, Floats]:
@@ -161,14 +186,14 @@ class TimeModel:
         xs, shapes = [points.x[kept]], [points.shapes[kept]]
         for other in by_likeness[: SEARCH.watched_groups]:
             if flying := self._groups[other].pending:
-                xs.append(self._x(other, self._features.indices(flying)))
+                xs.append(self._x(other, self.features.indices(flying)))
                 shapes.append(np.full(len(flying), other))
         unexplained = (y - guesses @ self._slopes)[kept]
         return Points(np.vstack(xs), np.concatenate(shapes)), (unexplained - self._level) / self._unit
 
     def _pool(self, number: int) -> Indices:
         """Returns the untried candidates to choose from."""
-        group, features, members = self._groups[number], self._features, self._members[number]
+        group, features, members = self._groups[number], self.features, self._members[number]
         asked, families = [*group.observations, *group.pending], group.families_to_try()
         pool: Indices = members[
             ~np.isin(members, features.indices(asked)) & np.isin(features.families[members], families)
@@ -190,7 +215,7 @@ class TimeModel:
 
     def _differences(self, pool: Indices, others: Indices) -> Indices:
         """Returns in how many fields each differs from the closest of the others."""
-        fields = self._features.fields
+        fields = self.features.fields
         counts: Indices = (fields[pool, None] != fields[others]).sum(2).min(1)
         return counts
 
@@ -228,20 +253,21 @@ class Expectation:
 
     def signs(self, indices: Indices) -> Floats:
         """Returns a column for each, which is zero for the most promising."""
-        traffic = np.maximum(self._features.traffic(self._shape, indices) - self._least_traffic, 0)
-        misfits = self._features.misfits(self._shape, indices)
-        return np.column_stack([np.log1p(traffic), misfits, np.log1p(self.surprise(indices))])
+        own = self._features.signs(self._shape, indices, self._least_traffic)
+        return np.column_stack([own, np.log1p(self.surprise(indices))])
 
     def draw(self, pool: Indices, rng: np.random.Generator) -> int:
         """Returns one of the pool, and most likely a promising one."""
-        odds = -SEARCH.sharpness * self.signs(pool)[:, :-1] @ np.array(SEARCH.slopes)[:-1] - self.surprise(pool)
+        odds = -SEARCH.sharpness * self.signs(pool)[:, :-1] @ np.array(SEARCH.slopes) - self.surprise(pool)
         return int(rng.choice(pool, p=softmax(odds)))
 
 
 class CompileCosts:
     """Kernels that differ only in their number of splits count as one program."""
 
-    def __init__(self, features: Features) -> None:
+    def __init__(self, features: Features, compilers: int) -> None:
+        """`compilers` says how many programs may be compiling at once."""
+        self._compilers = compilers
         self._program_of: list[Indices] = []  # for each stage, the number of each candidate's program
         self._compiled = []
         for kernels, kernel_of in zip(features.kernels, features.kernel_of, strict=True):
@@ -254,19 +280,18 @@ class CompileCosts:
         for compiled, program_of in zip(self._compiled, self._program_of, strict=True):
             compiled[program_of[indices]] = True
 
-    def of(self, pool: Indices, flying: Indices, counts_trials: bool) -> Floats:
-        """Returns the cost of each candidate of the pool, in trials.
+    def of(self, pool: Indices, flying: Indices, counts_trials: bool) -> tuple[Floats, Floats]:
+        """Returns what compiling each candidate of the pool costs in trials, and what more it costs to do so now.
 
-        It matters less to a search that has a set number of them.
+        It matters less to a search that has a set number of trials.
         """
+        stages = list(zip(self._compiled, self._program_of, strict=True))
+        compiling = np.any([~compiled[program_of[flying]] for compiled, program_of in stages], axis=0).sum()
+        is_full = not counts_trials and compiling >= self._compilers
+        is_new = np.array([~compiled[program_of[pool]] for compiled, program_of in stages])
+        must_wait = [is_full | np.isin(program_of[pool], program_of[flying]) for program_of in self._program_of]
         new = SEARCH.compile_cost_in_trials if counts_trials else SEARCH.compile_cost
-        stages = [
-            ~compiled[program_of[pool]]
-            * np.where(np.isin(program_of[pool], program_of[flying]), SEARCH.compile_cost_under_way, new)
-            for compiled, program_of in zip(self._compiled, self._program_of, strict=True)
-        ]
-        costs: Floats = np.mean(stages, axis=0)
-        return costs
+        return new * is_new.mean(0), SEARCH.compile_cost_under_way * (is_new & must_wait).mean(0)
 
 
 def _program(kernel: Candidate) -> object:
