@@ -28,6 +28,7 @@ from tuner.ops.registry import aiter_files, operations
 from tuner.support.errors import InputError, SetupError
 from tuner.support.files import read_text, write_text
 from tuner.tables import built_modules, dispatch
+from tuner.tables.check.scan import collector_paused
 from tuner.tables.directory import HALF_WRITTEN, Tuned, portable_files
 
 _RECORD = "overlay.json"  # written last
@@ -62,7 +63,7 @@ def delivered(
     folder = root / cache.OVERLAYS / _name(directory, tree, gpu, variables)
     with ExitStack() as stack:
         try:
-            with cache.locked(root):
+            with cache.locked(root), collector_paused():
                 delivery = _stored(folder) or _make(folder, directory, tree, gpu, variables)
                 used = [folder, *(Path(path) for name, path in delivery.variables.items() if name == jit.VARIABLE)]
                 held = [stack.enter_context(cache.take_up(each)) for each in used]

@@ -84,12 +84,13 @@ def reach_json(reach: Reach) -> dict[str, Any]:
 
 
 def _row(result: "Result", mode: str) -> tuple[object, ...]:
-    """Returns what the tables give the shape; or where aiter has no sound kernel for it, the winner."""
+    """Returns what its row or its Triton file gives the shape; or where aiter has no sound kernel for it, the winner."""
     entry, route = result.entry, result.route
     if not (entry and route):
         return (result.key.shape, *"------", "not tuned")
-    kernel = short_name(Candidate.parse(route.table_kernel or entry.winner))
-    if gain := entry.gain:
+    by_file = next(iter(entry.triton_gains.values())) if entry.via_triton and len(entry.triton_gains) == 1 else None
+    kernel = short_name(Candidate.parse(by_file.after if by_file else route.table_kernel or entry.winner))
+    if gain := by_file or entry.gain:
         times = (micros(gain.before_us), micros(gain.after_us), speedup_words(gain))
     else:
         times = ("-", micros(float(route.table_us or entry.us)), "-")
@@ -98,9 +99,9 @@ def _row(result: "Result", mode: str) -> tuple[object, ...]:
         failed = [_result(proof, "") for proof in result.proofs if proof.objection]
         verified = "withdrawn" if entry.status is Status.WITHDRAWN else min(failed, default="no")
         return (result.key.shape, entry.trials, *"----", verified, "what the server had")
-    if not route.table_kernel:
+    if not (route.table_kernel or by_file):
         kernel += ", only with tuner.runtime"
-    elif entry.via_triton:
+    elif entry.via_triton and not by_file:
         kernel += ", which the engine does not ask for"
     return (result.key.shape, entry.trials, *times, f"{entry.rel_err:.1e}", verified, kernel)
 
@@ -197,10 +198,10 @@ def gain_lines(entries: Collection[Entry], is_amd: bool) -> list[str]:
         sources = Counter(gain.source for gain in gains)
         lines.append(f"The baseline is {', '.join(f'{source} ({count})' for source, count in sources.items())}.")
     if bypassed := sum(entry.via_triton for entry in entries):
-        lines.append(f"No table bears on {counted(bypassed, 'shape')} that the engine sends to aiter's Triton GEMM.")
+        lines.append(f"The engine sends {counted(bypassed, 'shape')} to aiter's Triton GEMMs, which read no table.")
     if unknown := len(entries) - len(gains) - bypassed:
         lines.append(
-            f"For {counted(unknown, 'shape')} the gain cannot be told: what ran before is wrong, or could not be timed."
+            f"For {counted(unknown, 'shape')} the gain cannot be told: what ran before is wrong, or was not timed."
         )
     by_family: dict[str, list[Gain]] = {}
     for entry in entries:
