@@ -122,6 +122,13 @@ def test_the_aiter_and_the_engine_are_those_of_the_commands_python(tree):
     assert [row["M"] for row in rows(done.stdout.strip()) if row["N"] == "512"] == ["16", "64", "256"]
 
 
+def test_an_aiter_in_the_working_directory_counts_only_for_python_m(tree):
+    program = [Path(sys.executable).with_name("aiter-tuner"), "run", Path("out").resolve(), "--", sys.executable]
+    for rest, applying in ((("-m", "this"), "1 row"), ((os.devnull,), "0 rows")):
+        done = subprocess.run([*program, *rest], cwd=tree, capture_output=True, text=True)
+        assert done.stderr.startswith(f"aiter-tuner: {applying} appl")
+
+
 def upgrade(tree, monkeypatch):
     write(tree / "aiter/_version.py", '__version__ = "9.9.9"')
 

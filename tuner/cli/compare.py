@@ -104,6 +104,8 @@ def compare(
 ) -> None:
     """Measure what the tables save: in a model's step, or end to end. Slower or wrong exits 1."""
     common.use_aiter(aiter)
+    if ready and not load:
+        raise InputError("--ready is for a server that is given a --load")
     first = Path(subject[0] if subject else directory)
     if subject and (load or len(subject) > 1 or not (first.is_dir() or first.suffix.lower() == ".json")):
         metric, shell = _metric(figure, better), dict(os.environ)
@@ -120,8 +122,8 @@ def compare(
         common.show(as_json, benchmark_json(found), benchmark_text(found))
         _save(directory, found)
         raise typer.Exit(int(verdict(found.figures[0].speedup) == SLOWER))
-    if load or ready or figure:
-        raise InputError("--load, --ready and --figure need a command after --")
+    if load or figure:
+        raise InputError("--load and --figure need a command after --")
 
     serving = Serving(tp, ep, max_tokens, call_options(call, gate_mode=gate_mode), engine, quant)
     comparison = _compare_model(directory, first if subject else None, serving, batch, pairs or 30)

@@ -22,10 +22,12 @@ Cache = Annotated[
     Path | None, Option(metavar="DIR", help="Where to keep the overlay. Default: aiter-tuner in your cache directory.")
 ]
 _PACKAGES = ("aiter", "sglang", "vllm", "torch", "triton", "flydsl")  # that an overlay depends on
-_WHERE = (
-    "import importlib.util, json, sys; specs = map(importlib.util.find_spec, sys.argv[1:]); "
-    "print(); print(json.dumps([path for spec in specs if spec for path in spec.submodule_search_locations or ()]))"
-)
+_WHERE = """
+import importlib.util, json, sys
+sys.path[:] = [entry for entry in sys.path if entry or {is_module}]  # only python -m looks in the working directory
+specs = filter(None, map(importlib.util.find_spec, sys.argv[1:]))
+print("\\n" + json.dumps([path for spec in specs for path in spec.submodule_search_locations or ()]))
+"""
 
 
 def run(
@@ -57,8 +59,10 @@ def adopt(words: list[str]) -> tuple[Launch, str]:
     with suppress(InputError):  # a script of the user's does not say
         python = program if Path(program).name.startswith("python") else launch.engine_call().python
     os.environ.update(launch.variables)
-    if Path(python).parent != Path(sys.executable).parent or "PYTHONPATH" in launch.variables:
-        found = subprocess.run([python, "-c", _WHERE, *_PACKAGES], stdin=subprocess.DEVNULL, capture_output=True)
+    is_module = python == program and "-m" in launch.words
+    if is_module or Path(python).parent != Path(sys.executable).parent or "PYTHONPATH" in launch.variables:
+        asking = [python, "-c", _WHERE.format(is_module=is_module), *_PACKAGES]
+        found = subprocess.run(asking, stdin=subprocess.DEVNULL, capture_output=True)
         if found.returncode:
             raise SetupError(f"{python} does not say where its packages are: {os.fsdecode(found.stderr).strip()}")
         sys.path[:0] = dict.fromkeys(str(Path(path).parent) for path in json.loads(found.stdout.splitlines()[-1]))

@@ -84,7 +84,7 @@ def reach_json(reach: Reach) -> dict[str, Any]:
 
 
 def _row(result: "Result", mode: str) -> tuple[object, ...]:
-    """Returns what its row or its Triton file gives the shape; or where aiter has no sound kernel for it, the winner."""
+    """Returns what its row or its Triton file gives the shape; or where aiter has no sound kernel, the winner."""
     entry, route = result.entry, result.route
     if not (entry and route):
         return (result.key.shape, *"------", "not tuned")
