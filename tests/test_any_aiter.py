@@ -18,8 +18,9 @@ from tuner.aiter import capabilities
 from tuner.aiter.capabilities import BF16_OP, MOE_OP
 from tuner.aiter.definitions import load_definitions
 from tuner.aiter.tree import AiterTree
-from tuner.core.table import read_table
+from tuner.core.table import Key, read_table
 from tuner.ops.family import available
+from tuner.ops.faults import without_faults
 from tuner.ops.gemm.a8w8.tables import BlockscaleBpreshuffleShape, BpreshuffleShape
 from tuner.ops.gemm.bf16.table import BF16_TABLE, Bf16Shape
 from tuner.ops.gemm.shape import FP8
@@ -332,9 +333,8 @@ def test_trials_that_cannot_work_are_not_offered(real):
     spaces = load_spaces(families)
 
     def values(name, shape):
-        return (
-            [] if families[name].unavailable() else [c.values() for c in families[name].candidates(shape, spaces[name])]
-        )
+        listed = [] if families[name].unavailable() else families[name].candidates(shape, spaces[name])
+        return [c.values() for c in without_faults(families[name], Key("gfx950", 256, shape), listed)]
 
     assert {v["splitK"] for v in values("aiter_a8w8_bpreshuffle_cktile", BpreshuffleShape(16, 256, 8192, FP8))} == {0}
     tiles = values("aiter_a8w8_blockscale_bpreshuffle_cktile", BlockscaleBpreshuffleShape(256, 256, 512))

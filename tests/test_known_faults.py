@@ -129,6 +129,9 @@ def test_each_entry_is_tested_and_names_only_columns_of_its_tables():
 def test_an_aiter_that_shows_the_fix_is_free_of_the_fault():
     write("0.1.18/aiter/tuned_gemm.py", "if not torch.cuda.is_current_stream_capturing(): warm()")
     assert sources(bf16("opus,1214,2", OPUS), aiter_of("0.1.18")) == set()
+    for release, source, found in (("0.1.20", "workspace not initialized", {"4915"}), ("0.1.30", "mended", set())):
+        write(f"{release}/csrc/opus_gemm/opus_gemm.cu", source)
+        assert sources(bf16("opus,1214,2", OPUS), aiter_of(release)) == found
 
 
 @pytest.mark.parametrize(

@@ -24,11 +24,14 @@ class KnownFault:
     since: str = ""
     before: str = ""
     cure: Sequence[str] = ()
+    sign: Sequence[str] = ()
     is_tuned: bool = False
 
     def is_in_aiter(self, release: Version | None, texts: Callable[[str], Mapping[str, str]]) -> bool:
         """An aiter that records no release is taken for a recent one."""
         if self.cure and any(self.cure[1] in text for text in texts(self.cure[0]).values()):
+            return False
+        if self.sign and (files := texts(self.sign[0])) and not any(self.sign[1] in text for text in files.values()):
             return False
         if release is None:
             return not self.before

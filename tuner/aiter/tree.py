@@ -93,8 +93,8 @@ class AiterTree:
 
     def snapshot(self, patterns: Iterable[str]) -> dict[str, bytes]:
         """Returns these files and those of the version, for a coordinator on another machine."""
-        cures = (fault.cure[0] for fault in known_faults() if fault.cure)
-        return self._contents((*_VERSIONED, "aiter/__init__.py", *capabilities.FILES, *jit.SOURCES, *cures, *patterns))
+        marked = (mark[0] for fault in known_faults() for mark in (fault.cure, fault.sign) if mark)
+        return self._contents((*_VERSIONED, "aiter/__init__.py", *capabilities.FILES, *jit.SOURCES, *marked, *patterns))
 
     def _contents(self, patterns: Iterable[str]) -> dict[str, bytes]:
         return {
