@@ -34,8 +34,8 @@ class Clocked(ReplayRunner):
 def tune(monkeypatch):
     monkeypatch.setattr(SEARCH, "enumerable", 0)
 
-    def tune(out, budget=None):
-        runner = Clocked(recording("r.csv", SIZES))
+    def tune(out, budget=None, sizes=SIZES):
+        runner = Clocked(recording("r.csv", sizes))
         monkeypatch.setattr(schedule, "time", SimpleNamespace(monotonic=lambda: runner.now))
         job = Job(Path(out), replay=Path("r.csv"), time_budget_s=budget)
         summary = run.tune(Run(job, runner, started=runner.now), [Request(shape, "r.csv") for shape in runner.shapes])
@@ -56,3 +56,11 @@ def test_a_short_budget_finishes_the_slowest_shapes_and_names_the_others(tune):
     summary, _ = tune("budget", needed / 2)
     slowest = max(plain.results, key=lambda result: result.entry.us).key.shape
     assert slowest not in summary.unfinished and 0 < len(summary.unfinished) < len(SIZES)
+
+
+def test_a_short_budget_goes_to_decode_shapes_before_any_prefill(tune):
+    sizes = [(m, n) for m in (8192, 32) for n in (512, 2048, 8192)]
+    _, needed = tune("plain", sizes=sizes)
+    summary, _ = tune("budget", needed / 3, sizes)
+    tuned = [result.key.shape.batch for result in summary.results if result.ships]
+    assert tuned.count(32) == 3 > tuned.count(8192)

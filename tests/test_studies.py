@@ -18,6 +18,7 @@ from tuner.ops.registry import families_on
 from tuner.runners.replay import ReplayRunner
 from tuner.search.groups import group_name
 from tuner.search.loop import NeighbourWinners, search
+from tuner.search.settings import SEARCH
 from tuner.search.study import ShapeStudy
 from tuner.search.surrogate import SurrogateSampler
 
@@ -197,7 +198,8 @@ def test_an_offer_is_declined_past_the_budget_and_outside_the_space():
     assert list(study.outcomes) == study.candidates[:2]
 
 
-def test_shapes_do_not_compile_one_kernel_side_by_side():
+def test_shapes_do_not_compile_one_kernel_side_by_side(monkeypatch):
+    monkeypatch.setattr(SEARCH, "compile_cost", 1.0)  # so that several do compile
     runner = ReplayRunner(recording("r.csv", [(256, 2048 + 16 * step) for step in range(8)]), 0.05)
     studies = studies_of(runner, 64, worthwhile=1e-4)
     for study in studies:
@@ -208,5 +210,5 @@ def test_shapes_do_not_compile_one_kernel_side_by_side():
         return str(candidate.values() | {"SPLIT_K": candidate.values()["SPLIT_K"] > 1})
 
     compiled = {program(candidate) for study in studies for candidate in study.outcomes}
-    new = [kernel for study in 12 * studies if (kernel := program(study.ask()[0])) not in compiled]
+    new = [kernel for study in 4 * studies if (kernel := program(study.ask()[0])) not in compiled]
     assert len(new) == len(set(new)) > 1

@@ -1,16 +1,19 @@
 """What the checks on numerics pass and reject."""
 
+import math
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from standins.toy import Toy, toy
-from tuner.core.machine import Machine, cpu_device
+from tuner.core.machine import Device, Machine, cpu_device
 from tuner.core.settings import Routing, Settings
 from tuner.measure import timing
 from tuner.measure.bench import Bench, Wrong
 from tuner.measure.guards import MemoryViolation
+from tuner.ops.case import relative_error
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.case import MoeCase, routing
 from tuner.ops.moe.reference import mixture
@@ -95,3 +98,18 @@ def test_routing_is_seeded_with_a_shared_expert_and_can_be_skewed():
     assert all(len(set(row)) == 5 for row in ids.tolist())
     skewed = routing(draw, shape, Settings(routing=Routing.SKEWED))[1]
     assert skewed[:, :-1].flatten().bincount().max() > 4 * ids[:, :-1].flatten().bincount().max()
+
+
+@pytest.mark.parametrize(
+    ("us", "calls", "best_us", "taken"),
+    [(3, 32, 3, 16), (10, 32, 10, 5), (10, 32, 5, 4), (5000, 1, 5000, 4), (5000, 1, 2000, 1)],
+)
+def test_a_long_or_lost_trial_takes_fewer_samples(us, calls, best_us, taken):
+    started = []
+    clock = SimpleNamespace(start=lambda: started.append(us) or (lambda: us))
+    bench = Bench(Machine(Device("sm90", 132, kind="cuda")), Settings())
+    assert set(bench._trial_samples(clock, calls, 1.2 * best_us)) == {us} and len(started) == taken
+
+
+def test_an_output_too_large_to_square_is_wrong_by_a_finite_error():
+    assert 1 < relative_error(torch.full((4, 4), 1e30), torch.ones(4, 4)) < math.inf

@@ -21,8 +21,8 @@ class SearchSettings:
     screening_s: float = 10  # for a glance at each of the thousands of hipBLASLt's solutions for a shape
 
     # When a search stops.
-    price: float = 3e-5  # the part of its step that a quick trial has to be expected to save
-    prefill_weight: float = 0.25  # a server runs more decode steps than prefills
+    price: float = 1e-5  # the part of the serving time that a quick trial has to be expected to save
+    prefill_weight: float = 0.2  # a server runs more decode steps than prefills
     least_share: float = 0.05  # of its step, for a shape of a list or a log, which do not say how often it runs
     least_gain: float = 1.01  # a smaller step is within the timer's noise, and no sign that more is to come
     luck: float = 0.02  # the gain that no model foresees, before the counts of trials and of fruitless ones divide it
@@ -82,7 +82,7 @@ class SearchSettings:
     fitted_trials: int = 400
     consulted_trials: int = 240
     watched_groups: int = 16  # the most similar, whose trials in flight count as begun
-    pool: int = 2000  # candidates that are scored
+    pool: int = 1000  # candidates that are scored
     voters: int = 200
     history: int = 20  # of an earlier group, its best trials and as many of the rest
 

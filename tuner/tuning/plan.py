@@ -166,11 +166,12 @@ def _hidden(stock: Table, serving: Table) -> Table:
 
 
 def _with_stakes(plans: Sequence[Plan], job: Job, runner: Runner) -> list[Plan]:
-    quickest = {plan.shape.OP: plan.trial_seconds for plan in sorted(plans, key=lambda plan: -plan.trial_seconds)}
-    weighed = []
-    for plan, stake in zip(plans, stakes([plan.request for plan in plans], runner.machine.device), strict=True):
-        worthwhile = worthwhile_gain(stake, plan.trial_seconds, quickest[plan.shape.OP])
-        weighed.append(replace(plan, stake=stake, worthwhile=None if job.trials or job.exhaustive else worthwhile))
+    device, weighed = runner.machine.device, []
+    seconds = [costs.trial_seconds(plan.shape, device, 1, 0.0) if not job.replay else 1.0 for plan in plans]
+    quickest = {plan.shape.OP: own for own, plan in sorted(zip(seconds, plans, strict=True), key=lambda pair: -pair[0])}
+    for plan, own, stake in zip(plans, seconds, stakes([plan.request for plan in plans], device), strict=True):
+        worthwhile = None if job.trials or job.exhaustive else worthwhile_gain(stake, own, quickest[plan.shape.OP])
+        weighed.append(replace(plan, stake=stake, worthwhile=worthwhile))
     return weighed
 
 

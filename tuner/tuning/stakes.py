@@ -1,4 +1,4 @@
-"""What each shape is worth tuning: its share of a step, and from that the least gain that pays for a trial."""
+"""What each shape is worth tuning: its share of the serving time, and so the least gain that pays for a trial."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -16,12 +16,14 @@ def is_decode(request: Request) -> bool:
 
 
 def stakes(requests: Sequence[Request], device: Device) -> list[float]:
-    """Returns each shape's share of the step at its batch size, or of the trace, and less for a prefill.
+    """Returns each shape's share of the serving time: by a trace, or else with an equal share for each size of step.
 
-    The times are estimates and not trials, so that a study which has stopped stays so when it is opened again.
+    Sizes go by powers of two, and a prefill's counts less. The times are estimates and not trials, so that a study
+    which has stopped stays so when it is opened again.
     """
     layers = {request.shape.with_batch(1): max(request.per_step, 1) for request in requests}
     traced_us = sum(request.traced_us or 0.0 for request in requests)
+    steps = sum({next_power_of_two(r.shape.batch): _weight(r) for r in sorted(requests, key=is_decode)}.values())
 
     @cache
     def step_seconds(batch: int) -> float:
@@ -32,14 +34,19 @@ def stakes(requests: Sequence[Request], device: Device) -> list[float]:
             return request.traced_us / traced_us
         batch = next_power_of_two(request.shape.batch)
         each = costs.call_seconds(request.shape.with_batch(batch), device) / step_seconds(batch)
-        return min(request.per_step * each, 1.0) or max(each, SEARCH.least_share)
+        return (min(request.per_step * each, 1.0) or max(each, SEARCH.least_share)) * _weight(request) / steps
 
-    return [share(request) * (1.0 if is_decode(request) else SEARCH.prefill_weight) for request in requests]
+    return list(map(share, requests))
+
+
+def _weight(request: Request) -> float:
+    return 1.0 if is_decode(request) else SEARCH.prefill_weight
 
 
 def worthwhile_gain(stake: float, trial_seconds: float, quickest_seconds: float) -> float:
     """Returns the part of a shape's time that a trial has to be expected to save.
 
-    A trial's cost counts against the quickest of its operation, so a machine on which all are slow searches as well.
+    A trial's time on the device counts against the quickest of its operation, so that a machine on which all are slow
+    searches as thoroughly.
     """
     return SEARCH.price * trial_seconds / quickest_seconds / stake

@@ -64,19 +64,24 @@ class GaussianProcess:
         signal, noise, offset = map(float, np.exp(self._logs[-3:]))
 
         def covariance(other: Points, precision: type[np.floating]) -> Floats:
-            distance = _distances(*((points.x * self.weights).astype(precision) for points in (known, other)))
-            found: Floats = signal * (1 + distance) * np.exp(-distance)
-            found[known.shapes[:, None] == other.shapes] += offset
+            found = _distances(*((points.x * self.weights).astype(precision) for points in (known, other)))
+            decay = np.exp(-found)
+            found += 1  # in place, since fresh memory costs more than the arithmetic
+            found *= decay
+            found *= signal
+            np.add(found, offset, out=found, where=known.shapes[:, None] == other.shapes)
             return found
 
         lower = cholesky(covariance(known, np.float64) + (noise + _JITTER) * np.eye(len(known.x)), lower=True)
         inverse, _ = dtrtri(lower, lower=True)
         explained = inverse.astype(np.float32) @ covariance(asked, np.float32)  # most of a proposal's time
         mean = explained[: len(y)].T @ (inverse[: len(y), : len(y)] @ y)
-        return mean, np.sqrt(np.maximum(signal + offset - (explained**2).sum(0, dtype=float), 1e-6))
+        return mean, np.sqrt(np.maximum(signal + offset - np.einsum("ij,ij->j", explained, explained), 1e-6))
 
 
 def _distances(a: Floats, b: Floats) -> Floats:
     """Times the square root of three, as the Matérn kernel wants them."""
-    found: Floats = np.sqrt(3 * np.maximum((a * a).sum(1)[:, None] + (b * b).sum(1) - 2 * a @ b.T, 0))
-    return found
+    found: Floats = (-6 * a) @ b.T
+    found += 3 * (a * a).sum(1)[:, None]
+    found += 3 * (b * b).sum(1)
+    return np.sqrt(np.abs(found, out=found), out=found)
