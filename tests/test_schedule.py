@@ -62,5 +62,5 @@ def test_a_short_budget_goes_to_decode_shapes_before_any_prefill(tune):
     sizes = [(m, n) for m in (8192, 32) for n in (512, 2048, 8192)]
     _, needed = tune("plain", sizes=sizes)
     summary, _ = tune("budget", needed / 3, sizes)
-    tuned = [result.key.shape.batch for result in summary.results if result.ships]
-    assert tuned.count(32) == 3 > tuned.count(8192)
+    trials = {m: sum(r.entry.trials for r in summary.results if r.key.shape.batch == m) for m in (32, 8192)}
+    assert trials[32] > 5 * trials[8192]

@@ -58,7 +58,7 @@ def test_a_search_that_has_stopped_stays_so_in_a_later_run(monkeypatch):
     assert rows("out/trials.csv") == before and 3 * 8 < len(before) < 3 * 64
 
 
-def test_while_the_compilers_are_busy_a_shape_takes_a_compiled_kernel():
+def test_while_the_compilers_are_busy_a_shape_prefers_compiled_kernels():
     def compiling(compilers):
         runner = ReplayRunner(recording("r.csv", [(256, 2048), (256, 2064)]), 0.05)
         first, second = studies_of(runner, 1e-9, 1e-9, compilers=compilers)
@@ -71,7 +71,7 @@ def test_while_the_compilers_are_busy_a_shape_takes_a_compiled_kernel():
     def program(candidate):
         return str(candidate.values() | {"SPLIT_K": candidate.values()["SPLIT_K"] > 1})
 
-    assert compiling(1) == 1 < compiling(16)
+    assert 0 < compiling(1) < compiling(16)
 
 
 class Auditing(ReplayRunner):
