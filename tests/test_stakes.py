@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from support import cli, recording, rows
+from tuner.core.candidate import Candidate
 from tuner.core.machine import Device
 from tuner.core.outcomes import Failed, Fault
 from tuner.ops.gemm.a4w4.table import A4w4Shape
@@ -14,6 +16,8 @@ from tuner.search.race import Incumbents, final_race
 from tuner.search.settings import SEARCH
 from tuner.search.study import ShapeStudy
 from tuner.search.surrogate import SurrogateSampler
+from tuner.search.surrogate.features import Features
+from tuner.search.surrogate.model import CompileCosts
 from tuner.tuning.stakes import stakes
 from tuner.workload.requests import Request
 
@@ -36,8 +40,8 @@ def test_a_long_list_is_not_taken_for_one_step():
     assert min(stakes([request(16, 1024 + 16 * step) for step in range(500)], GPU)) == 0.05
 
 
-def studies_of(runner, *worthwhile, **sampling):
-    sampler, family = SurrogateSampler(0, 64, **sampling), runner.families["made_up"]
+def studies_of(runner, *worthwhile):
+    sampler, family = SurrogateSampler(0, 64), runner.families["made_up"]
     pairs = zip(runner.shapes, worthwhile, strict=True)
     return [ShapeStudy(shape, family.candidates(shape, {}), 150, sampler, worthwhile=own) for shape, own in pairs]
 
@@ -58,20 +62,13 @@ def test_a_search_that_has_stopped_stays_so_in_a_later_run(monkeypatch):
     assert rows("out/trials.csv") == before and 3 * 8 < len(before) < 3 * 64
 
 
-def test_while_the_compilers_are_busy_a_shape_prefers_compiled_kernels():
-    def compiling(compilers):
-        runner = ReplayRunner(recording("r.csv", [(256, 2048), (256, 2064)]), 0.05)
-        first, second = studies_of(runner, 1e-9, 1e-9, compilers=compilers)
-        for study in (*[first] * 40, second):
-            candidate, _ = study.ask()
-            study.tell(candidate, runner.run(study.shape, candidate))
-        compiled = {program(candidate) for study in (first, second) for candidate in study.outcomes}
-        return len({program(second.ask()[0]) for _ in range(14)} - compiled)
-
-    def program(candidate):
-        return str(candidate.values() | {"SPLIT_K": candidate.values()["SPLIT_K"] > 1})
-
-    assert 0 < compiling(1) < compiling(16)
+@pytest.mark.parametrize(("compilers", "must_wait"), [(1, [False, True, True]), (2, [False, True, False])])
+def test_a_new_kernel_costs_more_while_it_or_every_compiler_is_under_way(compilers, must_wait):
+    kernels = [Candidate.of("made_up", {"BLOCK_M": size}) for size in (16, 32, 64)]
+    costs = CompileCosts(Features(kernels, 1, 64), compilers)
+    costs.note_compiled(np.array([0]))
+    new, waiting = costs.of(np.arange(3), flying=np.array([0, 1]), counts_trials=False)
+    assert list(new > 0) == [False, True, True] and list(waiting > 0) == must_wait
 
 
 class Auditing(ReplayRunner):
