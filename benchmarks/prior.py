@@ -43,7 +43,7 @@ NEUTRAL = {
     "product_distance": (0.5,) * 4,
     "division_fall": (0.5,) * 3,
 }
-FACTORS = (2, 2, 1.4)  # by which each weight is tried larger and smaller, in one pass each
+FACTORS = (2, 2, 1.4, 1.2)  # by which each weight is tried larger and smaller, in one pass each
 stages_of = cache(stage_kernels)
 
 
@@ -55,7 +55,8 @@ class Question(NamedTuple):
     prior: Prior
     shape: Shape
     stage: int
-    voters: np.ndarray
+    voters: np.ndarray  # the rows of other makers
+    everyone: np.ndarray  # the rows of all other shapes
     kernels: Kernels
     answer: int
     sample: Kernels  # the answer, and then some others
@@ -66,7 +67,9 @@ class Question(NamedTuple):
         return bool((odds >= odds[self.answer]).sum() <= FIRST)
 
     def likelihood(self) -> float:
-        return log_softmax(self.prior.log_odds(self.shape, self.stage, self.sample, self.voters))[0]
+        """A user's model may be new to aiter, or have rows for other sizes, so both count."""
+        odds = (self.prior.log_odds(self.shape, self.stage, self.sample, v) for v in (self.voters, self.everyone))
+        return sum(log_softmax(own)[0] for own in odds)
 
 
 def maker_of(path: Path) -> str:
@@ -103,6 +106,7 @@ def questions(tree: AiterTree, op: str, layers: int, rows: int) -> Iterator[Ques
         for shape, winner in rng.sample(layer, min(rows, len(layer))):
             voters = prior.voters(shape, spaces, leave_out=True)
             voters = voters[makers[voters] != maker]
+            everyone = np.flatnonzero([key.shape != shape for key, _ in winners])
             nearest = by_nearness(shape, [winners[voter] for voter in voters])
             listed = [stages_of(c) for f in families if f.does(shape) for c in f.candidates(shape, spaces[f.name])]
             for stage in range(len(shape.work().products)):
@@ -112,7 +116,9 @@ def questions(tree: AiterTree, op: str, layers: int, rows: int) -> Iterator[Ques
                     kernels, answer = prior.describe(list(offered), stage), list(offered).index(kernel)
                     some = [answer, *rng.sample(range(len(offered)), min(RIVALS, len(offered)))]
                     sample, name = Kernels(kernels.fields[some], kernels.tiles[some]), f"{op}, stage {stage + 1}"
-                    yield Question(name, maker, prior, shape, stage, voters, kernels, answer, sample, kernel in near)
+                    yield Question(
+                        name, maker, prior, shape, stage, voters, everyone, kernels, answer, sample, kernel in near
+                    )
 
 
 def fitted(asked: Sequence[Question]) -> dict[str, object]:

@@ -27,12 +27,13 @@ EARLIER_TRIALS = 16
 class Bench:
     def __init__(self, recording: Path) -> None:
         self.runner = runner = ReplayRunner(recording, 0.05)
-        self.device, self.shapes = runner.machine.device, runner.shapes
-        self.alone = self.shapes[:: -(-len(self.shapes) // MOST_ALONE)]
+        self.device = runner.machine.device
         self.times: dict[Shape, dict[Candidate, float | None]] = {}
-        for shape in self.shapes:
+        for shape in runner.shapes:
             outcomes = {c: runner.run(shape, c) for f in runner.families.values() for c in f.candidates(shape, {})}
             self.times[shape] = {c: o.us if isinstance(o, Measured) else None for c, o in outcomes.items()}
+        self.shapes = [shape for shape, times in self.times.items() if any(times.values())]
+        self.alone = self.shapes[:: -(-len(self.shapes) // MOST_ALONE)]
 
     def search(self, shapes: Sequence[Shape], sampler: StudySampler, trials: int | None) -> list[ShapeStudy]:
         """Without `trials`, the stopping rule decides, as it does for a list of these shapes."""

@@ -113,7 +113,7 @@ def tune(
         ),
     ] = None,
     warmup: Annotated[int, Option(min=0, max=10_000, metavar="N", help="Samples to discard.")] = Settings.warmup,
-    iters: Annotated[int, Option(min=1, max=10_000, metavar="N", help="Samples in a trial.")] = Settings.iters,
+    iters: Annotated[int, Option(min=1, max=10_000, metavar="N", help="The most samples in a trial.")] = Settings.iters,
     untuned: Annotated[list[str] | None, Option("-i", "--untune_file", metavar="FILE", help="A source.")] = None,
     profile_file: Annotated[
         Path | None, Option("-o2", "--profile_file", metavar="FILE", help="A copy of this run's trials.")

@@ -26,7 +26,7 @@ class SearchSettings:
     least_share: float = 0.05  # of its step, for a shape of a list or a log, which do not say how often it runs
     least_gain: float = 1.01  # a smaller step is within the timer's noise, and no sign that more is to come
     luck: float = 0.02  # the gain that no model foresees, before the counts of trials and of fruitless ones divide it
-    doubt: float = 1.28  # fitted: how much further off the model's predictions are than it thinks
+    doubt: float = 1.3  # fitted: how much further off the model's predictions are than it thinks
 
     # Where the time goes under --time-budget.
     screening_share: float = 0.2  # at the most, since most winners are of other families
@@ -34,7 +34,7 @@ class SearchSettings:
 
     # What is expected before any trial.
     # Fitted: the softened lag that each of `Features.signs` means, in their order.
-    slopes: tuple[float, ...] = (0.63, 0.14, 0.3, 0.13, 0.12, 0.11, 0.16, 0.19, 0.15, 0.11, 0.15)
+    slopes: tuple[float, ...] = (0.62, 0.13, 0.31, 0.13, 0.12, 0.12, 0.11, 0.19, 0.15, 0.12, 0.14)
     prior_slope: float = 0.2  # and that a kernel's unlikeness to earlier winners means
     slopes_weight: float = 8  # of those, against the slopes that the trials show
     resident_blocks: int = 3  # that a compute unit holds at once
@@ -61,16 +61,20 @@ class SearchSettings:
     compile_cost_under_way: float = 100.0  # where it is being compiled already, or would wait for a compiler
     timing_slots: int = 3  # of each GPU, which are kept for compiled kernels so that it does not wait
 
-    # The prior, from other shapes' winners. These are rounded from a fit to aiter's rows.
+    # The prior, from other shapes' winners. `benchmarks/prior.py` fits these to aiter's rows.
     size_distance: float = 0.5  # between two shapes, for each doubling of a size
-    product_distance: tuple[float, ...] = (1, 0.4, 0.4, 0)  # and of a stage's m, n, k and groups
-    type_distance: float = 16  # for each type that differs
-    device_distance: float = 6
-    vote_reach: float = 3  # a vote's weight is (reach + distance) to the power of -fall
-    vote_fall: float = 5.5
-    field_reach: float = 1.5  # and likewise for the number of fields in which two kernels differ
-    field_fall: float = 3
-    division_fall: tuple[float, ...] = (0.4, 0.2, 0.7)  # of its logarithm, for each doubling in a column of `division`
+    product_distance: tuple[float, ...] = (0.5, 0.25, 1.0, 0.5)  # and of a stage's m, n, k and groups
+    type_distance: float = 0.71  # for each type that differs
+    device_distance: float = 1.0
+    vote_reach: float = 1.67  # a vote's weight is (reach + distance) to the power of -fall
+    vote_fall: float = 2.86
+    field_reach: float = 1.4  # and likewise for the number of fields in which two kernels differ
+    field_fall: float = 4.0
+    division_fall: tuple[float, ...] = (
+        1.0,
+        0.83,
+        0.07,
+    )  # of its logarithm, for a doubling in each of `division`
 
     # The final race.
     finalists: int = 3  # the best trial is partly luck, and the true best is nearly always among these

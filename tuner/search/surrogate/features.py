@@ -113,10 +113,10 @@ class Features:
         (tile_m, tile_n, tile_k, splits), (warps, depth) = tile_sizes.T, pipelines.T
         fewest, most = SEARCH.warp_outputs
         outputs = np.where(warps > 0, tile_m * tile_n / np.maximum(warps, 1), most)
-        launches = product.n * product.k * product.groups * max(product.m / 64, 1) / SEARCH.launch_elements
+        launches = product.n * product.k * max(product.m / 64, 1) / SEARCH.launch_elements
         signs = [
             _excess(1 / per_unit),  # compute units are idle
-            np.log(np.ceil(per_unit) / np.maximum(per_unit, 1)),  # or are so in the last wave of blocks
+            (product.groups == 1) * np.log(np.ceil(per_unit) / np.maximum(per_unit, 1)),  # or are in the last wave
             np.log(padding),  # rows of the tile are empty
             _excess(SEARCH.pipeline_steps / steps),  # K is too short to fill the pipeline
             (splits > 1) * np.log1p(8 * splits * product.m / product.k),  # partial sums outweigh the weights
