@@ -11,7 +11,7 @@ from pathlib import Path
 from tuner.aiter.tree import AiterTree
 from tuner.core.machine import Device, Machine
 from tuner.core.table import GFX_BY_CU_NUM, Row
-from tuner.ops.registry import op_named, operations
+from tuner.ops.registry import aiter_operations, op_named
 from tuner.report.text import columns
 from tuner.search.spaces import Share, share_held, shipped_winners
 
@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("--lacking", action="store_true", help="also list the rows whose winner we lack")
     args = parser.parse_args()
     tree, lines, lacking = AiterTree.at(args.tree), [], []
-    for op in [op_named(args.op)] if args.op else operations():
+    for op in [op_named(args.op)] if args.op else aiter_operations():
         for cu_num, gfx in GFX_BY_CU_NUM.items():
             machine = Machine(Device(gfx, cu_num), aiter=tree, has_flydsl=True)
             if not (rows := shipped_winners(machine, op.table)):

@@ -13,7 +13,7 @@ from statistics import median
 from tuner.aiter.tree import AiterTree
 from tuner.core.merge import shipped_table
 from tuner.core.table import Table
-from tuner.ops.registry import operations
+from tuner.ops.registry import aiter_operations
 
 
 def seconds(tree, directory, cache):
@@ -26,7 +26,7 @@ def seconds(tree, directory, cache):
 def main():
     tree = AiterTree.at(Path(sys.argv[1]))
     with tempfile.TemporaryDirectory() as work:
-        for op in operations():
+        for op in aiter_operations():
             rows = [row for row in shipped_table(op.table, tree).rows if row.key[:2] == ("gfx950", 256)]
             Path(work, op.table.file_name).write_text(Table(op.table, tuple(rows[:100])).render())
         for name in ("cold", "warm"):

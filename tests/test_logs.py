@@ -9,7 +9,7 @@ import pytest
 
 from support import ROOT, cli, cli_json, miss, rows, write
 from tuner.ops.gemm.bf16.table import Bf16Shape
-from tuner.ops.registry import op_of, operations
+from tuner.ops.registry import aiter_operations, op_of
 from tuner.service.follow import new_lookups
 from tuner.workload.sources import read_sources
 
@@ -86,7 +86,7 @@ def test_op_settles_a_line_whose_table_was_renamed():
 
 
 def test_a_line_that_holds_the_messages_of_many_ranks_gives_them_all():
-    shapes = [op.examples[0].with_batch(batch) for op in operations() for batch in (16, 32, 64)]
+    shapes = [op.examples[0].with_batch(batch) for op in aiter_operations() for batch in (16, 32, 64)]
     line = "".join(f"(Worker_TP{rank} pid=7) [aiter] {op_of(s).log.miss_line(s)}" for rank, s in enumerate(shapes))
     cut_short = f"[aiter] shape is M:8, N:1{miss(5)}"
     read, reading = found(line, cut_short)

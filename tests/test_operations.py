@@ -7,11 +7,11 @@ import pytest
 from conformance import Conformance
 from support import FP4, MOE_KEY, ROOT, cli, write
 from tuner import kernels  # noqa: F401  it turns on the interpreter, which a test would turn off again as it ends
-from tuner.ops.registry import operations
+from tuner.ops.registry import aiter_operations, operations
 
 
 class TestEachOperation(Conformance):
-    @pytest.fixture(params=[shape for op in operations() for shape in op.examples], ids=str)
+    @pytest.fixture(params=[shape for op in aiter_operations() for shape in op.examples], ids=str)
     def shape(self, request):
         return request.param
 

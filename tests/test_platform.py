@@ -18,7 +18,7 @@ from tuner.aiter.tree import AiterTree
 from tuner.core.machine import Device, Machine
 from tuner.kernels import device
 from tuner.ops.gemm.a4w4.table import A4w4Shape
-from tuner.ops.registry import families_on, operations
+from tuner.ops.registry import aiter_operations, families_on, operations
 from tuner.report.roofline import floor, peaks_of
 from tuner.runners.local import LocalRunner
 from tuner.support import run_log as logs
@@ -90,7 +90,9 @@ def test_doctor_lists_the_operations_and_what_the_search_lacks(monkeypatch):
     pretend(monkeypatch, Machine(GFX950, aiter=AiterTree(standins.AITER_TREE)))
     monkeypatch.setattr(operations()[0].families[0], "warnings", lambda self: ["its catalogue is torn"])
     said = cli("doctor")
-    assert all(op.table.variable in said.stdout for op in operations())
+    assert (
+        all(op.table.variable in said.stdout for op in aiter_operations()) and "VLLM_TUNED_CONFIG_FOLDER" in said.stdout
+    )
     assert "warning: its catalogue is torn" in said.stderr
 
 

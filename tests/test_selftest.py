@@ -18,7 +18,7 @@ from tuner.core.machine import Device, Machine, cpu_device
 from tuner.core.outcomes import Failed, Fault
 from tuner.measure import timing
 from tuner.measure.proof import SLOWER
-from tuner.ops.registry import families_on, family_types, operations
+from tuner.ops.registry import aiter_operations, families_on, family_types
 from tuner.runners.local import LocalRunner, RunnerConfig
 from tuner.search.spaces import load_spaces
 from tuner.selftest import checks, report
@@ -74,7 +74,7 @@ def test_on_the_cpu_our_families_pass_each_planted_fault_is_found_and_no_secret_
         "report.json",
         "run.log",
         "trials.csv",
-        *(op.table.file_name for op in operations()),
+        *(op.table.file_name for op in aiter_operations()),
     }
     assert "error: no such type" in files["run.log"] and "Traceback" in files["run.log"]
     assert "[secret]" in files["run.log"] and not any("hunter2" in text for text in files.values())

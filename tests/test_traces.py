@@ -1,6 +1,7 @@
 """Traces of torch's profiler as a source."""
 
 import gzip
+import html
 import json
 from itertools import chain, count
 from pathlib import Path
@@ -68,6 +69,15 @@ EAGER = (
     gemm(1000, 2048, 8192, 4096, us=600, thread=8),
     op("aten::mm", 3000, [[4, 4096], [4096, 999]], us=7),
 )
+
+
+def test_the_plan_and_the_report_say_what_cannot_be_tuned_and_its_share():
+    path = saved("trace.json", op("aten::bmm", 0, [[2, 4, 64], [2, 64, 8]], us=25), gemm(100, 16, 64, 256, us=75))
+    line = "aten::bmm 2x4x64 2x64x8 takes 25.0% of the kernels&#39; time in trace.json"
+    assert cli_json("tune", path, "--dry-run")["untuned"] == [html.unescape(line)]
+    cli("tune", path)
+    cli("report", "out")
+    assert line in Path("out/report.html").read_text()
 
 
 def test_shapes_come_by_their_time_and_an_inner_product_is_not_counted_again():

@@ -44,6 +44,12 @@ def after_import(name, action):
 def install(kind):
     if kind == "toy":
         after_import("tuner.ops.registry", _only_the_toy)
+    elif kind == "engines":
+        from standins import engine_natives
+
+        if packages := os.environ.get("STANDIN_ENGINES"):  # behind our own, whose torch and Triton count
+            sys.path.append(packages)
+        engine_natives.install()
     elif kind:
         after_import("tuner.kernels.device", _pretend_the_device)
         after_import("tuner.ops.gemm.identification", _pretend_a_profiler)

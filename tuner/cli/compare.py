@@ -118,7 +118,7 @@ def compare(
             programs = f"{_named(launch)} under {_named(client)}"
         else:
             measure, programs = partial(run_command, launch, metric=metric or WALL_TIME), _named(launch)
-        found = _compare_runs(directory, AiterTree.at(aiter), cache, measure, programs, pairs or 6, warmup)
+        found = _compare_runs(directory, AiterTree.at(aiter), cache, launch, measure, programs, pairs or 6, warmup)
         common.show(as_json, benchmark_json(found), benchmark_text(found))
         _save(directory, found)
         raise typer.Exit(int(verdict(found.figures[0].speedup) == SLOWER))
@@ -203,13 +203,14 @@ def _compare_runs(
     directory: Path,
     tree: AiterTree | None,
     cache: Path | None,
+    launch: Launch,
     measure: _Measure,
     programs: str,
     pairs: int,
     warmup: int,
 ) -> Benchmark:
     own, runs, tables = own_variables(directory, os.environ), count(), results_digest(directory)
-    with delivered(directory, tree, own, cache) as (delivery, _):
+    with delivered(directory, tree, own, cache, launch.uses_lora()) as (delivery, _):
         if not (delivery.variables or delivery.site):
             raise SetupError(f"{delivery_line(delivery)}. So there is nothing to compare")
         common.tell([delivery_line(delivery)])

@@ -48,7 +48,10 @@ def doctor(aiter: common.Aiter = None, as_json: common.Json = False) -> None:
         columns(first, rest),
         columns(
             ("operation", "table", "variable"),
-            ((op.name, op.table.file_name, op.table.variable) for op in operations()),
+            (
+                (op.name, op.table.file_name, (op.engine.files if op.engine else op.table).variable)
+                for op in operations()
+            ),
         ),
         columns(("family", "operation", "runs here"), ((name, f.table.op, _state(f)) for name, f in families.items())),
     ]

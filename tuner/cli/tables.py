@@ -22,7 +22,7 @@ from tuner.tables.check.tables import in_order, row_findings
 from tuner.tables.diff import Change, diff_tables
 from tuner.tables.directory import Tuned
 from tuner.tables.writing import write_table
-from tuner.tuning.upstream import export_upstream
+from tuner.tuning.upstream import engine_at, export_to_engine, export_upstream
 
 Out = Annotated[Path, Option("--out", "-o", metavar="FILE")]
 
@@ -95,17 +95,25 @@ def merge(
 def export(
     table: Annotated[Path, Argument(metavar="TABLE|DIR", help="A tuned_fmoe.csv, or the --out of a tuning run.")],
     out: Annotated[Path | None, Option("--out", "-o", metavar="FILE", help="The module to write.")] = None,
-    upstream: Annotated[Path | None, Option(metavar="AITER", help="The aiter source tree to write into.")] = None,
+    upstream: Annotated[
+        Path | None, Option(metavar="TREE", help="The source tree of aiter, vLLM or SGLang to write into.")
+    ] = None,
     name: Annotated[str | None, Option(metavar="MODEL", help="With --upstream: the start of new files' names.")] = None,
     op: common.Op = None,
 ) -> None:
-    """Write MoE rows as a module whose apply() needs only aiter, or the rows that beat aiter's into its source."""
+    """Write MoE rows as a module whose apply() needs only aiter, or the gains into aiter's or an engine's source."""
     if out and not (upstream or name):
         _export_module(table, out, op)
+    elif upstream and not out and (files := engine_at(upstream)):
+        written, left_out = export_to_engine(table, files, upstream)
+        common.tell((f"{key.shape}: {cause}" for key, cause in left_out.items()), "left out")
+        print(
+            "\n".join(f"Wrote {path}" for path in written) or f"No row beats {files.label}'s, so nothing was written."
+        )
     elif upstream and name and not out:
         _export_upstream(table, upstream, name, op)
     else:
-        raise InputError("give either --out FILE, or --upstream AITER, which needs --name MODEL")
+        raise InputError("give either --out FILE, or --upstream TREE, which for aiter needs --name MODEL")
 
 
 def _export_module(table: Path, out: Path, op: str | None) -> None:

@@ -32,6 +32,7 @@ from tuner.workload.models.config import Serving, call_options
 
 if TYPE_CHECKING:
     from tuner.runners import Runner
+    from tuner.tuning.context import Run
     from tuner.tuning.plan import Plan
 
 
@@ -199,7 +200,7 @@ def tune(
         if dry_run:
             plans, unusable = make_plans(run, rows, probe=False)
             common.tell([*refusals, *unusable], "skipped")
-            _show_plans(plans, job, runner, run.warnings, as_json)
+            _show_plans(plans, run, as_json)
             raise typer.Exit(int(bool(refusals or unusable)))
         summary = tune(run, rows)
     summary.refusals[:0] = refusals
@@ -223,7 +224,8 @@ def _seconds(plan: "Plan", runner: "Runner") -> float:
     return plan.expected_trials * plan.trial_seconds + race_s + costs.proof_seconds(plan.shape, device, call_s)
 
 
-def _show_plans(plans: Sequence["Plan"], job: Job, runner: "Runner", warnings: list[str], as_json: bool) -> None:
+def _show_plans(plans: Sequence["Plan"], run: "Run", as_json: bool) -> None:
+    job, runner = run.job, run.runner
     seconds = [0.0 if job.replay else _seconds(plan, runner) for plan in plans]
     starting = 0.0 if job.replay else costs.START_S + costs.PROOF_START_S
     total = min(sum(seconds) + starting, job.time_budget_s or float("inf"))
@@ -238,4 +240,5 @@ def _show_plans(plans: Sequence["Plan"], job: Job, runner: "Runner", warnings: l
     trials = sum(plan.trials for plan in plans)
     closing = f"{len(plans)} shapes and at most {trials:,} trials on {runner.machine.device}: roughly {duration(total)}"
     text = f"{columns(('shape', 'candidates', 'trials', 'time'), rows)}\n{closing}"
-    common.show(as_json, {"shapes": listed, "trials": trials, "seconds": round(total), "warnings": warnings}, text)
+    data = {"shapes": listed, "trials": trials, "seconds": round(total), "warnings": run.warnings}
+    common.show(as_json, {**data, "untuned": run.workload.untuned}, text)

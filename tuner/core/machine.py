@@ -52,6 +52,7 @@ class Machine:
     aiter_fault: str = ""  # why an installed aiter does not import, or cannot be tuned
     has_flydsl: bool = False  # whether aiter can use the installed one
     rocm_build: str = ""  # see jit.rocm_build
+    engines: Mapping[str, str] = field(default_factory=dict)  # that are installed; see EngineFiles.identity
 
     def measures_like(self, other: "Machine") -> bool:
         """Tells whether figures from the two may be pooled. Where aiter lies, and the size of memory, do not count."""
@@ -60,6 +61,7 @@ class Machine:
             and self.versions == other.versions
             and self.has_flydsl == other.has_flydsl
             and self.rocm_build == other.rocm_build
+            and self.engines == other.engines
         )
 
 

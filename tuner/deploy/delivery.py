@@ -18,13 +18,13 @@ from tuner.aiter.imported import module_name
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.core.table import Table
 from tuner.core.versions import installed_versions
-from tuner.deploy import cache, guard, hook, sglang
+from tuner.deploy import cache, engine_folders, guard, hook, sglang
 from tuner.deploy.builds import Gpu
 from tuner.deploy.fitting import Fit, fit, gpu_words
 from tuner.deploy.overlay import is_a_runs, require_usable_path
 from tuner.deploy.server import ENGINES, Server
 from tuner.ops.operation import Operation
-from tuner.ops.registry import aiter_files, operations
+from tuner.ops.registry import aiter_files, aiter_operations, engine_families
 from tuner.support.errors import InputError, SetupError
 from tuner.support.files import read_text, write_text
 from tuner.tables import built_modules, dispatch
@@ -52,7 +52,11 @@ class Delivery:
 
 @contextmanager
 def delivered(
-    directory: Path, tree: AiterTree | None, variables: Mapping[str, str], root: Path | None
+    directory: Path,
+    tree: AiterTree | None,
+    variables: Mapping[str, str],
+    root: Path | None,
+    uses_lora: bool | None = None,
 ) -> Iterator[tuple[Delivery, list[IO[bytes]]]]:
     """Gives the overlay for a server with these variables, and the open files that keep it in the cache `root`."""
     if not directory.is_dir():
@@ -60,11 +64,11 @@ def delivered(
     require_usable_path(root := (root or jit.cache_directory()).resolve())
     directory = directory.resolve()  # the service may switch its link meanwhile
     gpu = jit.gpu()
-    folder = root / cache.OVERLAYS / _name(directory, tree, gpu, variables)
+    folder = root / cache.OVERLAYS / jit.short_digest(_name(directory, tree, gpu, variables), uses_lora)
     with ExitStack() as stack:
         try:
             with cache.locked(root), collector_paused():
-                delivery = _stored(folder) or _make(folder, directory, tree, gpu, variables)
+                delivery = _stored(folder) or _make(folder, directory, tree, gpu, variables, uses_lora)
                 used = [folder, *(Path(path) for name, path in delivery.variables.items() if name == jit.VARIABLE)]
                 held = [stack.enter_context(cache.take_up(each)) for each in used]
         except OSError as error:
@@ -78,7 +82,9 @@ def _name(directory: Path, tree: AiterTree | None, gpu: Gpu | None, variables: M
     read = [directory / name for name in (*portable_files(), HALF_WRITTEN)]
     seen = [*Path(hook.__file__).parents[1].rglob("*.py"), *directory.glob(f"{built_modules.DIRECTORY}/*/*")]
     seen += (path for name, root in engines.items() for path in root.glob(f"{name}-*.dist-info"))
-    for op in operations():
+    own = (family.files for family in engine_families() if (directory / family.table.file_name).exists())
+    folders = [(folder := files.own_folder(variables), files.identity(folder)) for files in own]
+    for op in aiter_operations():
         read += guard.named_files(variables.get(op.table.variable, ""))
         patterns = sglang.patterns(op.table) if "sglang" in engines else ()
         read += (path for pattern in patterns for path in sorted(engines["sglang"].glob(pattern)))
@@ -88,7 +94,7 @@ def _name(directory: Path, tree: AiterTree | None, gpu: Gpu | None, variables: M
         for name, content in tree.snapshot(aiter_files()).items():
             aiter.update(name.encode() + content)
     return jit.short_digest(
-        (directory, tree, gpu, engines, installed_versions(None), jit.rocm_build(), aiter.hexdigest()),
+        (directory, tree, gpu, engines, folders, installed_versions(None), jit.rocm_build(), aiter.hexdigest()),
         sorted(pair for pair in variables.items() if pair[0].startswith(("AITER_", "GPTOSS_"))),
         [(path.absolute(), jit.digest([path])) for path in read],
         [(path, (state := path.stat()).st_size, state.st_mtime_ns) for path in sorted(seen) if path.exists()],
@@ -109,13 +115,21 @@ def _sizes(paths: Iterable[Path]) -> dict[str, int]:
 
 
 def _make(
-    folder: Path, directory: Path, tree: AiterTree | None, gpu: Gpu | None, variables: Mapping[str, str]
+    folder: Path,
+    directory: Path,
+    tree: AiterTree | None,
+    gpu: Gpu | None,
+    variables: Mapping[str, str],
+    uses_lora: bool | None,
 ) -> Delivery:
     tuned = Tuned.require(directory)
     server = Server.starting(directory, tree, tuned.manifest.run, variables)
-    fitted = fit(directory, tuned, server, gpu)
+    fitted = fit(directory, tuned, server, gpu, uses_lora)
     overlay, made = fitted.overlay, dict[str, Path]()
-    for op in fitted.tuned.tables:
+    for reader, texts in engine_folders.layer_files(fitted.tuned, {}).items():
+        made[reader.variable] = folder / reader.engine
+        engine_folders.write_folder(made[reader.variable], reader, texts, server)
+    for op in (op for op in fitted.tuned.tables if not op.engine):
         made[op.table.variable] = folder / op.table.file_name
         write_text(made[op.table.variable], overlay.tables[op].render())
     if overlay.routes:

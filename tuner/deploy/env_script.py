@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tuner.support.errors import SetupError
+from tuner.tables import manifest
 
 GUARD = "deploy/guard.py"
 PYTHON_VARIABLE = "AITER_TUNER_PYTHON"
@@ -38,8 +39,8 @@ def env_script(directory: Path, files: Mapping[str, str]) -> str:
     return _SCRIPT.format(
         purpose=_PURPOSE,
         directory=shlex.quote(str(directory)),
-        settings=" and ".join(f"{variable}={name}" for variable, name in files.items()),
-        landmark=Path(next(iter(files.values()))).name,
+        settings=" and ".join(f"{variable}={name}" for variable, name in files.items()) or "nothing",
+        landmark=Path(next(iter(files.values()), manifest.FILE_NAME)).name,
         guard=GUARD,
         variable=PYTHON_VARIABLE,
         python=shlex.quote(sys.executable),

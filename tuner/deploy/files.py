@@ -11,13 +11,13 @@ from tuner.aiter import jit
 from tuner.aiter.tree import LANDMARK
 from tuner.core.merge import shipped_patterns
 from tuner.core.table import read_table
-from tuner.deploy import guard, sglang, triton_files, vllm
+from tuner.deploy import engine_folders, guard, sglang, triton_files, vllm
 from tuner.deploy.env_script import GUARD, env_script, is_env_script
 from tuner.deploy.overlay import NO_AITER, Overlay, make_overlay, require_usable_path
 from tuner.deploy.server import DIRECTORY, Server, deployed_name
 from tuner.ops.finding import Finding
 from tuner.ops.operation import Operation
-from tuner.ops.registry import op_of, operations
+from tuner.ops.registry import engine_families, op_of, operations
 from tuner.support.errors import InputError
 from tuner.support.files import read_text, write_text
 from tuner.tables import dispatch
@@ -36,7 +36,7 @@ _REMEDY = "run aiter-tuner deploy"
 def needs_aiter(tuned: Tuned, server: Server) -> bool:
     """Tells whether all the rows are for AMD GPUs, with no aiter at hand to merge them with."""
     keys = [*(key for table in tuned.tables.values() for key in table.by_key), *tuned.manifest.entries]
-    return not server.tree and bool(keys) and all(key.gfx.startswith("gfx") for key in keys)
+    return not server.tree and bool(keys) and all(k.gfx.startswith("gfx") and not op_of(k.shape).engine for k in keys)
 
 
 def write_deployment(directory: Path, tuned: Tuned, server: Server) -> Overlay:
@@ -68,7 +68,7 @@ def _write_overlay(directory: Path, tuned: Tuned, server: Server, overlay: Overl
     unset = make_overlay(tuned, server.with_variables_unset()) if is_set else overlay
     alone = make_overlay(tuned, server.with_variables_set()) if server.users else overlay
     tables = {}
-    for op, table in unset.tables.items():
+    for op, table in ((op, table) for op, table in unset.tables.items() if not op.engine):
         write_table(directory / deployed_name(op), table)
         yours = server.users[op.table.variable].value if op.table.variable in server.users else ""
         if yours:
@@ -86,22 +86,41 @@ def _write_overlay(directory: Path, tuned: Tuned, server: Server, overlay: Overl
         write_text(directory / others[dispatch.VARIABLE], dispatch.render_dispatch(overlay.routes))
     else:
         (directory / DIRECTORY / dispatch.FILE_NAME).unlink(missing_ok=True)
+    folders = _write_folders(directory, tuned, server, overlay)
     record = {
         "directory": str(directory.resolve()),
         "tables": tables,
         "others": others,
+        "folders": folders,
         **_installation(server, overlay),
         **_builds(server, overlay),
     }
     write_text(directory / DIRECTORY / guard.RECORD, json.dumps(record, indent=1) + "\n")
     _write_guard(directory)
-    names = {op.table.variable: deployed_name(op) for op in tuned.tables} | others
+    names = {variable: about["file"] for variable, about in (tables | folders).items()} | others
     write_text(directory / ENV_FILE, env_script(directory.resolve(), names))
+
+
+def _write_folders(directory: Path, tuned: Tuned, server: Server, overlay: Overlay) -> dict[str, dict[str, Any]]:
+    """Returns what the guard compares for each. One that is no longer needed stays, since a shell may still name it."""
+    ours = engine_folders.layer_files(tuned, {**overlay.left_out, **engine_folders.against_lora(tuned, None)})
+    folders = {}
+    for files in (family.files for family in engine_families()):
+        name, yours = f"{DIRECTORY}/{files.engine}", server.folders.get(files, "")
+        if files in ours or (directory / name).is_dir():
+            engine_folders.write_folder(directory / name, files, ours.get(files, {}), server)
+        if files in ours:
+            packages = {
+                files.engine: _package(files.root(), files.patterns),
+                "triton": _package(guard.package_root("triton"), ["triton/__init__.py"]),
+            }
+            folders[files.variable] = {"file": name, "digest": guard.folder_digest(yours), "packages": packages}
+    return folders
 
 
 def _installation(server: Server, overlay: Overlay) -> dict[str, Any]:
     """Returns all that is installed and went into the overlay, in the form that the guard compares."""
-    formats, tree = [op.table for op in overlay.tables], server.tree
+    formats, tree = [op.table for op in overlay.tables if not op.engine], server.tree
     stock = ["aiter/_version.py", *(pattern for fmt in formats for pattern in (fmt.loader, *shipped_patterns(fmt)))]
     packages = {"aiter": _package(tree.root if tree else None, stock, Path(LANDMARK).name)}
     switches = {}
@@ -162,7 +181,7 @@ def left_out_findings(tuned: Tuned, overlay: Overlay) -> Iterator[Finding]:
     """
     for key, (cause, status) in overlay.left_out.items():
         if cause != NO_AITER and (row := tuned.table(op_of(key.shape)).by_key.get(key)):
-            is_error = status is Status.UNPROVEN
+            is_error = status is Status.UNPROVEN and cause != engine_folders.NO_ENGINE
             remedy = "run tune again" if is_error else "the server keeps what it had"
             yield Finding(row.origin, f"the row is left out of deploy/: {cause}", remedy, is_error)
 
@@ -174,7 +193,7 @@ def deployment_findings(directory: Path, tuned: Tuned, server: Server) -> Iterat
     for path in orphans(directory, tuned):
         yield Finding(f"{path}:1", "the table that it was made from is gone", _REMEDY)
     overlay = make_overlay(tuned, server.with_variables_unset())
-    for op in tuned.tables:
+    for op in (op for op in tuned.tables if not op.engine):
         path = directory / deployed_name(op)
         try:
             yield from (

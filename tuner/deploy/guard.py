@@ -34,10 +34,19 @@ from tuner.deploy import cache
 
 RECORD = "made_for.json"
 ALONE = "yours"  # the folder of the tables for a shell whose own variable already hides aiter's rows
+YOURS = "aiter-tuner-yours.txt"  # as in ops/engine_files.py
 
 
 def package_digest(root: Path, patterns: Iterable[str]) -> str:
     return digest(path for pattern in patterns for path in sorted(root.glob(pattern)))
+
+
+def folder_digest(value: str) -> str:
+    """Returns a digest of the user's files in the folder that an engine's variable names, or that ours stands for."""
+    if value and Path(value, YOURS).is_file():
+        value = Path(value, YOURS).read_text(encoding="utf-8")
+    paths = sorted(Path(value).glob("**/*.json")) if value else []
+    return short_digest(digest(paths), [path.name for path in paths])
 
 
 def package_root(name: str, landmark: str = "__init__.py") -> Path | None:
@@ -71,11 +80,19 @@ def _root(name: str, record: dict[str, Any]) -> Path | None:
     return package_root(name, package["landmark"]) or known
 
 
-def _changes(record: dict[str, Any]) -> Iterable[str]:
+def _changed_packages(record: dict[str, Any]) -> Iterable[str]:
     for name, package in record["packages"].items():
         root = _root(name, record)
         if (package_digest(root, package["patterns"]) if root else None) != package["digest"]:
             yield f"{name} is not the one that the tables were merged with" if root else f"{name} is not installed"
+
+
+def _changes(record: dict[str, Any]) -> Iterable[str]:
+    yield from _changed_packages(record)
+    for variable, folder in record["folders"].items():
+        yield from _changed_packages(folder)
+        if folder_digest(os.environ.get(variable, "")) != folder["digest"]:
+            yield f"{variable} names other files than ours were merged with"
     if root := _root("aiter", record):
         for module, size in record["installed"].items():
             if (path := installed_directory(root) / module).is_file() and path.stat().st_size != size:
@@ -146,7 +163,8 @@ def main() -> None:
             name: _file(name, table, directory, Path(record["directory"])) for name, table in record["tables"].items()
         }
         files.update({name: directory / file for name, file in record["others"].items()})
-        if missing := [path for path in files.values() if not path.is_file()]:
+        files.update({name: directory / folder["file"] for name, folder in record["folders"].items()})
+        if missing := [path for path in files.values() if not path.exists()]:
             raise ValueError(f"there is no {missing[0]}")
         root, commands = _root("aiter", record), ""
         if root and (modules := _modules(record, root, directory, files.values())):

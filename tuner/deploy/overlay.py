@@ -20,7 +20,7 @@ from tuner.aiter.tree import AiterTree
 from tuner.core.merge import Overlap, merge_tables
 from tuner.core.table import Key, Row, Table
 from tuner.core.versions import installed_versions
-from tuner.deploy import vllm
+from tuner.deploy import engine_folders, vllm
 from tuner.deploy.builds import Builds, families_for, family_of, modules_of, settle
 from tuner.deploy.server import STOCK, Server
 from tuner.ops.family import chosen_by
@@ -75,7 +75,10 @@ def overlay_before_builds(tuned: Tuned, server: Server) -> Overlay:
     """Returns an overlay that still has the rows which wait for a compiled module, to build it from."""
     overlay, entries = Overlay(), tuned.manifest.entries
     for op, table in tuned.tables.items():
-        if not server.tree:
+        if op.engine:
+            causes = {key: engine_folders.objection(tuned, row, server) for key, row in table.by_key.items()}
+            overlay.left_out |= {key: Objection(cause) for key, cause in causes.items() if cause}
+        elif not server.tree:
             overlay.left_out |= {key: Objection(NO_AITER) for key in table.by_key if key.gfx.startswith("gfx")}
         overlay.left_out |= {row.key: Objection(_HALF_WRITTEN) for row in table.rows if tuned.is_half_written(row)}
         own = [key for key in entries if op_of(key.shape) is op and is_a_runs(tuned, key, server.tree)]

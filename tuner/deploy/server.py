@@ -16,9 +16,10 @@ from tuner.core.merge import key_as_read, merge_over_shipped, merge_tables
 from tuner.core.table import Key, Row, Table
 from tuner.core.versions import installed_versions
 from tuner.deploy import guard, sglang
+from tuner.ops.engine_files import YOURS, EngineFiles
 from tuner.ops.identity import open_table
 from tuner.ops.operation import Operation
-from tuner.ops.registry import op_of, operations
+from tuner.ops.registry import aiter_operations, engine_families, op_of
 from tuner.tables import dispatch
 from tuner.tables.manifest import RunRecord
 
@@ -45,6 +46,8 @@ class Server:
     engines: Mapping[str, Path | None] = field(default_factory=dict)  # that it may be, and where each is installed
     architecture: str = ""  # of its model, where that is known
     rocm_build: str = ""  # where the server is on another machine; see `rocm`
+    folders: Mapping[EngineFiles, str] = field(default_factory=dict)  # that the user has named to an engine
+    _identities: dict[EngineFiles, str] = field(default_factory=dict, init=False, compare=False)
     _tables: dict[Operation, Table] = field(default_factory=dict, init=False, compare=False)
     _indexes: dict[Operation, dict[Key, Row]] = field(default_factory=dict, init=False, compare=False)
 
@@ -61,16 +64,17 @@ class Server:
 
         `asked` says where the engine of a launch command is.
         """
-        users = {op.table.variable: _users_tables(op.table.variable, directory, environment) for op in operations()}
+        variables = (op.table.variable for op in aiter_operations())
+        users = {variable: _users_tables(variable, directory, environment) for variable in variables}
         installed = dict(asked or {name: root for name in ENGINES if (root := guard.package_root(name))})
         engines: dict[str, Path | None] = dict(installed)
         if run and run.engine in installed:
             engines = {run.engine: installed[run.engine]}
         elif run and run.engine:
             engines[run.engine] = None
-        return cls(
-            tree, {name: tables for name, tables in users.items() if tables}, engines, run.architecture if run else ""
-        )
+        theirs = {name: tables for name, tables in users.items() if tables}
+        folders = {family.files: family.files.own_folder(environment) for family in engine_families()}
+        return cls(tree, theirs, engines, run.architecture if run else "", folders=folders)
 
     @classmethod
     def starting(
@@ -89,6 +93,12 @@ class Server:
     def aiter_build(self) -> str:
         """See jit.aiter_build, which reads all of aiter's kernel sources."""
         return jit.aiter_build(self.tree.root) if self.tree else ""
+
+    def identity(self, files: EngineFiles) -> str:
+        """See EngineFiles.identity."""
+        if files not in self._identities:
+            self._identities[files] = files.identity(self.folders.get(files, ""))
+        return self._identities[files]
 
     def with_variables_unset(self) -> "Server":
         """Returns the same server in a shell without the user's variables. Their rows stay, over all the others."""
@@ -148,9 +158,14 @@ class Server:
 
 def own_variables(directory: Path, environment: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables as they were before the directory's env.sh was sourced, if it has been."""
-    names = [op.table.variable for op in operations()]
+    environment = dict(environment)
+    for files in (family.files for family in engine_families()):
+        if Path(environment.get(files.variable) or os.devnull, YOURS).is_file():
+            folder = files.own_folder({files.variable: environment.pop(files.variable)})
+            environment |= {files.variable: folder} if folder else {}
+    names = [op.table.variable for op in aiter_operations()]
     if not (ours := [name for name in names if guard.is_deployed_from(environment.get(name, ""), directory)]):
-        return dict(environment)
+        return environment
     own = {
         name: value for name, value in jit.without_ours(environment).items() if name not in (*ours, dispatch.VARIABLE)
     }

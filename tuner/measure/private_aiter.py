@@ -17,7 +17,7 @@ from tuner.core.machine import Device, Machine
 from tuner.core.merge import merge_over_shipped, shipped_paths
 from tuner.core.table import Table
 from tuner.kernels import device as devices
-from tuner.ops.registry import operations
+from tuner.ops.registry import aiter_operations, engine_families
 from tuner.support.errors import InputError
 from tuner.support.files import write_text
 
@@ -30,7 +30,9 @@ def open_machine(served: Mapping[str, str] | None = None) -> Machine:
     device, tree = devices.detect_device(), AiterTree.installed()
     if tree:
         keep_private(tree, device, served)
-    machine = replace(devices.describe_machine(), rocm_build=jit.rocm_build() if device.is_amd else "")
+    found = (family.files for family in engine_families())
+    engines = {files.engine: identity for files in found if (identity := files.identity(files.own_folder(os.environ)))}
+    machine = replace(devices.describe_machine(), rocm_build=jit.rocm_build() if device.is_amd else "", engines=engines)
     if not (tree and device.is_amd) or machine.aiter_fault:
         return machine
     if fault := _mistaken_identity(device):
@@ -94,7 +96,7 @@ def _proofs_directory(home: Path, *contents: object) -> Path:
 
 def _name_copies_of_tables(tree: AiterTree, home: Path) -> None:
     """aiter rewrites its own files where it finds a key twice as it merges them."""
-    for fmt in (op.table for op in operations() if not os.environ.get(op.table.variable)):
+    for fmt in (op.table for op in aiter_operations() if not os.environ.get(op.table.variable)):
         if len(paths := shipped_paths(fmt, tree)) > 1:
             copy = home / "tables" / jit.digest(paths) / fmt.file_name
             with suppress(InputError):  # the plan reads them too, and names the fault

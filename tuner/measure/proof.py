@@ -1,7 +1,7 @@
 """What `verify` asks of its fresh process, and the answers."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from tuner.core.candidate import Candidate
@@ -54,6 +54,7 @@ class Proof:
     default_us: float | None = None
     rel_err: float | None = None
     doubt: str = ""  # why it cannot be told whether this is the row's kernel
+    before: dict[str, str] = field(default_factory=dict)  # see EngineFamily.before
 
     @property
     def objection(self) -> str:

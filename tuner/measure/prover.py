@@ -20,7 +20,7 @@ from tuner.measure.device_worker import DeviceWorker, load_triton
 from tuner.measure.interface import Description
 from tuner.measure.proof import SLOWER, Claim, Place, Proof, ProverCalls, StepQuery, StepTimes
 from tuner.measure.step_timer import StepTimer
-from tuner.ops.family import Family, Launcher, TableFamily, Unsupported, available, chosen_by, default_for
+from tuner.ops.family import EngineFamily, Family, Launcher, TableFamily, Unsupported, available, chosen_by, default_for
 from tuner.ops.operation import Launched
 from tuner.ops.registry import forget_tables, op_of
 from tuner.runtime.choices import Served
@@ -94,8 +94,12 @@ class _Deployed(DeviceWorker):
     def prove(self, claim: Claim) -> Proof:
         shape, choice = claim.key.shape, claim.choice
         expected = chosen_by(self._usable, choice) if isinstance(choice, Row) else choice
+        family, before = self.families.get(expected.family) if expected else None, {}
         if choice is None:
             launched = self._without_a_row(shape)
+        elif isinstance(family, EngineFamily) and expected:
+            (launcher, fault), before = family.loaded(shape, expected), family.before(shape)
+            launched = Launched(launcher, fault or str(expected), obeys_row=not fault)
         elif claim.is_configuration and expected:
             launched = Launched(self.bind(shape, expected), str(expected), obeys_row=True)
         elif isinstance(choice, Row) and self.machine.device.is_amd:
@@ -103,7 +107,7 @@ class _Deployed(DeviceWorker):
             launched = op_of(shape).aiter.launched(row, self.bench.case(shape).args, self._deployed, self._usable)
         else:
             launched = self._through_runtime(shape, expected, follows_dispatch=not isinstance(choice, Row))
-        proof = Proof(claim.key, claim.source, launched.kernel, doubt=launched.doubt)
+        proof = Proof(claim.key, claim.source, launched.kernel, doubt=launched.doubt, before=before)
         if not launched.obeys_row:
             remedy = f"; {launched.remedy}" if launched.remedy else ""
             return replace(proof, fault=f"ignored: {launched.kernel} ran instead{remedy}")
@@ -127,7 +131,7 @@ class _Deployed(DeviceWorker):
         router = self.router(self._deployed)
         forget_rows(op_of(shape).table.loader)  # timing one of aiter's defaults can have loaded another
         candidate, is_covered = router.tuned(shape)
-        launcher = op_of(shape).aiter.public(shape) if router.has_aiter else router.bind(shape, candidate)
+        launcher = op_of(shape).aiter.public(shape) if router.asks_aiter(shape) else router.bind(shape, candidate)
         return Launched(
             launcher, "another shape's row, or aiter's own" if is_covered else "the default", obeys_row=True
         )

@@ -17,6 +17,7 @@ from tuner.core.outcomes import Outcome
 from tuner.core.shape import Shape
 from tuner.core.table import Key, Row, TableFormat
 from tuner.core.versions import too_old_triton
+from tuner.ops.engine_files import EngineFiles
 from tuner.support.csv_files import Cells
 
 ShapeType = TypeVar("ShapeType", bound=Shape, default=Any)
@@ -75,6 +76,14 @@ class Family(ABC, Generic[ShapeType]):
     def refusal(self, shape: ShapeType) -> str | None:
         """Says why shapes of these types cannot be tuned here, in words that are the same for all sizes."""
         return None
+
+    def conditions(self) -> dict[str, str]:
+        """Returns what its results depend on, beyond the machine's versions and its search space."""
+        return {}
+
+    def history(self) -> Iterable[tuple[Key, Candidate]]:
+        """Returns the winners that others have found and no table holds, on any device."""
+        return ()
 
     def needs_compiling(self, candidate: Candidate) -> bool:
         """Tells whether a process without a GPU should compile the candidate before its trial."""
@@ -141,10 +150,6 @@ class TableFamily(AiterFamily[ShapeType]):
         """Returns what makes its space smaller here than it should be, such as a catalogue that could not be read."""
         return []
 
-    def conditions(self) -> dict[str, str]:
-        """Returns what its results depend on, beyond the machine's versions and its search space."""
-        return {}
-
     def probe(self, run: Callable[[Shape, Candidate], Outcome]) -> list[str]:
         """Find the listed kernels that this build lacks, leave them out from now on, and name them."""
         return []
@@ -209,6 +214,42 @@ class FileFamily(AiterFamily[ShapeType]):
     @abstractmethod
     def config_name(cls, shape: ShapeType, tree: AiterTree, gfx: str) -> str:
         """Returns the name of the file of the shape's layer."""
+
+
+class EngineFamily(Family[ShapeType]):
+    """This is a kernel that comes with an engine. A row reaches it through the engine's own files."""
+
+    files: EngineFiles
+
+    def unavailable(self) -> str | None:
+        if self.files.engine not in self.machine.engines:
+            return f"needs {self.files.label} in the Python that aiter-tuner runs in"
+        return super().unavailable()
+
+    def conditions(self) -> dict[str, str]:
+        return {self.files.engine: self.machine.engines[self.files.engine]}
+
+    def default(self, shape: ShapeType) -> Candidate:
+        """Stands for whatever the engine's loader chooses: by the user's file, by its own, or by its rules."""
+        return Candidate(self.name)
+
+    @abstractmethod
+    def before(self, shape: ShapeType) -> dict[str, str]:
+        """Returns what the loader chooses now, by the name of the file: see `steps_of`. It runs in a worker."""
+
+    @abstractmethod
+    def loaded(self, shape: ShapeType, candidate: Candidate) -> tuple[Launcher, str]:
+        """Returns what the loader makes of files with this result, and what is wrong with that. It runs in a worker."""
+
+    @classmethod
+    @abstractmethod
+    def layer_files(cls, before: Mapping[str, str], tuned: Mapping[int, Candidate]) -> dict[str, str]:
+        """Returns the files that change these batch sizes of a layer and no others: text by name."""
+
+    @classmethod
+    @abstractmethod
+    def file_key(cls, shape: ShapeType) -> object:
+        """Returns something that is equal for all layers that may read the same files."""
 
 
 def table_families(families: Iterable[Family]) -> list[TableFamily]:

@@ -10,7 +10,7 @@ from tuner.core.layers import CallOptions, Layer
 from tuner.core.settings import Settings
 from tuner.core.shape import Shape
 from tuner.core.table import Row, Table, TableFormat, Trial
-from tuner.ops.family import Family, Launcher, Unsupported
+from tuner.ops.family import EngineFamily, Family, Launcher, Unsupported
 from tuner.ops.finding import Finding
 from tuner.support.csv_files import Cells, CsvFile
 
@@ -81,6 +81,10 @@ class TracedOp(NamedTuple):
     scalars: Sequence[str]
 
 
+def _is_no_engines(*_: object) -> NoReturn:
+    raise ValueError("no engine has a kernel of its own for this operation")
+
+
 @dataclass(frozen=True)
 class ShapeSources:
     """Says how the operation's shapes follow from other sources than logs and lists."""
@@ -90,6 +94,7 @@ class ShapeSources:
     from_layer: Callable[[Layer], Shape | None] = lambda layer: None  # its call for one token
     lookup: LookupFunction | None = None
     from_trace: Callable[[TracedOp], Shape | None] = lambda op: None  # raises ValueError or IndexError
+    from_launches: Callable[[Mapping[str, Any]], Shape] = _is_no_engines  # of an engine's own kernel; raises ValueError
     # The case of a GPU MODE task, whose names are given in lower case and without underscores.
     from_task: Callable[[Mapping[str, int]], Shape | None] = lambda sizes: None
     # The keys that an aiter looks up, each with its call. The flag says that the shape is a model's call, and no key.
@@ -132,7 +137,7 @@ class AiterOp:
 
 @dataclass(eq=False)
 class Operation:
-    """This is one of aiter's tables, with the op that reads it.
+    """This is one of aiter's tables, with the op that reads it; or a kernel that an engine configures from files.
 
     Only `case` and the launchers may import torch. What depends on the sizes alone, such as the lookup order and the
     work, belongs to the shape.
@@ -154,6 +159,11 @@ class Operation:
     @property
     def name(self) -> str:
         return self.table.op
+
+    @property
+    def engine(self) -> type[EngineFamily] | None:
+        """Returns its family, if that is an engine's own kernel. aiter has no part in such an operation."""
+        return next((family for family in self.families if issubclass(family, EngineFamily)), None)
 
 
 def imported_on_call(module: str, name: str) -> Callable[..., Any]:

@@ -7,7 +7,8 @@ from tuner.core.machine import Machine
 from tuner.core.merge import CONFIGS
 from tuner.core.shape import OP_COLUMN, Shape
 from tuner.core.table import Key, parse_key
-from tuner.ops.family import Family
+from tuner.ops.engine_moe.family import SGLANG_MOE, VLLM_MOE
+from tuner.ops.family import EngineFamily, Family
 from tuner.ops.gemm.a4w4.operation import A4W4_GEMM
 from tuner.ops.gemm.operations import (
     A8W8_GEMM,
@@ -31,12 +32,22 @@ OPERATIONS: dict[str, Operation] = {
         BLOCKSCALE_BPRESHUFFLE_GEMM,
         BPRESHUFFLE_GEMM,
         A8W8_GEMM,
+        VLLM_MOE,
+        SGLANG_MOE,
     )
 }
 
 
 def operations() -> list[Operation]:
     return list(OPERATIONS.values())
+
+
+def aiter_operations() -> list[Operation]:
+    return [op for op in operations() if not op.engine]
+
+
+def engine_families() -> list[type[EngineFamily]]:
+    return [op.engine for op in operations() if op.engine]
 
 
 def op_of(shape: Shape) -> Operation:
@@ -100,7 +111,7 @@ def aiter_files() -> list[str]:
     """Returns patterns of all that the operations read in aiter's tree."""
     return [
         pattern
-        for op in operations()
+        for op in aiter_operations()
         for pattern in (op.table.loader, f"{CONFIGS}/**/*{op.table.stem}*.csv", *op.aiter.files)
     ]
 
@@ -108,5 +119,5 @@ def aiter_files() -> list[str]:
 def forget_tables() -> None:
     """Makes an aiter that is already imported read its variables and tables again."""
     forget_table_paths()
-    for op in operations():
+    for op in aiter_operations():
         forget_rows(op.table.loader)

@@ -22,6 +22,8 @@ HINTS: Space = {
     "NUM_XCDS": range(1, 9),
 }
 LDS_BYTES = {"gfx90a": 64 * 1024, "gfx942": 64 * 1024, "gfx950": 160 * 1024}
+_SHARED_BYTES = {**LDS_BYTES, "sm90": 227 * 1024}
+_MOST_ACCUMULATORS = 128  # in a thread's registers
 
 
 def has_fp4_units(device: Device) -> bool:
@@ -70,6 +72,13 @@ def splits_exactly(k: int, block_k: int, splits: int) -> bool:
 def partials_are_affordable(outputs: int, splits: int) -> bool:
     """Tells whether the partial sums of that many outputs cost less than a split can gain."""
     return (splits - 1) * outputs <= 2**24
+
+
+def fits_plainly(device: Device, sums: int, tile_bytes: float, warps: int, stages: int) -> bool:
+    """Tells whether a plain product's sums fit in registers, and the tiles of all its stages in shared memory."""
+    buffers = max(stages - 1, 1) if device.is_amd else stages
+    fits_memory = buffers * tile_bytes <= _SHARED_BYTES.get(device.gfx, 99 * 1024)
+    return fits_memory and sums <= _MOST_ACCUMULATORS * warps * device.warp_size
 
 
 def fits_registers(device: Device, block_m: int, block_n: int, block_k: int, warps: int, scaled: int) -> bool:

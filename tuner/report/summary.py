@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from tuner.core.candidate import Candidate
 from tuner.core.statistics import CANNOT_TELL
+from tuner.deploy.engine_folders import UNASKED
 from tuner.deploy.files import ENV_FILE
 from tuner.measure.proof import Proof
+from tuner.ops.registry import engine_families
 from tuner.ops.tiles import short_name
 from tuner.report.comparison import comparison_json, steps_text
 from tuner.report.text import caveat, columns, counted, folded, micros
@@ -56,6 +58,8 @@ def summary_text(summary: "Summary") -> str:
         )
         if not summary.results or any(result.ships for result in summary.results):
             lines.append(how_to_use(summary.directory))
+        if any(r.ships and r.entry and r.entry.before and not r.entry.asked for r in summary.results):
+            lines.append(f"Only run, with the engine's own command, gives the engine its files: for env.sh, {UNASKED}.")
     elif any(result.ships for result in summary.results):
         lines.append(f"No aiter is installed, so there is no env.sh. Where the server's is: {_run(summary.directory)}")
     if summary.comparison:
@@ -163,7 +167,8 @@ def proofs_json(proofs: Sequence[Proof]) -> list[dict[str, Any]]:
 
 def workload_notes(workload: Workload) -> list[str]:
     others = ", ".join(f"{family} ({count})" for family, count in workload.others.items())
-    return [*workload.notes, *([f"left out, as shapes of other kernel families: {others}"] if others else [])]
+    notes = [*workload.notes, *(f"cannot be tuned: {line}" for line in workload.untuned)]
+    return [*notes, *([f"left out, as shapes of other kernel families: {others}"] if others else [])]
 
 
 def _is_told(gain: Gain) -> bool:
@@ -191,6 +196,8 @@ def gain_lines(entries: Collection[Entry], is_amd: bool) -> list[str]:
     gains = [entry.gain for entry in entries if entry.gain and not entry.via_triton]
     if gains:
         way = "the tables" if is_amd else "the tables and tuner.runtime (aiter launches no row on this device)"
+        if {Candidate.parse(gain.after).family for gain in gains} <= {family.name for family in engine_families()}:
+            way = "the engine's files"
         faster, mean = sum(gain.is_clear for gain in gains), mean_speedup(gains)
         lines.append(
             f"With {way}: {mean:.2f}x in geometric mean, clearly faster on {faster} of {counted(len(gains), 'shape')}."

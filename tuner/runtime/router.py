@@ -32,6 +32,9 @@ class Router:
         self._tables: dict[TableFormat, Table] = {}
         self.warned: set[tuple[Candidate | None, Shape]] = set()
 
+    def asks_aiter(self, shape: Shape) -> bool:
+        return self.has_aiter and not op_of(shape).engine
+
     def tuned(self, shape: Shape) -> tuple[Candidate | None, bool]:
         """Returns the kernel, or None for aiter's public op; and whether any tuning covers the shape."""
         device, table = self.machine.device, self._table(op_of(shape).table)
@@ -40,7 +43,7 @@ class Router:
             route, row = self._routes.get(key), table.by_key.get(key)
             if route and route.runtime_kernel and not is_covered:
                 return route.runtime_kernel, True
-            if row and self.has_aiter:
+            if row and self.asks_aiter(shape):
                 return None, True
             if row:
                 return chosen_by(self._usable, row) or Candidate(table.format.kernel_name(row.cells)), True
@@ -65,7 +68,7 @@ class Router:
         return self._table(op_of(shape).table).lookup(device.gfx, device.cu_num, shape, self.machine.aiter)
 
     def default(self, shape: Shape) -> Candidate | None:
-        if self.has_aiter and op_of(shape).aiter.has_sound_default(shape):
+        if self.asks_aiter(shape) and op_of(shape).aiter.has_sound_default(shape):
             return None
         return self.own_default(shape)
 

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from tuner.core.candidate import Value
 from tuner.core.settings import Settings
 from tuner.core.table import Key
+from tuner.ops.engine_files import read_steps
 from tuner.ops.registry import stored_key
 from tuner.support.schema import read_json
 
@@ -20,7 +21,7 @@ CUT_OFF = "its run ended before it was verified"
 # Added since the format began. They are left out where unset, so that an unchanged result is an unchanged file.
 _ONLY_WHERE_SET = (
     *("unverified", "unfinished", "withdrawn", "via_triton", "masks", "shields", "call", "gain", "triton_gains"),
-    *("needs", "rocm_build", "asked", "err_ratio_binds", "engine", "architecture"),
+    *("needs", "rocm_build", "asked", "before", "err_ratio_binds", "engine", "architecture", "untuned"),
 )
 
 _STORED_AS = {"blocks_neighbour": "shields"}
@@ -80,6 +81,7 @@ class Entry:
     needs: dict[str, str] = field(default_factory=dict)  # variables without which aiter never looks the row up
     rocm_build: str = ""  # see jit.rocm_build: the one that numbered its kernel, where that counts
     asked: str = ""  # the engine and its version, where that was asked and kept the layer on its path
+    before: dict[str, str] = field(default_factory=dict)  # see EngineFamily.before
     status: Status = Status.DONE
     cause: str = ""  # why it does not ship
 
@@ -124,6 +126,7 @@ class RunRecord:
     settings: RunSettings
     engine: str = ""  # that the run was told of
     architecture: str = ""  # of its model
+    untuned: list[str] = field(default_factory=list)  # see Workload.untuned
 
 
 @dataclass(frozen=True)
@@ -168,6 +171,8 @@ class _StoredEntry(Entry):
             raise ValueError("a mask needs cu_num")
         for cells in (self.key, *self.masks):
             stored_key(cells).shape.with_call(self.call)
+        if not all(1 in read_steps(steps) for steps in self.before.values()):
+            raise ValueError("what the engine chose before has to begin at batch size 1")
 
     def entry(self, mode: str) -> Entry:
         status, cause = Status.DONE, ""
@@ -196,10 +201,11 @@ class _StoredManifest:
     settings: RunSettings = field(default_factory=RunSettings)
     engine: str = ""
     architecture: str = ""
+    untuned: list[str] = field(default_factory=list)
 
 
 def read_manifest(path: Path) -> Manifest:
     file = read_json(path, _StoredManifest, FORMAT_VERSION, "restore it, or move it away")
-    described = (file.versions, file.search_spaces, file.settings, file.engine, file.architecture)
+    described = (file.versions, file.search_spaces, file.settings, file.engine, file.architecture, file.untuned)
     run = RunRecord(file.mode, file.device, *described) if file.device else None
     return Manifest(run, {stored_key(shape.key): shape.entry(file.mode) for shape in file.shapes})

@@ -10,6 +10,7 @@ from tuner.core.table import Row, Table, beyond_sizes
 from tuner.deploy.builds import family_of
 from tuner.ops import as_written
 from tuner.ops.family import table_families
+from tuner.ops.registry import op_of
 from tuner.tuning.scope import Scope
 
 
@@ -31,6 +32,8 @@ class UnlistedRows:
                     self._rows.setdefault(types, []).append((row, choice))
 
     def _is_unlisted(self, row: Row) -> bool:
+        if op_of(row.key.shape).engine:
+            return False
         row = Row(self._scope.key(row.key.shape), row.cells)
         searched = [family for family in table_families(self._scope.searched) if family.does(row.key.shape)]
         if family := family_of(row, self._tree):

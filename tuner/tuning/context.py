@@ -78,4 +78,5 @@ class Run:
             ),
             engine=engines.pop() if len(engines) == 1 else "",
             architecture=self._models[0].architecture if len(self._models) == 1 else "",
+            untuned=self.workload.untuned,
         )

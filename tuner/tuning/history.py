@@ -30,7 +30,9 @@ class History:
         The `resumed` have their trials in their studies.
         """
         groups = self._groups([*self.earlier, *(trial for trial in self.own if trial.key not in resumed)])
+        formats = [table.format for table in self.tables]
         winners = [winner for table in self.tables for winner in winners_in(table, self.families)]
+        winners += [winner for family in self.families if family.table in formats for winner in family.history()]
         for key, group in groups:
             winners += [(key, seen.candidate) for seen in group.ranking()[:_WINNERS] if seen.us]
         by_op: dict[str, list[tuple[Key, Candidate]]] = {}

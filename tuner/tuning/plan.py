@@ -212,7 +212,7 @@ def _incumbents(key: Key, scope: Scope, tuned: Tuned, serving: Table, had: Row |
     row = serving.lookup(key.gfx, key.cu_num, shape, tree)
     return Incumbents(
         default,
-        chosen(row or had),
+        chosen(row or had) or (default if op_of(shape).engine else None),  # only a clear gain changes an engine's file
         runtime_kernel if runtime_kernel and scope.families.get(runtime_kernel.family) in scope.usable else None,
         tuple(
             filter(None, (family.configured(shape) for family in file_families(scope.searched) if family.does(shape)))

@@ -76,8 +76,10 @@ def _prove_rows(run: Run, results: Results) -> Results:
     for proof in runner.prove(overlay.files(), claims) if claims else ():
         proofs.setdefault(proof.key, []).append(proof)
     for key in {claim.key for claim in claims}:
-        result = results[key] = replace(results[key], proofs=proofs.get(key, ()))
-        assert result.entry
+        entry, own = results[key].entry, proofs.get(key, [])
+        assert entry
+        entry = replace(entry, before={name: steps for proof in own for name, steps in proof.before.items()})
+        result = results[key] = replace(results[key], entry=entry, proofs=own)
         if cause := max(proof.objection for proof in result.proofs) if result.proofs else CUT_OFF:
             results[key] = held_back(result, Status.UNPROVEN, cause)
     return results

@@ -74,6 +74,8 @@ def judge(
         if isinstance(family, TableFamily) and (needs := family.needed_variables(plan.shape)):
             settings = " ".join(f"{name}={value}" for name, value in needs.items())
             notes.append(f"aiter looks this row up only where the server sets {settings}, which this shell does not")
+    elif served and op_of(plan.shape).engine:
+        notes.append("nothing clearly beats what the engine chooses, so there is no row")
     elif served:
         notes.append("nothing that aiter's table can name beats its default, so there is no row")
     else:

@@ -8,7 +8,7 @@ from tuner.core.machine import Machine
 from tuner.core.shape import Shape
 from tuner.core.table import Key
 from tuner.ops import as_written
-from tuner.ops.family import Family, available, table_families
+from tuner.ops.family import EngineFamily, Family, available
 from tuner.ops.registry import op_of
 from tuner.search.spaces import load_spaces
 from tuner.support.errors import InputError
@@ -56,8 +56,10 @@ class Scope:
         return usable, refusals
 
     def _unreachable(self, shape: Shape) -> str | None:
-        """Says why no row can be given to this aiter's public op, and be seen to be taken."""
+        """Says why no row can be given to the engine or to this aiter's public op, and be seen to be taken."""
         op, tree = op_of(shape), self.machine.aiter
+        if op.engine and (lack := op.engine(self.machine).unavailable()):
+            return f"tuning {op.label} {lack}"
         lookup, is_tabled = op.sources.lookup, any(f.in_aiter and f.does(shape) for f in self.searched)
         if tree and lookup and is_tabled and not tree.capabilities.has_lookup(op.table.loader, lookup.name):
             return f"it is unknown how this aiter looks up the rows of {op.table.file_name}, so none can be proven"
@@ -67,21 +69,17 @@ class Scope:
         return {f: list(f.candidates(shape, self.spaces[f.name])) for f in self.searched if f.does(shape)}
 
     def fits_table(self, candidate: Candidate) -> bool:
-        """Tells whether a row may name it. On AMD, aiter has to launch it; elsewhere our runtime reads the tables."""
+        """Tells whether a row may name it. On AMD, aiter or an engine has to launch it, and elsewhere our runtime."""
         if candidate.family == as_written.BORROWED:
             return True
         family = self.families.get(candidate.family)
-        return bool(family and candidate.params and (family.in_aiter or not self.machine.device.is_amd))
+        is_launched = family and (family.in_aiter or isinstance(family, EngineFamily) or not self.machine.device.is_amd)
+        return bool(is_launched and candidate.params)
 
     def conditions(self, shape: Shape) -> dict[str, str]:
         spaces = {family.name: self.spaces[family.name] for family in self.searched if family.does(shape)}
         versions = {name: self.machine.versions[name] for name in _STALE_WITH if name in self.machine.versions}
-        own = {
-            name: value
-            for f in table_families(self.searched)
-            if f.name in spaces
-            for name, value in f.conditions().items()
-        }
+        own = {name: value for f in self.searched if f.name in spaces for name, value in f.conditions().items()}
         if call := shape.call_cells():
             own["call"] = " ".join(f"{name}={value}" for name, value in call.items())
         return {"device": self.machine.device.name, **versions, **own, "search space": digest(spaces)}

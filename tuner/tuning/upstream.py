@@ -1,21 +1,25 @@
-"""Writes the rows that beat aiter's own into an aiter source tree, as a pull request to aiter needs them."""
+"""Writes the rows that beat aiter's or an engine's own into its source tree, as a pull request needs them."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tuner.aiter.tree import AiterTree
 from tuner.core.machine import Device, Machine
 from tuner.core.merge import CONFIGS, shipped_paths, shipped_table
-from tuner.core.table import Row, Table, read_table
-from tuner.deploy.server import DEFAULT
+from tuner.core.table import Key, Row, Table, read_table
+from tuner.deploy import engine_folders
+from tuner.deploy.overlay import make_overlay
+from tuner.deploy.server import DEFAULT, Server
 from tuner.ops import as_written
+from tuner.ops.engine_files import EngineFiles
 from tuner.ops.family import chosen_by
 from tuner.ops.operation import Operation
-from tuner.ops.registry import families_on
+from tuner.ops.registry import engine_families, families_on
 from tuner.support.csv_files import read_csv
 from tuner.support.errors import InputError
+from tuner.support.files import holds, write_text
 from tuner.tables.directory import Tuned
 from tuner.tables.manifest import Entry
 from tuner.tables.writing import update_table, write_table
@@ -29,6 +33,28 @@ class Exported:
     left_out: list[tuple[Row, str]] = field(default_factory=list)
 
 
+def engine_at(tree: Path) -> EngineFiles | None:
+    return next((family.files for family in engine_families() if family.files.home_in(tree)), None)
+
+
+def export_to_engine(directory: Path, files: EngineFiles, tree: Path) -> tuple[list[Path], dict[Key, str]]:
+    """Writes the files that `run` would give the installed engine. Returns them, and the rows that are left out."""
+    tuned, home = Tuned.require(directory), files.home_in(tree)
+    assert home
+    tuned = replace(tuned, tables={op: t for op, t in tuned.tables.items() if op.engine and op.engine.files == files})
+    left_out = make_overlay(tuned, Server.found(directory, None, tuned.manifest.run)).left_out
+    texts = engine_folders.layer_files(tuned, left_out).get(files, {})
+    for name, text in texts.items():
+        for path in files.unlike_installed(home, Path(name).name):
+            if not holds(path, text):
+                raise InputError(
+                    f"{path}: it is not the installed {files.label}'s, so it was not raced; tune with that tree"
+                )
+    for name, text in texts.items():
+        write_text(home / name, text)
+    return [home / name for name in texts], {key: objection.cause for key, objection in left_out.items()}
+
+
 def export_upstream(tuned: Tuned, tree: AiterTree, name: str) -> Exported:
     """Puts each such row into the file that has its key, or else into a file of this model's."""
     if not _MODEL_NAME.fullmatch(name) or "tuned" in name.lower():  # aiter finds its files by that word
@@ -38,7 +64,7 @@ def export_upstream(tuned: Tuned, tree: AiterTree, name: str) -> Exported:
     if not tuned.manifest.run or tuned.manifest.run.mode != "live":
         raise InputError("only the results of a live run can be exported to aiter")
     exported = Exported()
-    for op, table in tuned.tables.items():
+    for op, table in ((op, table) for op, table in tuned.tables.items() if not op.engine):
         shipped = shipped_table(op.table, tree)
         paths = shipped_paths(op.table, tree)
         owners = {row.key: path for path in reversed(paths) for row in read_table(path, op.table).rows}

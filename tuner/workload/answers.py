@@ -45,11 +45,16 @@ def read_answer(records: Sequence[Record]) -> Answer:
     facts = facts_of(records)
     tree, gfx, found = AiterTree(Path(facts["aiter_root"])), facts.get("gfx", ""), {}
     parts: dict[tuple[bool, int], dict[object, list[SeenCall]]] = {}
+    contested = _contested_files(records)
     for record in (record for record in (*records, *_live_steps(records)) if "calls" in record):
         steps: dict[tuple[bool, int], list[SeenCall]] = {}
         for raw in record["calls"]:
-            call = _call(raw, tree, gfx)
-            if call.shape and call.path == "table":
+            if "experts" in raw:
+                cause = "its file would configure LoRA's kernels too" if facts.get("has_lora") else ""
+                call = _experts_call(raw, cause or ("another layer reads its file" * (raw["file"] in contested)))
+            else:
+                call = _call(raw, tree, gfx)
+            if call.shape and call.path == "table" and "found" in raw:
                 found[call.shape] = raw["found"]
             size = record["tokens"] or (call.shape.batch if call.shape else 0)
             is_decode = record["is_decode"] if record["tokens"] else size <= LARGEST_DECODE
@@ -106,6 +111,28 @@ def _table_call(raw: Record, tree: AiterTree) -> SeenCall:
         return SeenCall(raw["layer"], raw["count"], "other", f"the table of {raw['variable']}")
     shape = readers[op].shape(raw["args"], raw["call"], tree)
     return SeenCall(raw["layer"], raw["count"], "table", "", shape.stored_cells(), shape.call_cells())
+
+
+def _experts_call(raw: Record, objection: str = "") -> SeenCall:
+    """Returns a call of an engine's own MoE. Our results for that are kept in a table, like any others."""
+    op = next(op for op in operations() if op.engine and op.engine.files.engine == raw["experts"])
+    try:
+        if not (objection := raw["objection"] or objection):
+            return SeenCall(raw["layer"], raw["count"], "table", "", op.sources.from_launches(raw).stored_cells())
+    except KeyError as error:
+        objection = f"its kernel has no {error}"
+    except ValueError as error:
+        objection = str(error)
+    return SeenCall(raw["layer"], raw["count"], "other", f"{op.label}, which we leave alone since {objection}")
+
+
+def _contested_files(records: Sequence[Record]) -> set[str]:
+    """Returns the engine's files that several kinds of layer read. A name holds only some of a layer's sizes."""
+    readers: dict[str, set[str]] = {}
+    for raw in (raw for record in records for raw in record.get("calls", ()) if "experts" in raw):
+        readers.setdefault(raw["file"], set()).add(_experts_call(raw).described())
+    others = {record["other_reader"] for record in records if "other_reader" in record}
+    return others | {file for file, layers in readers.items() if len(layers) > 1}
 
 
 def _triton_call(raw: Record, gfx: str) -> SeenCall:

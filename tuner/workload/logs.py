@@ -272,7 +272,7 @@ def read_log(path: Path, workload: Workload, named: Operation | None = None) -> 
         notes.append(f"{path}: its header says that {reader.ep} ranks share the experts, {effect}")
     workload.logged_gpus |= reader.gpus
     logged = {shape.OP for shapes in (reader.requests, *reader.others.values()) for shape in shapes}
-    marks = {op.log.marks[0] for op in operations() if op.name in logged}
+    marks = {mark for op in operations() if op.name in logged for mark in op.log.marks[:1]}
     notes += [
         f"{path}: {op.log.unlogged_note}"
         for op in operations()

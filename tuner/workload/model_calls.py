@@ -163,7 +163,7 @@ def on_device(workload: Workload, device: Device, ops: Collection[Operation], se
 
 def no_shapes(headline: str, workload: Workload, ops: Collection[Operation]) -> InputError:
     """Returns the error for sources that leave nothing to tune, with all that we know of the causes."""
-    causes = [*map(str, workload.refusals), *workload.notes, *model_notes(workload, None)]
+    causes = [*map(str, workload.refusals), *workload.notes, *workload.untuned, *model_notes(workload, None)]
     causes += [f"left out: {family} ({count})" for family, count in workload.others.items()]
     if workload.models and ops:
         causes.append("--op only selects among a model's shapes; --quant and --engine decide their tables")

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from tuner.core.machine import Device
 from tuner.core.shape import Shape
-from tuner.deploy import sglang
 from tuner.ops.operation import Operation
 from tuner.ops.registry import op_of
 from tuner.support.errors import InputError
@@ -16,9 +15,11 @@ from tuner.workload.models.config import Serving
 from tuner.workload.observation import Observation, SeenCall, SeenStep
 from tuner.workload.requests import Request, Workload
 
+_SETTINGS = ("AITER_", "GPTOSS_", "SGLANG_", "VLLM_")
+
 
 def add_launch(question: Question, workload: Workload, tell: Callable[[str], None] = lambda phase: None) -> None:
-    """Asks the engine. This process takes the command's settings of aiter, so that it tunes what the server runs."""
+    """Asks the engine. This process takes the command's settings, so that it tunes what the server runs."""
     serving = workload.serving
     if not workload.models and (serving.tp, serving.ep, serving.engine, serving.quant, serving.call) != (
         1,
@@ -30,9 +31,7 @@ def add_launch(question: Question, workload: Workload, tell: Callable[[str], Non
         raise InputError("the launch command says how the model is served, so leave out --tp, --engine and the like")
     answer = ask(question, tell=tell)
     variables = question.launch.variables.items()
-    os.environ.update(
-        {name: value for name, value in variables if name.startswith(("AITER_", "GPTOSS_", sglang.SWITCH))}
-    )
+    os.environ.update({name: value for name, value in variables if name.startswith(_SETTINGS)})
     workload.asked = question, answer
     add_observation(answer.observation, workload)
 
@@ -40,7 +39,8 @@ def add_launch(question: Question, workload: Workload, tell: Callable[[str], Non
 def add_observation(observation: Observation, workload: Workload) -> None:
     workload.observations.append(observation)
     workload.requests += _requests(observation, workload.serving)
-    workload.notes += [*observation.notes, *_untuned(observation, workload.serving)]
+    workload.notes += [*observation.notes, *_by_cause(observation, workload.serving, _why_no_table)]
+    workload.untuned += _by_cause(observation, workload.serving, why_untuned)
 
 
 def match_device(workload: Workload, device: Device, ops: Collection[Operation]) -> None:
@@ -91,13 +91,17 @@ def _requests(observation: Observation, serving: Serving) -> Iterator[Request]:
             yield replace(request, is_decode=step.is_decode, via_triton=via_triton)
 
 
-def _untuned(observation: Observation, serving: Serving) -> Iterator[str]:
-    """Names every call that reads no table, with the sizes of the steps in which it does not."""
+def _why_no_table(call: SeenCall) -> str:
+    is_tuned_by_file = call.path == "triton" and not why_untuned(call)
+    return "it runs aiter's Triton GEMM, whose JSON file is what counts" if is_tuned_by_file else ""
+
+
+def _by_cause(observation: Observation, serving: Serving, cause_of: Callable[[SeenCall], str]) -> Iterator[str]:
+    """Names every call that has a cause, with the sizes of the steps in which it has."""
     causes: dict[str, dict[str, set[int]]] = {}
     for step in steps_within(observation, serving):
         for call in step.calls:
-            triton = "it runs aiter's Triton GEMM, whose JSON file is what counts" if call.path == "triton" else ""
-            if cause := why_untuned(call) or triton:
+            if cause := cause_of(call):
                 causes.setdefault(cause, {}).setdefault(short_name(call.layer), set()).add(step.tokens)
     for cause, layers in causes.items():
         sizes = sorted(set.union(*layers.values()))

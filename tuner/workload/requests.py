@@ -70,6 +70,7 @@ class Workload:
     refusals: list[Refusal] = field(default_factory=list)
     others: Counter[str] = field(default_factory=Counter)  # distinct shapes of other kernel families
     notes: list[str] = field(default_factory=list)
+    untuned: list[str] = field(default_factory=list)  # the GEMM and MoE calls that were seen and cannot be tuned
     serving: Serving = field(default_factory=Serving)
     models: list[Model] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)

@@ -31,7 +31,7 @@ _UNTUNED = re.compile(
 )
 _BATCH = re.compile(r"step\[\w+ bs=(\d+)|execute_(\d+)_")
 _DTYPES = {"half": "float16", "float": "float32", "signed char": "int8", "unsigned char": "uint8"}
-_MOST_NAMED = 3
+_MOST_NAMED = 10
 
 
 def is_trace(path: Path) -> bool:
@@ -222,7 +222,7 @@ def read_traces(paths: Sequence[Path], workload: Workload) -> None:
 
     origin, total_us = str(paths[0]), sum(trace.kernels[:, 2].sum() for trace in traces if not len(trace.edges))
     by_time = sorted({int(t) for trace in traces for t in trace.ops[:, 3]}, key=lambda number: (-us[number], number))
-    notes = []
+    notes, untuned = [], []
     if hidden_us:
         notes.append(
             f"graphs hide the shapes of {hidden_us / max(total_us, hidden_us):.0%} of the kernels' time; name a trace "
@@ -231,8 +231,11 @@ def read_traces(paths: Sequence[Path], workload: Workload) -> None:
     if any(trace.shapeless for trace in traces):
         notes.append("some of its ops have no sizes; profile with record_shapes")
     if others := [number for number in by_time if isinstance(targets[number], str) and us[number]]:
-        some = ", ".join(f"{targets[number]} ({us[number]:,.0f} µs)" for number in others[:_MOST_NAMED])
-        notes.append(f"{us[others].sum():,.0f} µs go to products that read no table of ours or hide their key: {some}")
+        named, rest, whole = others[:_MOST_NAMED], others[_MOST_NAMED:], max(total_us, us.sum())
+        shares = [f"{targets[number]} takes {us[number] / whole:.1%}" for number in named]
+        shares += [f"{len(rest)} further products take {us[rest].sum() / whole:.1%}"] if rest else []
+        untuned = [f"{share} of the kernels' time in {paths[0].name}" for share in shares]
+        notes.append(f"{us[others].sum():,.0f} µs go to products that read no table of ours or hide their key")
     requests = [
         Request(
             shape, origin, is_call=True, per_step=max(calls[number], 1), is_decode=True, traced_us=float(us[number])
@@ -242,7 +245,8 @@ def read_traces(paths: Sequence[Path], workload: Workload) -> None:
     ]
     if not requests:
         raise InputError(
-            "\n".join([f"{origin}: this is a profiler trace, with no op that reads aiter's tables", *notes])
+            "\n".join([f"{origin}: this is a profiler trace, with no op that reads aiter's tables", *notes, *untuned])
         )
     workload.requests += requests
+    workload.untuned += untuned
     workload.notes += [f"{origin}: {note}" for note in notes]

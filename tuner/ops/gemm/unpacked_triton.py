@@ -19,8 +19,6 @@ from tuner.ops.gemm.shape import FP8_FNUZ, Gemm, GemmShape
 
 _AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")  # Triton refuses them for any other GPU
 _LATER_KEYS = ("NUM_KSPLIT", "cache_modifier")  # which the oldest gemm_a8w8 refuses
-_SHARED_BYTES = {"gfx950": 160 * 1024, "gfx942": 64 * 1024, "sm90": 227 * 1024}
-_MOST_ACCUMULATORS = 128  # in a thread's registers
 _MOST_WAVES = 8  # of blocks that a split may make; by then the device is long full
 
 
@@ -105,10 +103,8 @@ class UnpackedTriton(AiterTriton[Gemm]):
                 is_even and is_worth_it and limits.partials_are_affordable(shape.m * shape.n, splits)
             ):
                 continue
-            buffers = max(stages - 1, 1) if device.is_amd else stages
-            shared = buffers * (block_m + block_n) * block_k * shape.element_bytes[0]
-            accumulators = block_m * block_n / (warps * device.warp_size)
-            if shared <= _SHARED_BYTES.get(device.gfx, 99 * 1024) and accumulators <= _MOST_ACCUMULATORS:
+            tile_bytes = (block_m + block_n) * block_k * shape.element_bytes[0]
+            if limits.fits_plainly(device, block_m * block_n, tile_bytes, warps, stages):
                 yield dict(zip(choices, values, strict=True))
 
     @classmethod

@@ -40,6 +40,8 @@ class Names:
             fault = f"{op.name} has no family of that name"
         elif family.in_aiter:
             return  # what these take differs from kernel to kernel, and the row is judged instead
+        elif op.engine and not candidate.params:
+            return  # the engine's own choice
         elif family.parameters and self._is_replayed:  # a recording need not vary every parameter
             fault = _parameter_fault(family, candidate, may_lack=True)
         elif family.parameters:
@@ -97,7 +99,7 @@ def name_findings(op: Operation, table: Table, tree: AiterTree | None, directory
 
     for row in table.rows:
         is_amd = row.key.gfx.startswith("gfx")
-        if is_amd and tree:
+        if is_amd and tree and not op.engine:
             continue
         name = op.table.kernel_name(row.cells)
         if "/" in name:

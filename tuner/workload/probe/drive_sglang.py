@@ -26,7 +26,7 @@ def run(recorder: Recorder, argv: list[str]) -> None:
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
     from sglang.srt.model_executor.runner.eager_runner import EagerRunner
     from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import FullCudaGraphBackend
-    from sglang.srt.runtime_context import get_parallel, get_schedule
+    from sglang.srt.runtime_context import get_lora, get_parallel, get_schedule
 
     recorder.say(progress="building the model")
     scheduler = _build(args)
@@ -36,6 +36,7 @@ def run(recorder: Recorder, argv: list[str]) -> None:
     recorder.say(
         model=scheduler.model_config.model_path,
         architecture=scheduler.model_config.hf_config.architectures[0],
+        has_lora=bool(get_lora().enable_lora),
         ranks=parallelism(TP=parallel.tp_size, DP=parallel.attn_dp_size, EP=parallel.moe_ep_size, PP=parallel.pp_size),
     )
     follow(recorder, runner.model)

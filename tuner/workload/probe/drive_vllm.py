@@ -104,6 +104,7 @@ def _configure(recorder: Recorder, argv: list[str]) -> Any:
     args.kv_transfer_config = args.kv_events_config = args.otlp_traces_endpoint = None
     if args.enable_lora:
         recorder.note("it was asked without LoRA, whose adapters have no weights here, so their calls are unknown")
+        recorder.say(has_lora=True)
         args.enable_lora = False
     args.model_loader_extra_config, args.distributed_executor_backend = {}, "mp"
     config = AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)

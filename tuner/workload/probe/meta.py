@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 from .absent import Placeholder
+from .experts import Experts
 from .hooks import after_import, callers, returning
 from .recorder import KeyKnown, Recorder
 
@@ -198,7 +199,7 @@ def install(recorder: Recorder, memory: int, ranks: int) -> None:
     _ATEN.impl("_local_scalar_dense", lambda x: torch.ones((), dtype=x.dtype, device="cpu").item(), "Meta")
     torch.fx.experimental._config.meta_nonzero_assume_all_nonzero = True
     _be_the_only_rank()
-    after_import("triton.runtime.autotuner", functools.partial(_launch_no_triton, recorder))
+    after_import("triton.runtime.autotuner", functools.partial(_launch_no_triton, recorder, Experts(recorder)))
     after_import("triton", lambda triton: setattr(triton, "compile", returning(Placeholder("triton", returning(None)))))
     _launch_nothing_by_hand(recorder)
     after_import("flydsl.compiler", _launch_no_flydsl)
@@ -248,11 +249,12 @@ def all_alike(tensor: torch.Tensor, group: Any) -> None:
         tensor[...] = tensor[..., :1].clone()
 
 
-def _launch_no_triton(recorder: Recorder, autotuner: Any) -> None:
+def _launch_no_triton(recorder: Recorder, experts: Experts, autotuner: Any) -> None:
     def run(kernel: Any, *args: Any, **options: Any) -> None:
         while hasattr(kernel, "fn"):
             kernel = kernel.fn
-        recorder.launched(f"triton.{kernel.__name__}")
+        if not experts.takes(kernel, args, options):
+            recorder.launched(f"triton.{kernel.__name__}")
 
     start = autotuner.Autotuner.__init__  # a newer Triton refuses the keys of some of aiter's kernels
     autotuner.Autotuner.__init__ = lambda self, fn, names, configs, key, *args, **options: start(

@@ -1,0 +1,110 @@
+"""The engines' real MoE kernels in Triton's interpreter, and their real loaders."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import standins
+from serving import DENSE, NEWEST, PYTHON, SGLANG, VLLM, calls, model, needs_aiter, observe
+from support import fresh, python, rows, run, write
+
+QWEN = {
+    **DENSE,
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1536,
+    "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+}
+# The made-up clock counts the products of tiles, so these large ones win.
+SPACES = {
+    "vllm": ["BLOCK_SIZE_N = 256", "BLOCK_SIZE_K = 128"],
+    "sglang": ["BLOCK_SIZE_N1 = 128", "BLOCK_SIZE_K1 = 256", "BLOCK_SIZE_N2 = 256", "BLOCK_SIZE_K2 = 64"],
+}
+LOADED = """
+from tuner.ops.engine_moe.engines import engine
+from tuner.ops.registry import OPERATIONS
+import os
+name, shape = {name!r}, OPERATIONS["{name}_moe"].table.shape_type
+folder, real = os.environ.get("VLLM_TUNED_CONFIG_FOLDER") or os.environ["SGLANG_MOE_CONFIG_DIR"], engine(name)
+
+def chosen():
+    found = {{f"ours {{m}}": real.chosen(shape(m, 256, 64, 4, 2)) for m in (*range(1, 600), 10**6)}}
+    loader = real._loader
+    with replaced(loader, "get_device_name" + "_as_file_name" * (name == "vllm"), lambda: "AMD_Instinct_MI300X"):
+        return found | {{f"shipped {{m}}": real.chosen(shape(m, 4096, 1792, 8, 2)) for m in (1, 4096)}}
+
+from tuner.support.patching import replaced
+before = chosen()
+with real.reading(folder):
+    after = chosen()
+print(json.dumps([{{call: after[call] for call in after if after[call] != before[call]}}, after["shipped 1"]]))
+"""
+
+
+@pytest.fixture
+def env():
+    (packages,) = PYTHON.parents[1].glob("lib/*/site-packages")
+    return fresh(standins.environment("engines", STANDIN_ENGINES=str(packages), PATH=os.environ["PATH"]))
+
+
+@pytest.mark.parametrize("name", SPACES)
+def test_every_format_passes_the_reference_and_spoilt_weights_do_not(env, name):
+    source = f"""
+        from dataclasses import replace
+        from tuner.core.machine import Machine, cpu_device
+        from tuner.core.settings import Settings
+        from tuner.measure.bench import Bench
+        from tuner.ops.registry import OPERATIONS
+
+        op, machine, faults = OPERATIONS["{name}_moe"], Machine(cpu_device()), []
+        family, bench = op.engine(machine), Bench(machine, Settings())
+        for shape in (*op.examples, replace(op.examples[1], ep=2, pad1={128 * (name == "vllm")})):
+            launcher, case = family.bind(shape, family.default(shape)), bench.case(shape)
+            bench.check(shape, launcher)
+            spoilt = case.operands | {{"w2": case.operands["w2"].roll(1, 0)}}
+            faults.append(case.judge(launcher(*spoilt.values()), launcher.arithmetics).fault)
+        print(json.dumps([faults, len(list(family.history()))]))
+    """
+    faults, shipped = python(source, env)
+    assert len(faults) == 8 and all(faults) and shipped > 5000
+
+
+@pytest.mark.parametrize("name", SPACES)
+def test_its_loader_takes_our_file_at_the_tuned_size_and_all_else_stays(env, name):
+    fixed = ["BLOCK_SIZE_M = 16", "GROUP_SIZE_M = 1", "num_warps = 8", "num_stages = 1"]
+    space = write(f"{name}_triton_moe.toml", "[parameters]", *fixed, *SPACES[name])
+    found = json.loads(run("tune", f"{name}_moe:3x256x64x4x2", "--space", space, "--json", env=env).stdout)
+    assert [proof["ok"] for proof in found["verified"]] == [True] and len(rows(f"out/{name}_moe_tuned.csv")) == 1
+
+    # It stands for the server, which needs a GPU.
+    server = write(name, f"#!{sys.executable}", "import json", LOADED.format(name=name))
+    server.chmod(0o700)
+    done = subprocess.run(
+        [sys.executable, "-m", "tuner", "run", "out", "--", f"./{name}", "serve"], env=env, capture_output=True
+    )
+    changed, shipped = json.loads(done.stdout.splitlines()[-1])
+    assert list(changed) == ["ours 3"] and "waves_per_eu" in shipped[0]
+    tiles = [(config["BLOCK_SIZE_N"], config["BLOCK_SIZE_K"], config["num_warps"]) for config in changed["ours 3"]]
+    assert tiles == {"vllm": [(256, 128, 8)], "sglang": [(128, 256, 8), (256, 64, 8)]}[name]
+
+
+@needs_aiter
+def test_vllm_is_seen_to_run_qwens_experts_on_its_own_kernel():
+    seen = observe(*VLLM, model(QWEN), "-tp", 8, "--max-num-seqs", 4, "--max-num-batched-tokens", 16, tree=NEWEST)
+    assert calls(seen, 4)["mlp.experts.routed_experts"] == (
+        3,
+        "table",
+        "vllm_moe:4x4096x192x128x8:quant=fp8_block:group=64",
+    )
+
+
+@needs_aiter
+def test_sglang_is_seen_to_share_them_out():
+    flags = ("--tp", 4, "--ep", 2, "--moe-runner-backend", "triton", "--attention-backend", "triton")
+    seen = observe(*SGLANG, model(QWEN), *flags, "--cuda-graph-bs-decode", 4, "--chunked-prefill-size", 16, tree=NEWEST)
+    assert calls(seen, 4)["mlp.experts"] == (3, "table", "sglang_moe:4x4096x768x64x8:quant=fp8_block:group=128:ep=2")

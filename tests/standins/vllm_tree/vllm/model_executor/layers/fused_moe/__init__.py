@@ -1,0 +1,10 @@
+from contextlib import contextmanager
+
+overrides = [None]
+
+
+@contextmanager
+def override_config(config):
+    overrides.append(config)
+    yield
+    overrides.pop()

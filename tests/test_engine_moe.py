@@ -1,0 +1,225 @@
+"""The engines' own Triton MoE, on a stand-in for vLLM. tests/engines has the real kernels and loaders."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import standins
+from support import cli, rows, run, write
+from tuner.core.machine import MI355X, Device, Machine
+from tuner.ops.engine_files import VLLM, file_with, steps_of
+from tuner.ops.engine_moe.family import SglangMoe, VllmMoe
+from tuner.ops.engine_moe.shape import SglangShape, VllmShape
+from tuner.search.spaces import load_spaces
+from tuner.workload.answers import read_answer
+
+TREE = standins.HERE / "vllm_tree"
+SERVE = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
+NAME = "E=4,N=64,device_name=standin.json"
+SPACE = ["[parameters]", "BLOCK_SIZE_M = 64", "BLOCK_SIZE_N = [64, 256]", "BLOCK_SIZE_K = 64", "GROUP_SIZE_M = 1"]
+ONLY_4_AND_21 = {"64:4": [8, 64], "64:21": [8, 64]}
+
+
+def shell(tree=TREE, **variables):
+    """Without the stand-in for rocminfo, since the rows are the CPU's."""
+    return {
+        **standins.environment("", tree, PATH=os.environ["PATH"]),
+        "AITER_TUNER_PYTHON": sys.executable,
+        **variables,
+    }
+
+
+def tune(out, *sizes, env=None, code=0):
+    space = write(Path(out).with_name("vllm_triton_moe.toml"), *SPACE, "num_stages = 2")
+    return run(
+        "tune", *(f"vllm_moe:{each}" for each in sizes), "--space", space, "--out", out, env=env or shell(), code=code
+    )
+
+
+@pytest.fixture(scope="module")
+def _tuned(tmp_path_factory):
+    out = tmp_path_factory.mktemp("engine") / "out"
+    return out, tune(out, "4x256x64x4x2", "8x256x64x4x2", "21x256x64x4x2").stdout
+
+
+@pytest.fixture
+def said(_tuned):
+    shutil.copytree(_tuned[0], "out")
+    return _tuned[1]
+
+
+def changes(*words, env=None):
+    """What the server chooses otherwise under `run`, and the line that says so."""
+    done = run("run", "out", "--", *SERVE, *words, env=env or shell())
+    return changed(done.stdout, env), done.stderr
+
+
+def changed(printed, env):
+    before = json.loads(subprocess.run(SERVE, env=env or shell(), capture_output=True, check=True).stdout)
+    return {call: chosen for call, chosen in json.loads(printed).items() if chosen != before[call]}
+
+
+def sourced(env):
+    command = ["sh", "-c", '. out/env.sh && . out/env.sh && "$@"', "sh", *SERVE]
+    return subprocess.run(command, env=env, capture_output=True, text=True)
+
+
+def as_if_asked(env):
+    manifest = json.loads(Path("out/manifest.json").read_text())
+    manifest["shapes"] = [{**shape, "asked": "vllm source"} for shape in manifest["shapes"]]
+    write("out/manifest.json", json.dumps(manifest))
+    run("deploy", "out", env=env)
+
+
+def test_only_the_sizes_that_were_measured_faster_change(said):
+    assert "With the engine's files: 1.59x in geometric mean, clearly faster on 2 of 3 shapes" in said
+    assert {(t["BLOCK_SIZE_N"], t["status"]) for t in rows("out/trials.csv")} == {
+        ("", "ok"),
+        ("64", "ok"),
+        ("256", "wrong"),
+    }
+    found, line = changes()
+    assert found == ONLY_4_AND_21 and "2 rows apply" in line
+    assert "2 rows: 0 errors, 0 warnings" in run("check", "out", env=shell()).stdout
+    assert "warning: the row is left out of deploy/: its engine is not installed" in cli("check", "out").stdout
+    cli("report", "out")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"), [(["--enable-lora"], "with LoRA"), (["--config=a.yaml"], "unknown whether")]
+)
+def test_a_server_that_may_use_lora_gets_no_file(said, words, cause):
+    found, line = changes(*words)
+    assert not found and cause in line
+
+
+def test_env_sh_gives_the_files_only_where_the_engine_was_asked_and_is_still_the_same(said):
+    assert "Only run, with the engine's own command" in said and not changed(sourced(shell()).stdout, None)
+    as_if_asked(shell())
+    assert changed(sourced(shell()).stdout, None) == ONLY_4_AND_21
+
+    newer = shutil.copytree(TREE, Path("newer").absolute())
+    write(newer / VLLM.home / NAME, '{"1": {"BLOCK_SIZE_M": 16, "num_warps": 2}}')
+    assert "vllm is not the one" in sourced(shell(newer)).stderr
+    assert "names other files" in sourced(shell(VLLM_TUNED_CONFIG_FOLDER=str(newer / VLLM.home))).stderr
+    found, line = changes(env=shell(newer))
+    assert not found and "stale" in line
+
+
+def test_the_users_folder_is_the_incumbent_and_none_of_it_is_hidden():
+    fast, slow = ({"BLOCK_SIZE_M": 128, "BLOCK_SIZE_N": 64, "num_warps": warps} for warps in (8, 2))
+    write(f"mine/{NAME}", json.dumps({1: fast, 10: slow, 100: {**slow, "BLOCK_SIZE_M": 256}}))
+    write(f"mine/{NAME.replace('64', '96')}", json.dumps({1: slow}))
+    env = shell(VLLM_TUNED_CONFIG_FOLDER="mine")
+    tune("out", "4x256x64x4x2", "21x256x64x4x2", env=env)
+    assert changes(env=env)[0] == {"64:21": [8, 64]}
+    as_if_asked(env)
+    assert changed(sourced(env).stdout, env) == {"64:21": [8, 64]}
+    assert "stale" in changes()[1]
+
+    inside = {**env, VLLM.variable: str(Path("out/deploy/vllm").absolute())}  # as after sourcing env.sh
+    tune("out", "21x256x64x4x2", env=inside)
+    assert [row["tokens"] for row in rows("out/vllm_moe_tuned.csv")] == ["21"]
+    assert changed(run("run", "out", "--", *SERVE, "--enable-lora", env=inside).stdout, env) == {}
+
+
+def test_a_file_that_two_layers_would_read_is_withheld(said):
+    assert "would read the same file for vllm_moe:256x64x4x2" in tune("out", "4x512x64x4x2", code=1).stdout
+    assert not changes()[0]
+
+
+def test_a_row_that_the_user_has_changed_is_left_out(said):
+    table = Path("out/vllm_moe_tuned.csv")
+    table.write_text(table.read_text().replace("num_warps=8", "num_warps=2", 1))
+    found, line = changes()
+    assert found == {"64:21": [8, 64]} and "no run has timed it" in line
+
+
+def test_export_writes_into_the_engines_source_unless_that_has_a_file_which_was_not_raced(said):
+    source = shutil.copytree(TREE, Path("source").absolute())
+    for _ in range(2):
+        assert NAME in run("export", "out", "--upstream", source, env=shell()).stdout
+    assert changed(subprocess.run(SERVE, env=shell(source), capture_output=True).stdout, None) == ONLY_4_AND_21
+    write(source / VLLM.home / NAME, "{}")
+    assert "was not raced" in run("export", "out", "--upstream", source, env=shell(), code=2).stderr
+
+
+def test_without_the_engine_its_shapes_are_refused():
+    done = run("tune", "vllm_moe:4x256x64x4x2", env=os.environ, code=2)
+    assert "needs vLLM in the Python" in done.stdout + done.stderr
+
+
+@given(st.sets(st.integers(2, 128) | st.sampled_from([5000, 131_073])), st.sets(st.integers(1, 140)))
+def test_the_nearest_entry_of_a_file_is_ours_at_the_tuned_sizes_and_what_it_was_at_all_others(edges, tuned):
+    def before(batch):
+        return {"step": sum(edge <= batch for edge in edges)}
+
+    file = json.loads(file_with(steps_of(before), {batch: {"ours": batch} for batch in tuned}))
+    for batch in (*range(1, 150), 2600, 4999, 5000, 131_072, 131_073, 10**7):
+        nearest = file[min(file, key=lambda key: abs(int(key) - batch))]
+        assert nearest == ({"ours": batch} if batch in tuned else before(batch))
+
+
+def test_shipped_files_are_history(monkeypatch):
+    monkeypatch.syspath_prepend(TREE)
+    ((key, winner),) = VllmMoe(Machine(MI355X)).history()
+    assert (key.gfx, key.cu_num, key.shape.quant, key.shape.group, key.shape.experts) == (
+        "gfx942",
+        304,
+        "fp8_block",
+        64,
+        8,
+    )
+    assert winner.values()["BLOCK_SIZE_N"] == 32
+
+
+@pytest.mark.parametrize(("kind", "shape"), [(VllmMoe, VllmShape), (SglangMoe, SglangShape)])
+@pytest.mark.parametrize("device", [MI355X, Device("sm90", 132)], ids=str)
+def test_only_amd_has_its_options_and_no_tile_spans_two_scales(kind, shape, device):
+    family = kind(Machine(device))
+    listed = family.candidates(
+        shape(16, 4096, 192, 128, 8, "fp8_block", 32), load_spaces({kind.name: family})[kind.name]
+    )
+    configs = [config for candidate in listed for config in family.configs(candidate)]
+    assert {config["BLOCK_SIZE_K"] for config in configs} == {32}
+    assert {"waves_per_eu" in config for config in configs} == {device.is_amd}
+
+
+def seen(layer, hidden=4096, **more):
+    def launch(n, k):
+        weights = {"size": [128, n, k], "dtype": "torch.bfloat16"}
+        return {
+            "N": n,
+            "K": k,
+            "stride_bn": k + 128,
+            "top_k": 8,
+            **dict.fromkeys(("a_ptr", "b_ptr", "c_ptr"), weights),
+            **more,
+        }
+
+    call = {"layer": layer, "count": 2, "experts": "vllm", "file": "one", "tokens": 4, "ep": 2, "objection": ""}
+    return {**call, "launches": [launch(384, hidden), launch(hidden, 192)]}
+
+
+@pytest.mark.parametrize(
+    ("calls", "facts", "path"),
+    [
+        ([seen("a"), seen("b")], {}, "the table of vllm_moe:4096x192x128x8:ep=2:pad1=128:pad2=128"),
+        ([seen("a"), seen("draft", hidden=2048)], {}, "another layer reads its file"),
+        ([seen("a")], {"other_reader": "one"}, "another layer reads its file"),
+        ([seen("a")], {"has_lora": True}, "LoRA's kernels too"),
+        ([seen("a", b_bias_ptr={"size": [1]})], {}, "it has a bias"),
+        ([seen("a", use_int8_w8a8=True, use_fp8_w8a8=False, use_int4_w4a16=True)], {}, "its number format"),
+    ],
+)
+def test_an_observed_layer_is_tuned_only_where_its_file_configures_nothing_else(calls, facts, path):
+    known = {"engine": "vllm", "version": "1", "engine_root": "", "aiter_root": str(standins.AITER_TREE), **facts}
+    (step,) = read_answer([known, {"tokens": 4, "is_decode": True, "calls": calls}]).observation.steps
+    assert [call.described().endswith(path) for call in step.calls] == [True] * len(calls)

@@ -1,0 +1,127 @@
+"""The JSON files from which an engine configures a kernel of its own. It takes the entry for the nearest batch size."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tuner.aiter.jit import digest, short_digest
+from tuner.core.versions import installed_versions
+
+Config = dict[str, Any]
+YOURS = "aiter-tuner-yours.txt"  # marks a folder as ours, and names the one that the variable named before
+_LARGEST_BATCH = 2**24
+
+
+@dataclass(frozen=True)
+class EngineFiles:
+    engine: str
+    label: str
+    variable: str  # that names a folder of further files
+    home: str  # the folder of the engine's that the variable's is laid out like
+    sources: tuple[str, ...]  # the loader, and then the kernel
+    hides_shipped: bool  # whether the engine reads no other folder than the variable's
+
+    @property
+    def patterns(self) -> list[str]:
+        """Returns patterns of all in its installation that a result depends on."""
+        return [*self.sources, f"{self.home}/**/*.json"]
+
+    def root(self) -> Path | None:
+        """Returns the directory that holds the installed engine, which is not imported."""
+        spec = find_spec(self.engine)
+        root = Path(spec.origin).parents[1] if spec and spec.origin else None
+        return root if root and (root / self.sources[0]).is_file() else None
+
+    def home_in(self, tree: Path) -> Path | None:
+        """Returns the folder of its files in a source tree, if that is this engine's."""
+        return next((root / self.home for root in (tree, tree / "python") if (root / self.sources[0]).is_file()), None)
+
+    def unlike_installed(self, home: Path, name: str) -> list[Path]:
+        """Returns the files of this name in a source tree's folder that the installed engine does not have."""
+        installed = (self.root() or Path()) / self.home
+        theirs = ((place, path) for place, path in files_in(str(home)).items() if path.name == name)
+        return [path for place, path in theirs if digest([path]) != digest([installed / place])]
+
+    def own_folder(self, variables: Mapping[str, str]) -> str:
+        """Returns the folder that the user has named, even where one of ours now stands for it."""
+        if not (value := variables.get(self.variable, "")):
+            return ""
+        mark = Path(value, YOURS)
+        return mark.read_text(encoding="utf-8") if mark.is_file() else str(Path(value).absolute())
+
+    def identity(self, own: str) -> str:
+        """Returns a text that changes with the kernel, or with what the loader chooses. Empty without the engine."""
+        if not (root := self.root()):
+            return ""
+        found = metadata.distributions(name=self.engine, path=[str(root)])
+        version = next((distribution.version for distribution in found), "source")
+        files = [path for pattern in self.patterns for path in sorted(root.glob(pattern))]
+        files += files_in(own).values()
+        names, triton = [path.name for path in files], installed_versions(None).get("triton")
+        return f"{version} {short_digest(digest(files), names, triton)}"
+
+    def hidden(self, own: str) -> dict[str, Path]:
+        """Returns the files that the engine no longer finds once the variable names another folder, by name."""
+        root = self.root()
+        return files_in(own or (str(root / self.home) if self.hides_shipped and root else ""))
+
+
+_VLLM, _SGLANG = "vllm/model_executor/layers/fused_moe", "sglang/srt/layers/moe/moe_runner/triton_utils"
+VLLM = EngineFiles(
+    "vllm",
+    "vLLM",
+    "VLLM_TUNED_CONFIG_FOLDER",
+    f"{_VLLM}/configs",
+    (f"{_VLLM}/fused_moe.py", f"{_VLLM}/experts/triton_moe.py"),
+    hides_shipped=False,
+)
+SGLANG = EngineFiles(
+    "sglang",
+    "SGLang",
+    "SGLANG_MOE_CONFIG_DIR",
+    _SGLANG,
+    (
+        f"{_SGLANG}/fused_moe_triton_config.py",
+        f"{_SGLANG}/fused_moe.py",
+        "sglang/kernels/ops/moe/fused_moe_triton_kernels.py",
+    ),
+    hides_shipped=True,
+)
+
+
+def files_in(folder: str) -> dict[str, Path]:
+    paths = sorted(Path(folder).glob("**/*.json")) if folder else ()
+    return {str(path.relative_to(folder)): path for path in paths if path.is_file()}
+
+
+def steps_of(chosen: Callable[[int], Config]) -> str:
+    """Returns a loader's choices as a line of JSON, each under the batch size from which it holds.
+
+    It asks about every batch size up to 128, and then about at least 64 in each doubling.
+    """
+
+    def changes(low: int, high: int) -> dict[int, Config]:
+        if high - low <= max(low // 64, 1) and chosen(low) == chosen(high):
+            return {}
+        if high - low == 1:
+            return {high: chosen(high)}
+        return changes(low, (low + high) // 2) | changes((low + high) // 2, high)
+
+    return json.dumps({1: chosen(1)} | changes(1, _LARGEST_BATCH), separators=(",", ":"))
+
+
+def read_steps(steps: str) -> dict[int, Config]:
+    return {int(batch): config for batch, config in dict(json.loads(steps)).items()}
+
+
+def file_with(steps: str, tuned: Mapping[int, Config]) -> str:
+    """Returns a file in which only the tuned batch sizes change. It names both ends of every range of the others."""
+    before = read_steps(steps)
+    starts = sorted({*before, *tuned, *(batch + 1 for batch in tuned)})
+    batches = sorted({*starts, *(start - 1 for start in starts[1:])})
+    entries = {batch: tuned.get(batch) or before[max(start for start in before if start <= batch)] for batch in batches}
+    return json.dumps(entries, indent=4) + "\n"

@@ -1,0 +1,171 @@
+"""Calls each engine's own MoE and its own loader. Only a worker imports this."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tuner.ops.engine_files import SGLANG, VLLM, Config, EngineFiles
+from tuner.ops.engine_moe.shape import BF16, FP8_CHANNEL, INT4, INT8, ExpertsShape, operands_of
+from tuner.support.patching import replaced, variables_set
+
+Configs = tuple[Config, ...]  # one for each of a layer's files
+
+
+class Engine(ABC):
+    files: EngineFiles
+    package: str  # that has `override_config`
+
+    def __init__(self) -> None:
+        import_module("tuner.kernels")  # has to come before anything else imports Triton
+        own = self.files.own_folder(os.environ)  # our earlier files are not what we have to beat
+        os.environ.pop(self.files.variable, None)
+        os.environ.update({self.files.variable: own} if own else {})
+        self._package, self._moe = import_module(self.package), import_module(f"{self.package}.fused_moe")
+        self._loader = import_module(self._moe.try_get_optimal_moe_config.__module__)
+
+    @abstractmethod
+    def names(self, shape: ExpertsShape) -> list[str]:
+        """Returns the layer's files, as paths in the folder that the variable names."""
+
+    @abstractmethod
+    def chosen(self, shape: ExpertsShape) -> Configs:
+        """Returns what its loader gives for a call."""
+
+    @abstractmethod
+    def _call(self, shape: ExpertsShape, x: Tensor, arguments: dict[str, Any]) -> Tensor: ...
+
+    def refusal(self, shape: ExpertsShape) -> str | None:
+        """Says why a server would launch a file's configuration otherwise than `run` does."""
+        return None
+
+    def run(self, shape: ExpertsShape, configs: Configs | None, fp8: str, *tensors: Tensor) -> Tensor:
+        """Without `configs`, its loader chooses."""
+        arguments: dict[str, Any] = {
+            each.name: tensor for each, tensor in zip(operands_of(shape), tensors, strict=True)
+        }
+        for name, pad in (("w1", shape.pad1), ("w2", shape.pad2)):
+            weights = arguments[name].view(getattr(torch, fp8)) if shape.is_fp8 else arguments[name]
+            arguments[name] = weights[..., :-pad] if pad else weights
+        arguments |= {
+            **_flags(shape),
+            "per_channel_quant": shape.quant == FP8_CHANNEL,
+            "block_shape": shape.block_shape,
+        }
+        with self._package.override_config(*(configs or [None])):
+            return self._call(shape, arguments.pop("x"), arguments)
+
+    @contextmanager
+    def reading(self, folder: str) -> Iterator[None]:
+        self._loader.get_moe_configs.cache_clear()
+        try:
+            with variables_set({self.files.variable: folder}):
+                yield
+        finally:
+            self._loader.get_moe_configs.cache_clear()
+
+    def compile(self, shape: ExpertsShape, configs: Configs, fp8: str, tensors: Sequence[Tensor]) -> None:
+        """Reaches the Triton launches in a process without a GPU."""
+        with _WithoutNatives():  # type: ignore[no-untyped-call]
+            self.run(shape, configs, fp8, *(torch.empty_like(tensor, device="meta") for tensor in tensors))
+
+    def _looked_up(self, shape: ExpertsShape) -> tuple[Any, ...]:
+        """Returns the arguments with which both loaders begin."""
+        packed = 2 if shape.quant == INT4 else 1
+        w1 = shape.experts, 2 * shape.intermediate, shape.hidden // packed
+        return w1, (shape.experts, shape.hidden, shape.intermediate // packed), shape.top, _dtype(shape), shape.tokens
+
+
+class Vllm(Engine):
+    files, package = VLLM, "vllm.model_executor.layers.fused_moe"
+
+    def names(self, shape: ExpertsShape) -> list[str]:
+        return [self._loader.get_config_file_name(shape.experts, shape.intermediate, _dtype(shape), shape.block_shape)]
+
+    def chosen(self, shape: ExpertsShape) -> Configs:
+        return (self._loader.try_get_optimal_moe_config(*self._looked_up(shape), block_shape=shape.block_shape),)
+
+    def refusal(self, shape: ExpertsShape) -> str | None:
+        layer = shape.experts, shape.intermediate, _dtype(shape)
+        if shape.block_shape == [128, 128] and self._loader.get_moe_configs(*layer, 128, 128, down_moe=True):
+            return "vLLM has a file for this layer's down projection, whose path only a server takes"
+        return None
+
+    def _call(self, shape: ExpertsShape, x: Tensor, arguments: dict[str, Any]) -> Tensor:
+        out: Tensor = self._moe.fused_experts_impl(x, global_num_experts=shape.experts * shape.ep, **arguments)
+        return out
+
+    def compile(self, shape: ExpertsShape, configs: Configs, fp8: str, tensors: Sequence[Tensor]) -> None:
+        launch = self._moe.invoke_fused_moe_triton_kernel
+
+        def as_on_a_gpu(x: Tensor, weights: Tensor, *args: Any, **options: Any) -> None:
+            launch(x, weights.as_subclass(_OnGpu), *args, **options)
+
+        with ExitStack() as stack:
+            stack.enter_context(replaced(self._moe, "invoke_fused_moe_triton_kernel", as_on_a_gpu))
+            stack.enter_context(replaced(self._moe.current_platform, "is_integrated_gpu", lambda index: False))
+            super().compile(shape, configs, fp8, tensors)
+
+
+class Sglang(Engine):
+    files, package = SGLANG, "sglang.srt.layers.moe.moe_runner.triton_utils"
+
+    def __init__(self) -> None:
+        super().__init__()
+        arguments = import_module("sglang.srt.server_args").ServerArgs(model_path="dummy")
+        import_module("sglang.srt.runtime_context").publish(arguments, role="test")
+
+    def names(self, shape: ExpertsShape) -> list[str]:
+        experts, _, width = self._looked_up(shape)[1]
+        layer = experts, width, _dtype(shape), shape.block_shape, shape.quant == FP8_CHANNEL
+        folder = f"configs/triton_{self._loader.triton.__version__.replace('.', '_')}"
+        return [f"{folder}/{self._loader.get_config_file_name(*layer, down_moe=down)}" for down in (False, True)]
+
+    def chosen(self, shape: ExpertsShape) -> Configs:
+        up, (down, _) = self._loader.try_get_optimal_moe_config(
+            *self._looked_up(shape),
+            block_shape=shape.block_shape,
+            per_channel_quant=shape.quant == FP8_CHANNEL,
+            return_down_config=True,
+        )
+        return up, down or up
+
+    def _call(self, shape: ExpertsShape, x: Tensor, arguments: dict[str, Any]) -> Tensor:
+        if shape.ep > 1:
+            arguments["topk_ids"] = arguments.pop("expert_map")[arguments["topk_ids"]]
+        # It works in place, as a server has it do. Otherwise it needs a group of ranks to allocate from.
+        out: Tensor = self._moe.fused_experts_impl(x.clone(), inplace=True, filter_expert=shape.ep > 1, **arguments)
+        return out
+
+
+@cache
+def engine(name: str) -> Engine:
+    return {"vllm": Vllm, "sglang": Sglang}[name]()
+
+
+def _flags(shape: ExpertsShape) -> Mapping[str, bool]:
+    return {} if shape.quant == BF16 else {f"use_{_dtype(shape)}": True}
+
+
+def _dtype(shape: ExpertsShape) -> str | None:
+    return {BF16: None, INT8: "int8_w8a16", INT4: "int4_w4a16"}.get(shape.quant, "fp8_w8a8")
+
+
+class _WithoutNatives(TorchDispatchMode):
+    """Passes over the engine's compiled helpers, which only fill tensors that they are given."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op(*args, **(kwargs or {})) if op.namespace in ("aten", "prims") else None
+
+
+class _OnGpu(Tensor):
+    """vLLM compiles another kernel for weights that are not on a GPU."""
+
+    device = torch.device("cuda")
