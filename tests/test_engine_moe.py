@@ -19,6 +19,7 @@ from tuner.ops.engine_moe.family import SglangMoe, VllmMoe
 from tuner.ops.engine_moe.shape import SglangShape, VllmShape
 from tuner.search.spaces import load_spaces
 from tuner.workload.answers import read_answer
+from tuner.workload.observation import Observation, SeenCall, SeenStep, write_observation
 
 TREE = standins.HERE / "vllm_tree"
 SERVE = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
@@ -115,9 +116,9 @@ def test_env_sh_gives_the_files_only_where_the_engine_was_asked_and_is_still_the
 
 def test_the_users_folder_is_the_incumbent_and_none_of_it_is_hidden():
     fast, slow = ({"BLOCK_SIZE_M": 128, "BLOCK_SIZE_N": 64, "num_warps": warps} for warps in (8, 2))
-    write(f"mine/{NAME}", json.dumps({1: fast, 10: slow, 100: {**slow, "BLOCK_SIZE_M": 256}}))
-    write(f"mine/{NAME.replace('64', '96')}", json.dumps({1: slow}))
-    env = shell(VLLM_TUNED_CONFIG_FOLDER="mine")
+    write(NAME, json.dumps({1: fast, 10: slow, 100: {**slow, "BLOCK_SIZE_M": 256}}))
+    write(NAME.replace("64", "96"), json.dumps({1: slow}))
+    env = shell(VLLM_TUNED_CONFIG_FOLDER=".")  # which holds our directory too
     tune("out", "4x256x64x4x2", "21x256x64x4x2", env=env)
     assert changes(env=env)[0] == {"64:21": [8, 64]}
     as_if_asked(env)
@@ -149,6 +150,23 @@ def test_export_writes_into_the_engines_source_unless_that_has_a_file_which_was_
     assert changed(subprocess.run(SERVE, env=shell(source), capture_output=True).stdout, None) == ONLY_4_AND_21
     write(source / VLLM.home / NAME, "{}")
     assert "was not raced" in run("export", "out", "--upstream", source, env=shell(), code=2).stderr
+
+
+def test_on_amd_beside_aiter_its_rows_go_through_the_step_check_and_aiter_gets_none():
+    env = standins.environment("gfx950", f"{standins.AITER_TREE}{os.pathsep}{TREE}")
+    calls = {m: [SeenCall("experts", 3, "table", key=VllmShape(m, 256, 64, 4, 2).stored_cells())] for m in (4, 8)}
+    steps = [SeenStep(m, True, [*own, SeenCall("head", 1, "other", "torch.mm")]) for m, own in calls.items()]
+    write_observation(Path(), Observation("model", "", "vllm", "TP1", {}, "gfx950", 256, [], steps))
+    space = write(
+        "vllm_triton_moe.toml", "[gfx950]", *SPACE[1:], "num_warps = [4, 8]", "num_stages = 2", "waves_per_eu = 2"
+    )
+    found = json.loads(run("tune", "workload.json", "--space", space, "--json", env=env).stdout)
+    assert [(step["batch"], round(step["saved_ms"], 2)) for step in found["model"]["steps"]] == [(4, 0.15), (8, 0)]
+    assert "waves_per_eu=2" in rows("out/vllm_moe_tuned.csv")[0]["configuration"]
+    assert changes(env=env)[0] == {"64:4": [8, 64]} and "AITER_CONFIG" not in Path("out/env.sh").read_text()
+    run("verify", "out", env=env)
+    cli("report", "out")
+    assert "<li>for head, in steps of 4 to 8 tokens, it runs torch.mm" in Path("out/report.html").read_text()
 
 
 def test_without_the_engine_its_shapes_are_refused():

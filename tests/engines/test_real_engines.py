@@ -151,6 +151,13 @@ def test_vllm_follows_attention_experts_and_the_draft_model():
 
 
 @needs_aiter
+def test_vllm_reads_the_files_of_the_batched_gemms_that_it_is_told_to_use():
+    seen = observe("VLLM_ROCM_USE_AITER_FP8BMM=1", *VLLM, model(LATENT), "-tp", 8, *SMALL, tree=NEWEST)
+    found = {(call.count, call.kernel, str(call.shape)) for call in seen.steps[3].calls if "bmm" in call.kernel}
+    assert found == {(3, "aiter_triton_bmm_fp8", shape) for shape in ("mla_bmm:8x512x128x16", "mla_bmm:8x128x512x16")}
+
+
+@needs_aiter
 def test_vllm_under_data_and_expert_parallelism_gives_the_masked_call_of_all_ranks_tokens():
     seen = observe(*VLLM, model(LATENT), "-tp", 4, "-dp", 2, "--enable-expert-parallel", *SMALL, tree=NEWEST)
     assert not [call for step in seen.steps for call in step.calls if call.path == "unknown"]

@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
-from standins import HERE, after_import, device
+from standins import HERE, after_import, clock, device
 
 
 def prepare(source, work):
@@ -72,6 +72,10 @@ def _complete_the_interpreter(interpreter):
     builder = interpreter.InterpreterBuilder
     dot = builder.create_dot
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)  # it cannot multiply bf16
+    if os.environ.get("STANDIN_TILE_CLOCK"):  # each product of two tiles takes the same made-up time
+        plain, scaled = builder.create_dot, builder.create_dot_scaled
+        builder.create_dot = lambda *args: (clock.spend(1), plain(*args))[1]
+        builder.create_dot_scaled = lambda *args: (clock.spend(1), scaled(*args))[1]
     builder.create_assume = lambda *_: None  # aiter assumes a stride that it passes as 0 to be positive
     interpreter._patch_lang_tensor = patch_further
     interpreter.ASTTransformer.visit_Module = lambda self, node: self.generic_visit(_NotOfEach().visit(node))

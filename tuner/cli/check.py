@@ -42,7 +42,7 @@ def check(
     """Find every reason why aiter would crash on, ignore or misuse a row. An error exits 1."""
     tree, named = AiterTree.at(aiter), common.named(op)
     ops = [named] if named else operations()
-    variables = [each.table.variable for each in ops if not each.engine]
+    variables = [each.table.variable for each in ops if each.table.is_aiters]
     listed = [Path(name) for variable in variables for name in os.environ.get(variable, "").split(":") if name]
     if not tables and not listed:
         raise InputError(f"there is nothing to check; name a table or a directory, or set {' or '.join(variables)}")

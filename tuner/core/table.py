@@ -38,6 +38,7 @@ class TableFormat:
     text_columns: tuple[str, ...] = ()  # the key columns that aiter compares letter for letter
     insists_on_gfx: bool = False  # a loader that reads the gfx column raises without it
     kernel_pattern: str = ""  # found in the names of its kernels, and in no other table's
+    is_aiters: bool = True  # else only we read it, and make other files from its results
 
     @property
     def op(self) -> str:
@@ -56,7 +57,7 @@ class TableFormat:
         return frozenset(self.columns + self.integer_columns)
 
     def loader_reads_gfx(self, tree: AiterTree) -> bool:
-        return tree.capabilities.is_keyed_by_gfx(self.loader)
+        return not self.is_aiters or tree.capabilities.is_keyed_by_gfx(self.loader)
 
     def shape_as_read(self, shape: Shape, tree: AiterTree) -> Shape:
         """Returns the part of a key's shape that this aiter tells rows apart by."""

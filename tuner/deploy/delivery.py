@@ -129,7 +129,7 @@ def _make(
     for reader, texts in engine_folders.layer_files(fitted.tuned, {}).items():
         made[reader.variable] = folder / reader.engine
         engine_folders.write_folder(made[reader.variable], reader, texts, server)
-    for op in (op for op in fitted.tuned.tables if not op.engine):
+    for op in (op for op in fitted.tuned.tables if op.table.is_aiters):
         made[op.table.variable] = folder / op.table.file_name
         write_text(made[op.table.variable], overlay.tables[op].render())
     if overlay.routes:

@@ -75,7 +75,7 @@ def write_folder(folder: Path, files: EngineFiles, ours: Mapping[str, str], serv
     """Fills the folder with our files, over copies of those that it hides."""
     own = server.folders.get(files, "")
     hidden = {folder / name: path for name, path in files.hidden(own).items() if name not in ours}
-    for path in set(folder.rglob("*.json")) - hidden.keys() - {folder / name for name in ours}:
+    for path in set(files.found_in(folder).values()) - hidden.keys() - {folder / name for name in ours}:
         path.unlink()
     for copy, path in hidden.items():
         copy.parent.mkdir(parents=True, exist_ok=True)

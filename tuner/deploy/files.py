@@ -68,7 +68,7 @@ def _write_overlay(directory: Path, tuned: Tuned, server: Server, overlay: Overl
     unset = make_overlay(tuned, server.with_variables_unset()) if is_set else overlay
     alone = make_overlay(tuned, server.with_variables_set()) if server.users else overlay
     tables = {}
-    for op, table in ((op, table) for op, table in unset.tables.items() if not op.engine):
+    for op, table in ((op, table) for op, table in unset.tables.items() if op.table.is_aiters):
         write_table(directory / deployed_name(op), table)
         yours = server.users[op.table.variable].value if op.table.variable in server.users else ""
         if yours:
@@ -114,13 +114,14 @@ def _write_folders(directory: Path, tuned: Tuned, server: Server, overlay: Overl
                 files.engine: _package(files.root(), files.patterns),
                 "triton": _package(guard.package_root("triton"), ["triton/__init__.py"]),
             }
-            folders[files.variable] = {"file": name, "digest": guard.folder_digest(yours), "packages": packages}
+            theirs = {"yours": yours, "digest": yours and guard.package_digest(Path(yours), [files.pattern])}
+            folders[files.variable] = {"file": name, "pattern": files.pattern, **theirs, "packages": packages}
     return folders
 
 
 def _installation(server: Server, overlay: Overlay) -> dict[str, Any]:
     """Returns all that is installed and went into the overlay, in the form that the guard compares."""
-    formats, tree = [op.table for op in overlay.tables if not op.engine], server.tree
+    formats, tree = [op.table for op in overlay.tables if op.table.is_aiters], server.tree
     stock = ["aiter/_version.py", *(pattern for fmt in formats for pattern in (fmt.loader, *shipped_patterns(fmt)))]
     packages = {"aiter": _package(tree.root if tree else None, stock, Path(LANDMARK).name)}
     switches = {}
@@ -193,7 +194,7 @@ def deployment_findings(directory: Path, tuned: Tuned, server: Server) -> Iterat
     for path in orphans(directory, tuned):
         yield Finding(f"{path}:1", "the table that it was made from is gone", _REMEDY)
     overlay = make_overlay(tuned, server.with_variables_unset())
-    for op in (op for op in tuned.tables if not op.engine):
+    for op in (op for op in tuned.tables if op.table.is_aiters):
         path = directory / deployed_name(op)
         try:
             yield from (

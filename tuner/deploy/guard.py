@@ -34,19 +34,10 @@ from tuner.deploy import cache
 
 RECORD = "made_for.json"
 ALONE = "yours"  # the folder of the tables for a shell whose own variable already hides aiter's rows
-YOURS = "aiter-tuner-yours.txt"  # as in ops/engine_files.py
 
 
 def package_digest(root: Path, patterns: Iterable[str]) -> str:
     return digest(path for pattern in patterns for path in sorted(root.glob(pattern)))
-
-
-def folder_digest(value: str) -> str:
-    """Returns a digest of the user's files in the folder that an engine's variable names, or that ours stands for."""
-    if value and Path(value, YOURS).is_file():
-        value = Path(value, YOURS).read_text(encoding="utf-8")
-    paths = sorted(Path(value).glob("**/*.json")) if value else []
-    return short_digest(digest(paths), [path.name for path in paths])
 
 
 def package_root(name: str, landmark: str = "__init__.py") -> Path | None:
@@ -89,10 +80,8 @@ def _changed_packages(record: dict[str, Any]) -> Iterable[str]:
 
 def _changes(record: dict[str, Any]) -> Iterable[str]:
     yield from _changed_packages(record)
-    for variable, folder in record["folders"].items():
+    for folder in record["folders"].values():
         yield from _changed_packages(folder)
-        if folder_digest(os.environ.get(variable, "")) != folder["digest"]:
-            yield f"{variable} names other files than ours were merged with"
     if root := _root("aiter", record):
         for module, size in record["installed"].items():
             if (path := installed_directory(root) / module).is_file() and path.stat().st_size != size:
@@ -153,17 +142,26 @@ def _file(variable: str, table: dict[str, Any], directory: Path, made_in: Path) 
     return path.parent / ALONE / path.name if value else path
 
 
+def _folder(variable: str, folder: dict[str, Any], directory: Path, made_in: Path) -> Path:
+    """Returns the folder that an engine's variable is to name. Raises ValueError."""
+    value = os.environ.get(variable, "")
+    if is_deployed_from(value, directory) or is_deployed_from(value, made_in):
+        value = folder["yours"]
+    if (value and package_digest(Path(value), [folder["pattern"]])) != folder["digest"]:
+        raise ValueError(f"{variable} names other files than ours were merged with")
+    return directory / str(folder["file"])
+
+
 def main() -> None:
     directory = Path(__file__).resolve().parents[1]
     try:
         record = json.loads(Path(__file__).with_name(RECORD).read_text(encoding="utf-8"))
         if change := next(iter(_changes(record)), None):
             raise ValueError(change)
-        files = {
-            name: _file(name, table, directory, Path(record["directory"])) for name, table in record["tables"].items()
-        }
+        places = directory, Path(record["directory"])
+        files = {name: _file(name, table, *places) for name, table in record["tables"].items()}
         files.update({name: directory / file for name, file in record["others"].items()})
-        files.update({name: directory / folder["file"] for name, folder in record["folders"].items()})
+        files.update({name: _folder(name, folder, *places) for name, folder in record["folders"].items()})
         if missing := [path for path in files.values() if not path.exists()]:
             raise ValueError(f"there is no {missing[0]}")
         root, commands = _root("aiter", record), ""

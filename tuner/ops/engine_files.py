@@ -22,13 +22,14 @@ class EngineFiles:
     label: str
     variable: str  # that names a folder of further files
     home: str  # the folder of the engine's that the variable's is laid out like
+    pattern: str  # of the files that it reads in either
     sources: tuple[str, ...]  # the loader, and then the kernel
     hides_shipped: bool  # whether the engine reads no other folder than the variable's
 
     @property
     def patterns(self) -> list[str]:
         """Returns patterns of all in its installation that a result depends on."""
-        return [*self.sources, f"{self.home}/**/*.json"]
+        return [*self.sources, f"{self.home}/{self.pattern}"]
 
     def root(self) -> Path | None:
         """Returns the directory that holds the installed engine, which is not imported."""
@@ -43,7 +44,7 @@ class EngineFiles:
     def unlike_installed(self, home: Path, name: str) -> list[Path]:
         """Returns the files of this name in a source tree's folder that the installed engine does not have."""
         installed = (self.root() or Path()) / self.home
-        theirs = ((place, path) for place, path in files_in(str(home)).items() if path.name == name)
+        theirs = ((place, path) for place, path in self.found_in(home).items() if path.name == name)
         return [path for place, path in theirs if digest([path]) != digest([installed / place])]
 
     def own_folder(self, variables: Mapping[str, str]) -> str:
@@ -60,14 +61,20 @@ class EngineFiles:
         found = metadata.distributions(name=self.engine, path=[str(root)])
         version = next((distribution.version for distribution in found), "source")
         files = [path for pattern in self.patterns for path in sorted(root.glob(pattern))]
-        files += files_in(own).values()
+        files += self.found_in(own).values()
         names, triton = [path.name for path in files], installed_versions(None).get("triton")
         return f"{version} {short_digest(digest(files), names, triton)}"
 
     def hidden(self, own: str) -> dict[str, Path]:
         """Returns the files that the engine no longer finds once the variable names another folder, by name."""
-        root = self.root()
-        return files_in(own or (str(root / self.home) if self.hides_shipped and root else ""))
+        return self.shipped() if self.hides_shipped and not own else self.found_in(own)
+
+    def shipped(self) -> dict[str, Path]:
+        return self.found_in(root / self.home) if (root := self.root()) else {}
+
+    def found_in(self, folder: str | Path) -> dict[str, Path]:
+        paths = sorted(Path(folder).glob(self.pattern)) if folder else ()
+        return {str(path.relative_to(folder)): path for path in paths if path.is_file()}
 
 
 _VLLM, _SGLANG = "vllm/model_executor/layers/fused_moe", "sglang/srt/layers/moe/moe_runner/triton_utils"
@@ -76,6 +83,7 @@ VLLM = EngineFiles(
     "vLLM",
     "VLLM_TUNED_CONFIG_FOLDER",
     f"{_VLLM}/configs",
+    "*.json",
     (f"{_VLLM}/fused_moe.py", f"{_VLLM}/experts/triton_moe.py"),
     hides_shipped=False,
 )
@@ -84,6 +92,7 @@ SGLANG = EngineFiles(
     "SGLang",
     "SGLANG_MOE_CONFIG_DIR",
     _SGLANG,
+    "configs/triton_*/*.json",
     (
         f"{_SGLANG}/fused_moe_triton_config.py",
         f"{_SGLANG}/fused_moe.py",
@@ -91,11 +100,6 @@ SGLANG = EngineFiles(
     ),
     hides_shipped=True,
 )
-
-
-def files_in(folder: str) -> dict[str, Path]:
-    paths = sorted(Path(folder).glob("**/*.json")) if folder else ()
-    return {str(path.relative_to(folder)): path for path in paths if path.is_file()}
 
 
 def steps_of(chosen: Callable[[int], Config]) -> str:

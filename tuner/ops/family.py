@@ -212,6 +212,11 @@ class FileFamily(AiterFamily[ShapeType]):
 
     @classmethod
     @abstractmethod
+    def called_shape(cls, call: Mapping[str, Any], gfx: str) -> Shape:
+        """Returns the shape of a call that asked for them, as the probe recorded it. Raises ValueError."""
+
+    @classmethod
+    @abstractmethod
     def config_name(cls, shape: ShapeType, tree: AiterTree, gfx: str) -> str:
         """Returns the name of the file of the shape's layer."""
 

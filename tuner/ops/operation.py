@@ -61,6 +61,9 @@ class LogFormat:
     warnings: Mapping[str, str] = field(default_factory=dict)  # words of aiter's, and the note that each calls for
 
 
+NO_LOG = LogFormat((), lambda line: None, str)  # for an operation whose calls no log describes
+
+
 @dataclass(frozen=True)
 class LookupFunction:
     """This is the function in which aiter looks for a row, and how its arguments give the shape."""
@@ -164,6 +167,14 @@ class Operation:
     def engine(self) -> type[EngineFamily] | None:
         """Returns its family, if that is an engine's own kernel. aiter has no part in such an operation."""
         return next((family for family in self.families if issubclass(family, EngineFamily)), None)
+
+
+def own_table(shape_type: type[Shape]) -> TableFormat:
+    """Returns the format for an operation that has no table in aiter."""
+    name, kernel = shape_type.OP, ("configuration",)
+    columns = ("gfx", "cu_num", *shape_type.COLUMNS, *kernel, "us")
+    variable = f"AITER_TUNER_{name.upper()}"  # set only for a proof
+    return TableFormat(shape_type, f"{name}_tuned", variable, "", columns, kernel, kernel, is_aiters=False)
 
 
 def imported_on_call(module: str, name: str) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from tuner.core.table import Key, parse_key
 from tuner.ops.engine_moe.family import SGLANG_MOE, VLLM_MOE
 from tuner.ops.family import EngineFamily, Family
 from tuner.ops.gemm.a4w4.operation import A4W4_GEMM
+from tuner.ops.gemm.batched.operation import BATCHED_GEMM
 from tuner.ops.gemm.operations import (
     A8W8_GEMM,
     BF16_GEMM,
@@ -32,6 +33,7 @@ OPERATIONS: dict[str, Operation] = {
         BLOCKSCALE_BPRESHUFFLE_GEMM,
         BPRESHUFFLE_GEMM,
         A8W8_GEMM,
+        BATCHED_GEMM,
         VLLM_MOE,
         SGLANG_MOE,
     )
@@ -43,7 +45,8 @@ def operations() -> list[Operation]:
 
 
 def aiter_operations() -> list[Operation]:
-    return [op for op in operations() if not op.engine]
+    """Returns those whose table aiter reads."""
+    return [op for op in operations() if op.table.is_aiters]
 
 
 def engine_families() -> list[type[EngineFamily]]:
@@ -109,11 +112,9 @@ def stored_key(cells: Cells) -> Key:
 
 def aiter_files() -> list[str]:
     """Returns patterns of all that the operations read in aiter's tree."""
-    return [
-        pattern
-        for op in aiter_operations()
-        for pattern in (op.table.loader, f"{CONFIGS}/**/*{op.table.stem}*.csv", *op.aiter.files)
-    ]
+    tables = (op.table for op in aiter_operations())
+    patterns = [pattern for fmt in tables for pattern in (fmt.loader, f"{CONFIGS}/**/*{fmt.stem}*.csv")]
+    return [*patterns, *(pattern for op in operations() for pattern in op.aiter.files)]
 
 
 def forget_tables() -> None:

@@ -5,10 +5,17 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from tuner.kernels.device import detect_device
 from tuner.kernels.tensor_cache import TensorCache
-from tuner.quant.sizes import shuffled_scale_shape
+from tuner.quant.sizes import fp8_of, shuffled_scale_shape
 
 as_scales = TensorCache(lambda scales: scales.view(torch.float8_e8m0fnu))
+
+
+@cache
+def device_fp8() -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, fp8_of(detect_device().gfx))
+    return dtype
 
 
 @cache

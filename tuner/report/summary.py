@@ -217,9 +217,8 @@ def gain_lines(entries: Collection[Entry], is_amd: bool) -> list[str]:
     way = "With run or install-triton" if is_amd else "Apart from that"
     for family, own in by_family.items():
         lines.append(f"{way}: {family} is {mean_speedup(own):.2f}x its stock files on {counted(len(own), 'shape')}.")
-    if further := [
-        entry.gain.after_us / entry.us for entry in entries if entry.gain and entry.winner != entry.gain.after
-    ]:
+    served = [entry for entry in entries if not (entry.via_triton and entry.winner in entry.triton.values())]
+    if further := [e.gain.after_us / e.us for e in served if e.gain and e.winner != e.gain.after]:
         lines.append(
             f"Only with tuner.runtime: a further {geometric_mean(further):.2f}x on {counted(len(further), 'shape')}."
         )

@@ -33,7 +33,7 @@ class Router:
         self.warned: set[tuple[Candidate | None, Shape]] = set()
 
     def asks_aiter(self, shape: Shape) -> bool:
-        return self.has_aiter and not op_of(shape).engine
+        return self.has_aiter and op_of(shape).table.is_aiters
 
     def tuned(self, shape: Shape) -> tuple[Candidate | None, bool]:
         """Returns the kernel, or None for aiter's public op; and whether any tuning covers the shape."""

@@ -32,7 +32,7 @@ class UnlistedRows:
                     self._rows.setdefault(types, []).append((row, choice))
 
     def _is_unlisted(self, row: Row) -> bool:
-        if op_of(row.key.shape).engine:
+        if not op_of(row.key.shape).table.is_aiters:
             return False
         row = Row(self._scope.key(row.key.shape), row.cells)
         searched = [family for family in table_families(self._scope.searched) if family.does(row.key.shape)]

@@ -46,9 +46,9 @@ Results = dict[Key, Result]
 def judge(
     plan: Plan, outcomes: Mapping[Candidate, Outcome], verdict: RaceResult, scope: Scope, tuned: Tuned, complete: bool
 ) -> Result:
-    is_live = not scope.is_replay
+    is_live, op = not scope.is_replay, op_of(plan.shape)
     key, incumbents = scope.key(plan.shape), verdict.incumbents
-    existing = tuned.table(op_of(plan.shape)).by_key.get(key)
+    existing = tuned.table(op).by_key.get(key)
     notes = []
     for role, incumbent in (("the default kernel", incumbents.default), ("the row that served it", incumbents.row)):
         if incumbent and isinstance(failure := verdict.results.get(incumbent), Failed):
@@ -64,7 +64,7 @@ def judge(
     elif verdict.served and served and scope.fits_table(verdict.served):
         family = scope.families.get(verdict.served.family)
         cells = family.to_cells(verdict.served) if family else as_written.row_of(verdict.served, key).cells
-        figures = op_of(plan.shape).measured_cells(plan.shape, served.kernel_us or served.us, served.err_ratio)
+        figures = op.measured_cells(plan.shape, served.kernel_us or served.us, served.err_ratio)
         row = Row(key, {**key.cells(), **cells, **figures})
         if existing and chosen_by(scope.usable, existing) == verdict.served:
             is_respelt = tuned.is_ours(existing, scope.usable) and as_new_row(existing) != as_new_row(row)
@@ -74,11 +74,11 @@ def judge(
         if isinstance(family, TableFamily) and (needs := family.needed_variables(plan.shape)):
             settings = " ".join(f"{name}={value}" for name, value in needs.items())
             notes.append(f"aiter looks this row up only where the server sets {settings}, which this shell does not")
-    elif served and op_of(plan.shape).engine:
+    elif served and op.engine:
         notes.append("nothing clearly beats what the engine chooses, so there is no row")
-    elif served:
+    elif served and op.table.is_aiters:
         notes.append("nothing that aiter's table can name beats its default, so there is no row")
-    else:
+    elif op.table.is_aiters:
         notes.append("no kernel that aiter can launch is right here, so there is no row; serve it with tuner.runtime")
 
     masks = [] if row or stays else plan.exposed
@@ -95,7 +95,7 @@ def judge(
     entry = Entry(
         conditions=scope.conditions(plan.shape),
         status=Status.DONE if complete else Status.UNFINISHED,
-        via_triton=plan.request.via_triton,
+        via_triton=plan.request.via_triton or not (op.table.is_aiters or op.engine),
         trials=len(outcomes),
         winner=str(verdict.winner),
         us=round(best.us, 4),

@@ -73,8 +73,11 @@ class Scope:
         if candidate.family == as_written.BORROWED:
             return True
         family = self.families.get(candidate.family)
-        is_launched = family and (family.in_aiter or isinstance(family, EngineFamily) or not self.machine.device.is_amd)
-        return bool(is_launched and candidate.params)
+        if not (family and candidate.params):
+            return False
+        if not family.table.is_aiters:
+            return isinstance(family, EngineFamily)
+        return family.in_aiter or not self.machine.device.is_amd
 
     def conditions(self, shape: Shape) -> dict[str, str]:
         spaces = {family.name: self.spaces[family.name] for family in self.searched if family.does(shape)}

@@ -16,7 +16,7 @@ from tuner.deploy.server import Server
 from tuner.deploy.triton_files import configured_with
 from tuner.measure.proof import Calls, Configurations, Place, StepQuery, StepTimes
 from tuner.ops.family import file_families
-from tuner.ops.registry import family_types
+from tuner.ops.registry import family_types, op_of
 from tuner.runners.verifier import Verifier
 from tuner.support.errors import InputError, SetupError
 from tuner.tables.comparison import Comparison, StepGain, results_digest
@@ -47,6 +47,8 @@ class TunedModel:
                 left_out[layer.name] = layer.reason
             elif not self.keys(layer.shape):
                 left_out[layer.name] = _NOT_TUNED
+            elif self.triton is None and op_of(layer.shape).engine:
+                left_out[layer.name] = "it reads the engine's own files"
             elif not layer.via_triton:
                 tuned.append(Calls(layer.name, layer.count, layer.shape))
             elif configurations := self._configurations(layer.shape, layer.triton_family):

@@ -64,7 +64,7 @@ def export_upstream(tuned: Tuned, tree: AiterTree, name: str) -> Exported:
     if not tuned.manifest.run or tuned.manifest.run.mode != "live":
         raise InputError("only the results of a live run can be exported to aiter")
     exported = Exported()
-    for op, table in ((op, table) for op, table in tuned.tables.items() if not op.engine):
+    for op, table in ((op, table) for op, table in tuned.tables.items() if op.table.is_aiters):
         shipped = shipped_table(op.table, tree)
         paths = shipped_paths(op.table, tree)
         owners = {row.key: path for path in reversed(paths) for row in read_table(path, op.table).rows}

@@ -10,7 +10,6 @@ from tuner.aiter.tree import AiterTree
 from tuner.core.shape import Shape
 from tuner.ops.family import FileFamily
 from tuner.ops.registry import operations
-from tuner.quant.sizes import fp8_of
 from tuner.workload.models.engines import LARGEST_DECODE
 from tuner.workload.models.model import model_name
 from tuner.workload.observation import Observation, SeenCall, SeenStep
@@ -139,8 +138,7 @@ def _triton_call(raw: Record, gfx: str) -> SeenCall:
     args = raw["args"]
     for family in (family for op in operations() for family in op.families if issubclass(family, FileFamily)):
         if family.looked_up_as() == args["config_name"] and not args.get("specialized_filename"):
-            cells = {name: str(args[name]) for name in "MNK"} | {"q_dtype_w": fp8_of(gfx)}
-            shape = family.table.shape_type.from_cells(cells)
+            shape = family.called_shape(raw, gfx)
             return SeenCall(raw["layer"], raw["count"], "triton", family.name, shape.stored_cells())
     return SeenCall(raw["layer"], raw["count"], "other", f"aiter's Triton {args['config_name']}")
 

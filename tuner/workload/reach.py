@@ -40,7 +40,7 @@ def reach_with(
 ) -> Reach:
     """Asks the engine with the overlay's tables, and with the files that `install-triton` would give aiter."""
     question, before = asked
-    tables = {op.table.variable: table.render() for op, table in overlay.tables.items() if not op.engine}
+    tables = {op.table.variable: table.render() for op, table in overlay.tables.items() if op.table.is_aiters}
     modules = overlay.builds.paths((before.observation.gfx, before.observation.cu_num))
     after = ask(question, Staged(tables, layer_files(tuned, server, overlay)[0], before.tree, modules), tell)
     ours = {key for table in tuned.tables.values() for key in table.by_key if key not in overlay.left_out}

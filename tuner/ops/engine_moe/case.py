@@ -1,33 +1,26 @@
 """Seeded tensors for an engine's Triton MoE, with the reference in float32."""
 
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from tuner.core.settings import Settings
-from tuner.kernels.device import detect_device
 from tuner.ops.case import Accuracy, Case, relative_error
 from tuner.ops.engine_moe.shape import BF16, INT4, ExpertsShape, operands_of
 from tuner.ops.family import Arithmetic
 from tuner.ops.moe.case import routing
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.operation import Operand
+from tuner.ops.tensors import device_fp8
 from tuner.quant.draw import CHUNK, Draw
-from tuner.quant.sizes import fp8_of
 
 # The reference does not round activations. Rounding them to FP8 twice moves the output by about 5%.
 _MAX_REL_ERR = {False: 0.02, True: 0.07}
 _TOKEN_SLACK = 2  # a single token may be so many times further off
 _ACTIVATION_SCALES = {"a1_scale": 0.25, "a2_scale": 2.0}  # with which no activation is clipped
 _FP8_STD = 32.0
-
-
-@cache
-def _fp8() -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, fp8_of(detect_device().gfx))
-    return dtype
 
 
 class ExpertsCase(Case[Tensor]):
@@ -74,7 +67,7 @@ class ExpertsCase(Case[Tensor]):
         if shape.quant == INT4:
             values = torch.stack([stored & 15, stored >> 4], 2).flatten(1).float() - 8
         else:
-            values = stored.view(_fp8()).float() if shape.is_fp8 else stored.float() - 128 * bool(shape.group)
+            values = stored.view(device_fp8()).float() if shape.is_fp8 else stored.float() - 128 * bool(shape.group)
         scales = self.operands[f"w{stage}_scale"][expert].float()
         rows, columns = (*scales.shape, 1, 1)[:2]
         blocks = values.view(rows, len(values) // rows, columns, -1)
@@ -100,7 +93,7 @@ def _drawn(shape: ExpertsShape, operand: Operand, draw: Draw, stream: int) -> Te
     for part in values.view(-1).split(CHUNK):
         if shape.is_fp8:
             normal = torch.randn(part.shape, generator=generator, device=draw.device)
-            part.copy_((normal * _FP8_STD).clamp(-240, 240).to(_fp8()).view(dtype))
+            part.copy_((normal * _FP8_STD).clamp(-240, 240).to(device_fp8()).view(dtype))
         elif shape.quant == BF16:
             part.normal_(std=size, generator=generator)
         else:

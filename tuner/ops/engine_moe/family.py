@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from tuner.core.candidate import Candidate
 from tuner.core.machine import Device, Machine, parse_device
-from tuner.core.table import Key, TableFormat
+from tuner.core.table import Key
 from tuner.ops import triton_limits as limits
-from tuner.ops.engine_files import SGLANG, VLLM, Config, EngineFiles, file_with, files_in, read_steps, steps_of
+from tuner.ops.engine_files import SGLANG, VLLM, Config, file_with, read_steps, steps_of
 from tuner.ops.engine_moe import shape as shapes
 from tuner.ops.engine_moe.shape import ExpertsShape, SglangShape, VllmShape, operands_of
 from tuner.ops.family import EngineFamily, Launcher, Space, Unsupported, grid
-from tuner.ops.operation import LogFormat, Operation, ShapeSources, imported_on_call
+from tuner.ops.operation import NO_LOG, Operation, ShapeSources, imported_on_call, own_table
 from tuner.quant.sizes import fp8_of
 from tuner.support.errors import InputError
 from tuner.support.files import write_text
@@ -41,19 +41,6 @@ _FILE_NAME = re.compile(
     r"E=(?P<experts>\d+),N=(?P<n>\d+),device_name=(?P<device>[^,]+?)(,dtype=(?P<dtype>fp8_w8a8|int8_w8a16|int4_w4a16))?"
     r"(,block_shape=\[\d+, ?(?P<group>\d+)\])?(?P<channel>,per_channel_quant=True)?\.json"
 )
-
-
-class _Table(TableFormat):
-    """No engine reads this table. It holds the results from which the engine's files are made."""
-
-    def loader_reads_gfx(self, tree: object) -> bool:
-        return True
-
-
-def _table(shape_type: type[ExpertsShape], files: EngineFiles) -> TableFormat:
-    name, kernel = shape_type.OP, ("configuration",)
-    columns = ("gfx", "cu_num", *shape_type.COLUMNS, *kernel, "us")
-    return _Table(shape_type, f"{name}_tuned", f"AITER_TUNER_{name.upper()}", files.sources[0], columns, kernel, kernel)
 
 
 class TritonMoe(EngineFamily[ExpertsShape]):
@@ -161,8 +148,7 @@ class TritonMoe(EngineFamily[ExpertsShape]):
         return shape.experts, shape.intermediate, shape.bits, shape.is_fp8, shape.group * shape.is_fp8
 
     def history(self) -> Iterator[tuple[Key, Candidate]]:
-        root = self.files.root()
-        for path in files_in(str(root / self.files.home) if root else "").values():
+        for path in self.files.shipped().values():
             if (name := _FILE_NAME.fullmatch(path.name)) and "_down" not in path.name:
                 down = path.with_name(f"{path.stem}_down.json")
                 with suppress(ValueError, KeyError, TypeError, AttributeError):  # it only steers the search
@@ -196,7 +182,7 @@ def _device_called(name: str) -> Device:
 
 class VllmMoe(TritonMoe):
     name, files, shape_type = "vllm_triton_moe", VLLM, VllmShape
-    table = _table(shape_type, files)
+    table = own_table(shape_type)
     suffixes, fixed = ("",), {"SPLIT_K": 1}
     allowed: Space = {**_SHARED, "BLOCK_SIZE_N": _TILES, "BLOCK_SIZE_K": _TILES}
     parameters = tuple(allowed)
@@ -209,7 +195,7 @@ class VllmMoe(TritonMoe):
 
 class SglangMoe(TritonMoe):
     name, files, shape_type = "sglang_triton_moe", SGLANG, SglangShape
-    table = _table(shape_type, files)
+    table = own_table(shape_type)
     suffixes = ("1", "2")
     allowed: Space = {**_SHARED, **{f"BLOCK_SIZE_{axis}{stage}": _TILES for stage in "12" for axis in "NK"}}
     parameters = tuple(allowed)
@@ -226,7 +212,7 @@ def _operation(family: type[TritonMoe]) -> Operation:
         tuple(family.shape_type.from_cells(sizes | cells) for cells in formats),
         operands_of,
         imported_on_call("tuner.ops.engine_moe.case", "ExpertsCase"),
-        LogFormat((), lambda line: None, str),  # the engines log too little of a layer
+        NO_LOG,
         sources=ShapeSources(from_launches=family.shape_type.from_launches),
     )
 

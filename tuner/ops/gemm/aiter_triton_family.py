@@ -4,7 +4,7 @@ import json
 import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,11 @@ from tuner.aiter.imported import module_name
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.core.candidate import Candidate, Value
 from tuner.core.machine import Device
-from tuner.core.shape import next_power_of_two
+from tuner.core.shape import Shape, next_power_of_two
 from tuner.ops import triton_limits as limits
 from tuner.ops.family import FileFamily, Space
 from tuner.ops.gemm.shape import Gemm, GemmShape
+from tuner.quant.sizes import fp8_of
 
 KEYS = (
     *("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages"),
@@ -47,6 +48,10 @@ class TritonOp:
     module: str
     function: str
     config_name: str
+    folder: str = field(default=TRITON_GEMMS, kw_only=True)
+
+    def is_in(self, tree: AiterTree) -> bool:
+        return self.function in tree.capabilities.triton.functions
 
     def bounds(self, tree: AiterTree) -> Sequence[int]:
         """Returns the values of M that a file may name. aiter ignores any other."""
@@ -120,7 +125,7 @@ class AiterTriton(FileFamily[Gemm]):
             return f"needs a {', '.join(self.devices)} or NVIDIA GPU, and this is {gfx}"
         if fault := self._aiter_fault():
             return fault
-        if self.triton_op.function not in self.tree.capabilities.triton.functions:
+        if not self.triton_op.is_in(self.tree):
             return f"this aiter has no {self.triton_op.function}"
         if self.is_opt_in and not self.tree.capabilities.triton.imports_without_rocm:
             return "this aiter is too old to import without ROCm"
@@ -154,6 +159,11 @@ class AiterTriton(FileFamily[Gemm]):
         return cls.triton_op.config_name
 
     @classmethod
+    def called_shape(cls, call: Mapping[str, Any], gfx: str) -> Shape:
+        cells = {name: str(call["args"][name]) for name in "MNK"} | {"q_dtype_w": fp8_of(gfx)}
+        return cls.table.shape_type.from_cells(cells)
+
+    @classmethod
     def config_name(cls, shape: Gemm, tree: AiterTree, gfx: str) -> str:
         return cls.triton_op.file_for(tree, shape.n, shape.k, gfx)
 
@@ -172,7 +182,7 @@ def import_function(op: TritonOp, device: Device) -> Any:
     if not device.is_amd:
         os.environ.setdefault("AITER_TRITON_ONLY", "1")
         vars(import_module("aiter.ops.triton.utils._triton.arch_info"))["_CACHED_ARCH"] = BORROWED_GFX
-    return getattr(import_module(module_name(f"{TRITON_GEMMS}/{op.module}")), op.function)
+    return getattr(import_module(module_name(f"{op.folder}/{op.module}")), op.function)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tuner.ops.family import Space
 from tuner.ops.gemm.aiter_triton_family import ALLOWED, BOUNDS, KEYS, AiterTriton, Config, TritonOp, import_function
 from tuner.ops.gemm.shape import FP8_FNUZ, Gemm, GemmShape
 
-_AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")  # Triton refuses them for any other GPU
+AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")  # Triton refuses them for any other GPU
 _LATER_KEYS = ("NUM_KSPLIT", "cache_modifier")  # which the oldest gemm_a8w8 refuses
 _MOST_WAVES = 8  # of blocks that a split may make; by then the device is long full
 
@@ -36,7 +36,7 @@ class UnpackedOp(TritonOp):
         """Returns patterns of what is read of it in aiter's tree."""
         return (
             TRITON_CONFIG_READER,
-            f"aiter/ops/triton/**/basic/{self.module}.py",
+            f"aiter/ops/triton/**/{self.folder.rpartition('/')[2]}/{self.module}.py",
             f"{TRITON_CONFIGS}/gemm/gfx9*-{self.config_name}.json",
             f"{TRITON_CONFIGS}/gemm/gfx9*-{self.config_name}-N=*.json",
             f"{TRITON_CONFIGS}/gfx9*/triton/gemm/{self.config_name.lower().replace('-', '_')}/*.json",
@@ -117,7 +117,7 @@ class UnpackedTriton(AiterTriton[Gemm]):
         device, config = self.machine.device, self.config_of(candidate, self.tree)
         function = import_function(self.triton_op, device)
         if not device.is_amd:
-            config = {key: value for key, value in config.items() if key not in _AMD_OPTIONS}
+            config = {key: value for key, value in config.items() if key not in AMD_OPTIONS}
         if derive := self.tree.capabilities.triton.derive_split.get(self.triton_op.module):
             reader = import_module(module_name(TRITON_CONFIG_READER))
             config = getattr(reader, derive)(config, shape.k)

@@ -99,7 +99,7 @@ def name_findings(op: Operation, table: Table, tree: AiterTree | None, directory
 
     for row in table.rows:
         is_amd = row.key.gfx.startswith("gfx")
-        if is_amd and tree and not op.engine:
+        if is_amd and tree and op.table.is_aiters:
             continue
         name = op.table.kernel_name(row.cells)
         if "/" in name:

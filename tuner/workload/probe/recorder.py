@@ -138,6 +138,9 @@ class Recorder:
             if "config_name" in given and (entry is None or entry is self._followed):
                 return look_up(*args, **kwargs)
             call |= {"call": self._outer, "by_engine": entry is None}
+            if entry and "config_name" in given:  # a batched GEMM's lookup is not told of its heads
+                names = entry.f_code.co_varnames[: entry.f_code.co_argcount]
+                call["entry"] = {name: plain(entry.f_locals.get(name)) for name in names}
             call["variable"] = self._variables.get(str(given.get("tuned_file")), "")
             messages = _Messages()
             logging.getLogger("aiter").addHandler(messages)

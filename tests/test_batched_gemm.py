@@ -1,0 +1,66 @@
+"""aiter's batched Triton GEMMs."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from support import python, run, write
+from tuner.aiter.tree import AiterTree
+from tuner.core.settings import Settings
+from tuner.ops.gemm.batched.operation import BATCHED_GEMM, BatchedFp8, BatchedMxfp4
+from tuner.quant import fp8, mxfp4
+from tuner.quant.draw import Draw
+
+
+@pytest.mark.parametrize("shape", BATCHED_GEMM.examples, ids=str)
+def test_the_reference_passes_a_product_of_quantised_activations_and_not_one_with_another_heads_weights(shape):
+    case = BATCHED_GEMM.case(shape, Draw(0, True, "cpu"), Settings())
+    x, w, scale = case.args
+    assert [(tensor.shape, str(tensor.dtype)) for tensor in case.args] == [
+        (operand.size, f"torch.{operand.dtype}") for operand in BATCHED_GEMM.operands(shape)
+    ]
+    if shape.weights == "fp8":
+        x, w = fp8.round_trip(x, torch.float8_e4m3fn, fp8.PER_1X128), w.view(torch.float8_e4m3fn).float() * scale
+    else:
+        x, w = mxfp4.round_trip(x, "triton"), mxfp4.dequantise(w, scale)
+    right, wrong = ((x.transpose(0, 1) @ each.mT).transpose(0, 1).flatten(1).bfloat16() for each in (w, w.flip(0)))
+    assert not case.judge(right, [(None,)]).fault and case.judge(wrong, [(None,)]).fault
+
+
+def test_a_call_has_the_heads_of_its_weights_and_no_bias():
+    call = {
+        "args": {"M": 8, "N": 512, "K": 128},
+        "entry": {"X": {"size": [8, 16, 128]}, "WQ": {"size": [16, 512, 128]}},
+    }
+    assert str(BatchedFp8.called_shape(call, "gfx950")) == "mla_bmm:8x512x128x16"
+    with pytest.raises(ValueError, match="bias"):
+        BatchedFp8.called_shape({**call, "entry": {**call["entry"], "bias": {"size": [512]}}}, "gfx950")
+
+
+def test_they_are_tuned_and_aiter_reads_the_files_that_run_gives_it(real):
+    if not BatchedMxfp4.triton_op.is_in(AiterTree(real[0])):
+        pytest.skip("this aiter calls the MXFP4 files otherwise")
+    tile = ("BLOCK_SIZE_M = 16", "BLOCK_SIZE_N = 256", "num_warps = 4", "num_stages = 1", "waves_per_eu = 1")
+    fixed = ("[gfx950]", *tile, "matrix_instr_nonkdim = 16", 'cache_modifier = "none"')
+    spaces = [word for name in ("fp8", "mxfp4") for word in ("--space", write(f"aiter_triton_bmm_{name}.toml", *fixed))]
+    env = {**real[1], "STANDIN_TILE_CLOCK": "1"}
+    found = json.loads(
+        run("tune", "mla_bmm:16x512x128x2", "mla_bmm:16x512x128x2:weights=mxfp4", *spaces, "--json", env=env).stdout
+    )
+    assert found["verified"] and all(proof["ok"] for proof in found["verified"])
+
+    source = """
+        from importlib import import_module
+        from tuner.ops.gemm.batched.operation import BATCHED_GEMM
+        modules = (f"aiter.ops.triton._triton_kernels.gemm.batched.{f.triton_op.module}" for f in BATCHED_GEMM.families)
+        asks = zip((import_module(name)._get_config for name in modules), (128, 64))
+        print(json.dumps([[ask(m, 512, k)[0] for m in (8, 16, 17, 9999)] for ask, k in asks]))
+    """
+    before = python(source, env)
+    script = write("server.py", "import json", *(line[8:] for line in source.splitlines()))
+    after = json.loads(run("run", "out", "--", sys.executable, script, env=env).stdout.splitlines()[-1])
+    for old, new in zip(before, after, strict=True):
+        assert new[1]["BLOCK_SIZE_N"] == 256 != old[1]["BLOCK_SIZE_N"]
+        assert [new[0], *new[2:]] == [old[0], *old[2:]]
