@@ -80,7 +80,7 @@ def test_a_bad_command_is_refused_before_anything_starts(words, message):
 
 def test_flags_that_the_command_overrules_are_refused():
     assert "leave out --tp" in shapes(*command("ok"), flags=("--tp", 8), code=2).stderr
-    assert "--live needs" in cli("shapes", "16x64x256", "--live", code=2).stderr
+    assert "--live has nothing to start" in cli("shapes", "16x64x256", "--live", code=2).stderr
 
 
 def test_an_engine_that_does_not_import_is_named_with_both_versions():

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import standins
-from support import cli, rows, run, write
+from support import cli, python, rows, run, write
 from tuner.core.machine import MI355X, Device, Machine
 from tuner.ops.engine_files import VLLM, file_with, steps_of
 from tuner.ops.engine_moe.family import SglangMoe, VllmMoe
@@ -167,6 +167,19 @@ def test_on_amd_beside_aiter_its_rows_go_through_the_step_check_and_aiter_gets_n
     run("verify", "out", env=env)
     cli("report", "out")
     assert "<li>for head, in steps of 4 to 8 tokens, it runs torch.mm" in Path("out/report.html").read_text()
+
+
+def test_a_launch_that_raises_leaves_the_loaders_choice_as_it_was():
+    source = """
+        from contextlib import suppress
+        from tuner.ops.engine_moe.engines import engine
+        from tuner.ops.engine_moe.shape import VllmShape
+        shape, vllm = VllmShape(4, 256, 64, 4, 2), engine("vllm")
+        with suppress(AttributeError):
+            vllm.run(shape, ({"num_warps": 16},), "", *[None] * 5)
+        print(json.dumps(vllm.chosen(shape)))
+    """
+    assert python(source, shell())[0]["num_warps"] == 4
 
 
 def test_without_the_engine_its_shapes_are_refused():

@@ -4,13 +4,16 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import standins
 from serving import DENSE, NEWEST, PYTHON, SGLANG, VLLM, calls, model, needs_aiter, observe
+from standins import real_aiter
 from support import fresh, python, rows, run, write
 
+PACKAGES = str(next(PYTHON.parents[1].glob("lib/*/site-packages")))
 QWEN = {
     **DENSE,
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -20,6 +23,7 @@ QWEN = {
     "moe_intermediate_size": 1536,
     "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
 }
+FIXED = ["BLOCK_SIZE_M = 16", "GROUP_SIZE_M = 1", "num_warps = 8", "num_stages = 1"]
 # The made-up clock counts the products of tiles, so these large ones win.
 SPACES = {
     "vllm": ["BLOCK_SIZE_N = 256", "BLOCK_SIZE_K = 128"],
@@ -48,8 +52,7 @@ print(json.dumps([{{call: after[call] for call in after if after[call] != before
 
 @pytest.fixture
 def env():
-    (packages,) = PYTHON.parents[1].glob("lib/*/site-packages")
-    return fresh(standins.environment("engines", STANDIN_ENGINES=str(packages), PATH=os.environ["PATH"]))
+    return fresh(standins.environment("engines", STANDIN_ENGINES=PACKAGES, PATH=os.environ["PATH"]))
 
 
 @pytest.mark.parametrize("name", SPACES)
@@ -76,8 +79,7 @@ def test_every_format_passes_the_reference_and_spoilt_weights_do_not(env, name):
 
 @pytest.mark.parametrize("name", SPACES)
 def test_its_loader_takes_our_file_at_the_tuned_size_and_all_else_stays(env, name):
-    fixed = ["BLOCK_SIZE_M = 16", "GROUP_SIZE_M = 1", "num_warps = 8", "num_stages = 1"]
-    space = write(f"{name}_triton_moe.toml", "[parameters]", *fixed, *SPACES[name])
+    space = write(f"{name}_triton_moe.toml", "[parameters]", *FIXED, *SPACES[name])
     found = json.loads(run("tune", f"{name}_moe:3x256x64x4x2", "--space", space, "--json", env=env).stdout)
     assert [proof["ok"] for proof in found["verified"]] == [True] and len(rows(f"out/{name}_moe_tuned.csv")) == 1
 
@@ -101,6 +103,27 @@ def test_vllm_is_seen_to_run_qwens_experts_on_its_own_kernel():
         "table",
         "vllm_moe:4x4096x192x128x8:quant=fp8_block:group=64",
     )
+
+
+@needs_aiter
+def test_a_launch_command_goes_through_tuning_the_steps_and_the_second_asking_to_env_sh(tmp_path):
+    tree, variables = real_aiter.prepare(NEWEST, tmp_path / "aiter")
+    env = standins.environment("real_aiter", tree, STANDIN_ENGINES=PACKAGES, **variables)
+    small = {name: value for name, value in QWEN.items() if name != "quantization_config"}
+    small |= {"hidden_size": 256, "moe_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 2}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    space = write(
+        "vllm_triton_moe.toml", "[gfx950]", *FIXED, *SPACES["vllm"], "waves_per_eu = 2", "matrix_instr_nonkdim = 16"
+    )
+    flags = ("--moe-backend", "triton", "--max-num-seqs", 2, "--max-num-batched-tokens", 16)
+    command = (f"PYTHONPATH={tree}", *VLLM, model(small), *flags)
+    found = json.loads(run("tune", "--op", "vllm_moe", "--space", space, "--json", "--", *command, env=env).stdout)
+    assert not found["asked_again"]["problems"] and all(step["saved_ms"] > 0 for step in found["model"]["steps"])
+    shell = ["sh", "-c", '. out/env.sh && printf %s "$VLLM_TUNED_CONFIG_FOLDER"']
+    folder = subprocess.check_output(shell, env={**env, "AITER_TUNER_PYTHON": sys.executable}, text=True)
+    (path,) = Path(folder).glob("*.json")
+    tuned = [batch for batch, config in json.loads(path.read_text()).items() if config["num_stages"] == 1]
+    assert tuned == [row["tokens"] for row in rows("out/vllm_moe_tuned.csv")] and "16" in tuned
 
 
 @needs_aiter

@@ -44,15 +44,15 @@ def after_import(name, action):
 def install(kind):
     if kind == "toy":
         after_import("tuner.ops.registry", _only_the_toy)
-    elif kind == "engines":
-        from standins import engine_natives
-
-        if packages := os.environ.get("STANDIN_ENGINES"):  # behind our own, whose torch and Triton count
-            sys.path.append(packages)
-        engine_natives.install()
-    elif kind:
+    elif kind and kind != "engines":
         after_import("tuner.kernels.device", _pretend_the_device)
         after_import("tuner.ops.gemm.identification", _pretend_a_profiler)
+    packages = os.environ.get("STANDIN_ENGINES", "")
+    if kind == "engines" or (packages and not packages.startswith(f"{sys.prefix}/")):  # not where an engine is asked
+        from standins import engine_natives
+
+        sys.path += filter(None, [packages])  # behind our own, whose torch and Triton count
+        engine_natives.install()
     if kind == "gfx950":
         after_import("tuner.kernels.quantise", _quantise_in_torch)
     if kind == "real_aiter":

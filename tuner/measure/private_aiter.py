@@ -30,9 +30,9 @@ def open_machine(served: Mapping[str, str] | None = None) -> Machine:
     device, tree = devices.detect_device(), AiterTree.installed()
     if tree:
         keep_private(tree, device, served)
-    found = (family.files for family in engine_families())
+    machine, found = devices.describe_machine(), (family.files for family in engine_families())
     engines = {files.engine: identity for files in found if (identity := files.identity(files.own_folder(os.environ)))}
-    machine = replace(devices.describe_machine(), rocm_build=jit.rocm_build() if device.is_amd else "", engines=engines)
+    machine = replace(machine, rocm_build=jit.rocm_build() if device.is_amd else "", engines=engines)
     if not (tree and device.is_amd) or machine.aiter_fault:
         return machine
     if fault := _mistaken_identity(device):

@@ -2,8 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tuner.ops.engine_files import SGLANG, VLLM, Config, EngineFiles
-from tuner.ops.engine_moe.shape import BF16, FP8_CHANNEL, INT4, INT8, ExpertsShape, operands_of
+from tuner.ops.engine_moe.shape import FP8_CHANNEL, INT4, ExpertsShape, operands_of
 from tuner.support.patching import replaced, variables_set
 
 Configs = tuple[Config, ...]  # one for each of a layer's files
@@ -54,13 +54,14 @@ class Engine(ABC):
         for name, pad in (("w1", shape.pad1), ("w2", shape.pad2)):
             weights = arguments[name].view(getattr(torch, fp8)) if shape.is_fp8 else arguments[name]
             arguments[name] = weights[..., :-pad] if pad else weights
-        arguments |= {
-            **_flags(shape),
-            "per_channel_quant": shape.quant == FP8_CHANNEL,
-            "block_shape": shape.block_shape,
-        }
-        with self._package.override_config(*(configs or [None])):
+        arguments |= {f"use_{shape.dtype}": True} if shape.dtype else {}
+        arguments |= {"per_channel_quant": shape.quant == FP8_CHANNEL, "block_shape": shape.block_shape}
+        override = self._package.override_config(*(configs or [None]))
+        override.__enter__()
+        try:
             return self._call(shape, arguments.pop("x"), arguments)
+        finally:
+            override.__exit__(None, None, None)  # told of an error, vLLM's would stay in force
 
     @contextmanager
     def reading(self, folder: str) -> Iterator[None]:
@@ -80,20 +81,20 @@ class Engine(ABC):
         """Returns the arguments with which both loaders begin."""
         packed = 2 if shape.quant == INT4 else 1
         w1 = shape.experts, 2 * shape.intermediate, shape.hidden // packed
-        return w1, (shape.experts, shape.hidden, shape.intermediate // packed), shape.top, _dtype(shape), shape.tokens
+        return w1, (shape.experts, shape.hidden, shape.intermediate // packed), shape.top, shape.dtype, shape.tokens
 
 
 class Vllm(Engine):
     files, package = VLLM, "vllm.model_executor.layers.fused_moe"
 
     def names(self, shape: ExpertsShape) -> list[str]:
-        return [self._loader.get_config_file_name(shape.experts, shape.intermediate, _dtype(shape), shape.block_shape)]
+        return [self._loader.get_config_file_name(shape.experts, shape.intermediate, shape.dtype, shape.block_shape)]
 
     def chosen(self, shape: ExpertsShape) -> Configs:
         return (self._loader.try_get_optimal_moe_config(*self._looked_up(shape), block_shape=shape.block_shape),)
 
     def refusal(self, shape: ExpertsShape) -> str | None:
-        layer = shape.experts, shape.intermediate, _dtype(shape)
+        layer = shape.experts, shape.intermediate, shape.dtype
         if shape.block_shape == [128, 128] and self._loader.get_moe_configs(*layer, 128, 128, down_moe=True):
             return "vLLM has a file for this layer's down projection, whose path only a server takes"
         return None
@@ -108,9 +109,10 @@ class Vllm(Engine):
         def as_on_a_gpu(x: Tensor, weights: Tensor, *args: Any, **options: Any) -> None:
             launch(x, weights.as_subclass(_OnGpu), *args, **options)
 
-        with ExitStack() as stack:
-            stack.enter_context(replaced(self._moe, "invoke_fused_moe_triton_kernel", as_on_a_gpu))
-            stack.enter_context(replaced(self._moe.current_platform, "is_integrated_gpu", lambda index: False))
+        with (
+            replaced(self._moe, "invoke_fused_moe_triton_kernel", as_on_a_gpu),
+            replaced(self._moe.current_platform, "is_integrated_gpu", lambda index: False),
+        ):
             super().compile(shape, configs, fp8, tensors)
 
 
@@ -124,7 +126,7 @@ class Sglang(Engine):
 
     def names(self, shape: ExpertsShape) -> list[str]:
         experts, _, width = self._looked_up(shape)[1]
-        layer = experts, width, _dtype(shape), shape.block_shape, shape.quant == FP8_CHANNEL
+        layer = experts, width, shape.dtype, shape.block_shape, shape.quant == FP8_CHANNEL
         folder = f"configs/triton_{self._loader.triton.__version__.replace('.', '_')}"
         return [f"{folder}/{self._loader.get_config_file_name(*layer, down_moe=down)}" for down in (False, True)]
 
@@ -148,14 +150,6 @@ class Sglang(Engine):
 @cache
 def engine(name: str) -> Engine:
     return {"vllm": Vllm, "sglang": Sglang}[name]()
-
-
-def _flags(shape: ExpertsShape) -> Mapping[str, bool]:
-    return {} if shape.quant == BF16 else {f"use_{_dtype(shape)}": True}
-
-
-def _dtype(shape: ExpertsShape) -> str | None:
-    return {BF16: None, INT8: "int8_w8a16", INT4: "int4_w4a16"}.get(shape.quant, "fp8_w8a8")
 
 
 class _WithoutNatives(TorchDispatchMode):

@@ -81,9 +81,8 @@ class TritonMoe(EngineFamily[ExpertsShape]):
         depths = limits.useful_tiles(space[f"BLOCK_SIZE_K{suffix}"], max(each.k for each in served))
         if shape.quant == shapes.FP8_BLOCK:  # the kernel takes one scale for each step along K
             depths = [depth for depth in depths if depth <= shape.group] or [shape.group]
-        for n, k in product(
-            limits.useful_tiles(space[f"BLOCK_SIZE_N{suffix}"], max(each.n for each in served)), depths
-        ):
+        widths = limits.useful_tiles(space[f"BLOCK_SIZE_N{suffix}"], max(each.n for each in served))
+        for n, k in product(widths, depths):
             tile_bytes = k * (rows * (1 if shape.is_fp8 else 2) + n * shape.bits // 8)
             if limits.fits_plainly(device, rows * n, tile_bytes, options["num_warps"], stages):
                 yield {f"BLOCK_SIZE_N{suffix}": n, f"BLOCK_SIZE_K{suffix}": k}
@@ -131,10 +130,10 @@ class TritonMoe(EngineFamily[ExpertsShape]):
                 write_text(Path(folder, name), text)
             with engine.reading(folder):
                 configs, has = engine.chosen(shape), list(map(engine.chosen, others))
-        fault = "" if has == had else "a file that changes other batch sizes too"
-        return self._launcher(shape, configs), fault if configs == self.configs(
-            candidate
-        ) else f"{self.files.label}'s own choice"
+        instead = "" if has == had else "a file that changes other batch sizes too"
+        if configs != self.configs(candidate):
+            instead = f"{self.files.label}'s own choice"
+        return self._launcher(shape, configs), instead
 
     @classmethod
     def layer_files(cls, before: Mapping[str, str], tuned: Mapping[int, Candidate]) -> dict[str, str]:
@@ -157,9 +156,7 @@ class TritonMoe(EngineFamily[ExpertsShape]):
     def _winners(self, name: re.Match[str], paths: Sequence[Path]) -> Iterator[tuple[Key, Candidate]]:
         """A file's name has neither the hidden size nor how many experts a token chooses, so usual ones stand in."""
         fp8 = shapes.FP8_BLOCK if name["group"] else shapes.FP8_CHANNEL if name["channel"] else shapes.FP8_TENSOR
-        quant = {None: shapes.BF16, "fp8_w8a8": fp8, "int8_w8a16": shapes.INT8, "int4_w4a16": shapes.INT4}[
-            name["dtype"]
-        ]
+        quant = next((quant for quant, dtype in shapes.PLAIN_DTYPES.items() if dtype == name["dtype"]), fp8)
         experts, device = int(name["experts"]), _device_called(name["device"])
         layer = 4096, int(name["n"]), experts, min(experts, 2) if experts <= 16 else 8, quant, int(name["group"] or 0)
         up, down = (json.loads(path.read_bytes()) for path in paths)

@@ -12,6 +12,7 @@ from tuner.support.csv_files import Cells, whole_number
 
 BF16, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK = "bf16", "fp8_tensor", "fp8_channel", "fp8_block"
 INT8, INT4 = "int8_weights", "int4_weights"
+PLAIN_DTYPES = {BF16: None, INT8: "int8_w8a16", INT4: "int4_w4a16"}  # as the engines call them; the others are FP8
 _GROUPS = (32, 64, 128)
 _GROUPS_OF = {BF16: (0,), FP8_TENSOR: (0,), FP8_CHANNEL: (0,), FP8_BLOCK: _GROUPS, INT8: (*_GROUPS, 0), INT4: _GROUPS}
 # The arguments with which a launch of the kernel is not the plain one that we time.
@@ -28,6 +29,7 @@ class ExpertsShape(Shape):
 
     SIZES = ("tokens", "hidden", "intermediate", "experts", "top")
     COLUMNS = (*SIZES, "quant", "group", "ep", "pad1", "pad2")
+    FORMAT_COLUMNS = ("quant",)
 
     tokens: int
     hidden: int
@@ -75,6 +77,10 @@ class ExpertsShape(Shape):
     @property
     def is_fp8(self) -> bool:
         return self.quant.startswith("fp8")
+
+    @property
+    def dtype(self) -> str | None:
+        return PLAIN_DTYPES.get(self.quant, "fp8_w8a8")
 
     @property
     def bits(self) -> int:

@@ -20,6 +20,7 @@ class BatchedShape(GemmShape):
     OP = "mla_bmm"
     SIZES = ("M", "N", "K", "heads")
     COLUMNS = (*SIZES, "weights")
+    FORMAT_COLUMNS = ("weights",)
 
     heads: int
     weights: str = FP8  # with one scale for all; or MXFP4

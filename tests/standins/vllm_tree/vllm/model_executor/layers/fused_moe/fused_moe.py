@@ -22,6 +22,8 @@ def get_moe_configs(experts, width, dtype):
 
 
 def try_get_optimal_moe_config(w1, w2, top, dtype, tokens, block_shape=None):
+    if overrides[-1]:
+        return overrides[-1]
     if file := get_moe_configs(w2[0], w2[2], dtype):
         return file[min(file, key=lambda batch: abs(int(batch) - tokens))]
     return {"BLOCK_SIZE_M": 16 if tokens <= 20 else 32 if tokens <= 70_000 else 64, "BLOCK_SIZE_N": 64, "num_warps": 4}
@@ -30,7 +32,7 @@ def try_get_optimal_moe_config(w1, w2, top, dtype, tokens, block_shape=None):
 def fused_experts_impl(x, w1, w2, topk_weights, topk_ids, **others):
     import torch  # which a server of the tests does without
 
-    config = overrides[-1] or try_get_optimal_moe_config(w1.shape, w2.shape, topk_ids.shape[1], None, len(x))
+    config = try_get_optimal_moe_config(w1.shape, w2.shape, topk_ids.shape[1], None, len(x))
     clock.install()
     is_wrong = config["BLOCK_SIZE_N"] == 256
     clock.spend(10 if is_wrong else 50 if config["num_warps"] == 8 and len(x) != 8 else 100)
