@@ -11,6 +11,7 @@ from support import ASM, GEMM_HEADER, GEMM_TABLE, cli, contents, gemm_row, pytho
 from tuner.aiter.tree import AiterTree
 from tuner.core.machine import Device, Machine
 from tuner.core.merge import shipped_table
+from tuner.ops.family import file_families
 from tuner.ops.gemm.a4w4.table import A4W4_TABLE, A4w4Shape
 from tuner.ops.registry import families_on
 from tuner.search.spaces import load_spaces
@@ -125,7 +126,7 @@ def test_triton_candidates_differ_after_aiter_normalises_them(any_aiter):
     tree = AiterTree(any_aiter[0])
     families = families_on(Machine(Device("gfx950", 256, warp_size=64), aiter=tree))
     spaces = load_spaces(families)
-    for family in (family for name, family in families.items() if name.startswith("aiter_triton") and "fp4" in name):
+    for family in (family for family in file_families(families.values()) if family.table is A4W4_TABLE):
         launches = []
         for values in (c.values() for c in family.candidates(A4w4Shape(16, 2112, 7168), spaces[family.name])):
             asked = values.pop("BLOCK_SIZE_K"), values.pop("NUM_KSPLIT")

@@ -49,7 +49,7 @@ def plan_for(root):
             shapes = [typed(q_dtype_a=a, q_dtype_w=w, q_type=quant) for a, w, quant in MOE_TYPES]
             shapes.append(shapes[0].with_call({"bias": "1"}))
         else:
-            shapes = [family.table.shape_type.from_cells(SIZES)]
+            shapes = [family.table.shape_type.from_cells({**SIZES, "heads": "16"})]
         space = {key: values if family.in_aiter else values[-2:] for key, values in spaces[family.name].items()}
         plan[family.name] = [hash(tuple(family.candidates(shape, space))) for shape in shapes if family.does(shape)]
         plan[family.table.op] = family.table.loader_reads_gfx(tree)
