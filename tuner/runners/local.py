@@ -1,6 +1,7 @@
 """Runs trials on this machine: compiling on all cores, and measuring in one isolated process for each GPU."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -69,7 +70,7 @@ class LocalRunner:
         self._failed_builds: dict[Path, str] = {}
         self._reported: set[str] = set()
         self._prepared: set[Shape] = set()
-        self._spans: list[tuple[float, float]] = []  # in which a GPU's worker had a call
+        self._busy_s, self._first_call, self._last_answer = 0.0, math.inf, 0.0  # of the GPUs' workers
         compilers = [
             Worker[_CompilerCalls](compiler, {**os.environ, **_NO_GPU}, self._cancelled, self._failed_builds)
             for _ in range(cores)
@@ -186,7 +187,8 @@ class LocalRunner:
                     call = partial(worker.call, timeout, method, *args, **options)
                     began = time.monotonic()
                     result = interface.undisturbed(call, self._gpu_of[worker], wait_s)
-                    self._spans.append((began, time.monotonic()))
+                    self._first_call, self._last_answer = min(began, self._first_call), time.monotonic()
+                    self._busy_s += self._last_answer - began
                 except SetupError as error:
                     self._retire(worker, str(error))
                     continue
@@ -264,11 +266,10 @@ class LocalRunner:
         self.cancel()
         self._close_workers()
         self._verifier.close()
-        if spans := self._spans:
-            busy, whole = sum(end - start for start, end in spans), spans[-1][1] - spans[0][0]
-            log.debug(
-                "the GPUs had work for %.0f%% of %.1f s of trials and races", 100 * busy / whole / self.devices, whole
-            )
+        if self._busy_s:
+            seconds = self._last_answer - self._first_call
+            percent = 100 * self._busy_s / seconds / self.devices
+            log.debug("the GPUs had work for %.0f%% of %.1f s of trials and races", percent, seconds)
 
     def _close_workers(self) -> None:
         with ThreadPoolExecutor() as threads:  # a process that holds torch is slow to die
