@@ -31,7 +31,7 @@ from support import (
 )
 from tuner.core.table import Key, Row
 from tuner.ops.identity import open_table
-from tuner.ops.registry import operations
+from tuner.ops.registry import aiter_operations, operations
 from tuner.support import files
 from tuner.support.errors import InputError
 from tuner.tables.check.fixing import fix_table
@@ -158,7 +158,7 @@ def test_what_we_write_ourselves_stays_text():
 
 
 def test_one_new_row_in_aiters_own_tables_is_one_line(real):
-    for op in operations():
+    for op in aiter_operations():
         path = Path(shutil.copyfile(real[0] / "aiter/configs" / op.table.file_name, op.table.file_name))
         old, table = path.read_bytes(), open_table(path)
         if table.rows and len(table.by_key) == len(table.rows):
