@@ -17,7 +17,7 @@ from tuner.support.errors import InputError
 from tuner.workload.launch import EngineCall, Launch
 from tuner.workload.observation import read_observation, write_observation
 
-SHAPES = ["16x512x1024", "64x512x1024", "16x4096x1024", "64x4096x1024"]
+SHAPES = ["16x512x1024", "64x512x1024", "16x768x1024", "64x768x1024"]
 WORKLOAD = ROOT / "tests/samples/format1/workload.json"
 
 
@@ -131,8 +131,8 @@ def test_tune_ends_by_asking_again_and_compare_takes_the_stored_workload():
 
 def test_rows_that_move_a_layer_are_withdrawn_and_the_others_stay():
     found = tune(*command("moves"))
-    causes = {shape["withdrawn"].partition(", and")[0] for shape in found["shapes"] if "x4096x" in shape["shape"]}
-    assert causes == {"model.layers.*.down moves from the table of 4096x1024 to torch.mm"}
+    causes = {shape["withdrawn"].partition(", and")[0] for shape in found["shapes"] if "x768x" in shape["shape"]}
+    assert causes == {"model.layers.*.down moves from the table of 768x1024 to torch.mm"}
     assert [row["N"] for row in rows(f"out/{GEMM_TABLE}")] == ["512", "512"] and not found["asked_again"]["problems"]
 
 
@@ -146,7 +146,7 @@ def test_no_row_ships_that_the_engine_does_not_get(behaviour, status, code):
 
 
 def test_coverage_says_when_the_commands_own_variable_hides_our_table():
-    write(f"ours/{GEMM_TABLE}", GEMM_HEADER, *(gemm_row(m, n, 1024) for m in (16, 64) for n in (512, 4096)))
+    write(f"ours/{GEMM_TABLE}", GEMM_HEADER, *(gemm_row(m, n, 1024) for m in (16, 64) for n in (512, 768)))
     assert "reads 4 rows of ours" in cli("coverage", "ours", "--aiter", AITER_TREE, "--", *command("ok")).stdout
     theirs = f"{VARIABLE}={write('theirs.csv', GEMM_HEADER).absolute()}"
     said = cli("coverage", "ours", "--aiter", AITER_TREE, "--", theirs, *command("ok"), code=1).stdout

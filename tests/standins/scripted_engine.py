@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 VARIABLE = "AITER_CONFIG_GEMM_A4W4"
-LAYERS = {"model.layers.*.up": 512, "model.layers.*.down": 4096}
+LAYERS = {"model.layers.*.up": 512, "model.layers.*.down": 768}
 
 
 def command(behaviour):
