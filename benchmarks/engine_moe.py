@@ -121,7 +121,7 @@ def main() -> None:
         folders = {"the default": str(args.directory)}
         if (root / VLLM.home / engine("vllm").names(shapes[0])[0]).is_file():
             folders["vLLM's file"] = str(root / VLLM.home)
-        with delivered(args.directory / name, None, os.environ, args.directory / "overlays", False) as (delivery, _):
+        with delivered(args.directory / name, None, os.environ, args.directory / "overlays") as (delivery, _):
             print(f"{delivery.rows} sizes are in our file; left out: {delivery.left_out or 'none'}")
             race(bench, family, shapes, {**folders, "ours": delivery.variables.get(VLLM.variable, str(args.directory))})
         if args.sweep:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -67,16 +68,9 @@ def changed(printed, env):
     return {call: chosen for call, chosen in json.loads(printed).items() if chosen != before[call]}
 
 
-def sourced(env):
-    command = ["sh", "-c", '. out/env.sh && . out/env.sh && "$@"', "sh", *SERVE]
+def sourced(env, *words):
+    command = ["sh", "-c", '. out/env.sh && . out/env.sh && "$@"', "sh", *SERVE, *words]
     return subprocess.run(command, env=env, capture_output=True, text=True)
-
-
-def as_if_asked(env):
-    manifest = json.loads(Path("out/manifest.json").read_text())
-    manifest["shapes"] = [{**shape, "asked": "vllm source"} for shape in manifest["shapes"]]
-    write("out/manifest.json", json.dumps(manifest))
-    run("deploy", "out", env=env)
 
 
 def test_only_the_sizes_that_were_measured_faster_change(said):
@@ -94,17 +88,48 @@ def test_only_the_sizes_that_were_measured_faster_change(said):
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"), [(["--enable-lora"], "with LoRA"), (["--config=a.yaml"], "unknown whether")]
+    ("flag", "cause"),
+    [
+        ("--enable-lora", "with LoRA"),
+        ("--hidden=512", "not tuned for a layer of hidden size 512"),
+        ("--top=3", "that chooses 3 experts"),
+        ("--own-kernel", "batched_moe would read them"),
+    ],
 )
-def test_a_server_that_may_use_lora_gets_no_file(said, words, cause):
-    found, line = changes(*words)
-    assert not found and cause in line
+def test_a_server_that_is_not_the_tuned_one_gets_no_file_however_it_is_started(said, flag, cause):
+    script = write("serve.sh", "#!/bin/sh", shlex.join([*SERVE, flag]))
+    script.chmod(0o700)
+    for done in (run("run", "out", "--", "./serve.sh", env=shell()), sourced(shell(), flag)):
+        assert not changed(done.stdout, None) and done.stderr.count(cause) == 1
 
 
-def test_env_sh_gives_the_files_only_where_the_engine_was_asked_and_is_still_the_same(said):
-    assert "Only run, with the engine's own command" in said and not changed(sourced(shell()).stdout, None)
-    as_if_asked(shell())
-    assert changed(sourced(shell()).stdout, None) == ONLY_4_AND_21
+def test_an_engine_in_which_lora_cannot_be_seen_gets_no_file():
+    other = shutil.copytree(TREE, Path("other").absolute())
+    write(other / VLLM.lora[0], "from builtins import object as Renamed")
+    write(
+        other / "vllm/entrypoints/cli/main.py",
+        (TREE / "vllm/entrypoints/cli/main.py").read_text().replace("import Worker", "import Renamed as Worker"),
+    )
+    tune("out", "4x256x64x4x2", env=shell(other))
+    found, line = changes(env=shell(other))
+    assert not found and "unknown what this engine reads them for" in line
+    (other / VLLM.lora[0]).unlink()
+    assert "could not be told from others" in run("run", "out", "--", "true", env=shell(other)).stderr
+
+
+def test_a_gain_of_two_percent_counts_and_one_of_a_half_does_not():
+    tune("out", "9x256x64x4x2", "10x256x64x4x2")
+    assert [row["tokens"] for row in rows("out/vllm_moe_tuned.csv")] == ["9"]
+
+
+def test_env_sh_gives_the_files_while_the_engine_is_the_same(said):
+    done = sourced(shell())
+    assert changed(done.stdout, None) == ONLY_4_AND_21 and not done.stderr
+    twice = ["sh", "-c", '. out/env.sh && . out/env.sh && printf %s "$PYTHONPATH"']
+    assert (
+        subprocess.check_output(twice, env=shell(), text=True)
+        == f"{Path('out/deploy/site').resolve()}:{shell()['PYTHONPATH']}"
+    )
 
     newer = shutil.copytree(TREE, Path("newer").absolute())
     write(newer / VLLM.home / NAME, '{"1": {"BLOCK_SIZE_M": 16, "num_warps": 2}}')
@@ -121,14 +146,15 @@ def test_the_users_folder_is_the_incumbent_and_none_of_it_is_hidden():
     env = shell(VLLM_TUNED_CONFIG_FOLDER=".")  # which holds our directory too
     tune("out", "4x256x64x4x2", "21x256x64x4x2", env=env)
     assert changes(env=env)[0] == {"64:21": [8, 64]}
-    as_if_asked(env)
     assert changed(sourced(env).stdout, env) == {"64:21": [8, 64]}
     assert "stale" in changes()[1]
 
-    inside = {**env, VLLM.variable: str(Path("out/deploy/vllm").absolute())}  # as after sourcing env.sh
+    deploy = Path("out/deploy").absolute()  # as after sourcing env.sh
+    inside = {**env, VLLM.variable: f"{deploy}/vllm", "PYTHONPATH": f"{deploy}/site:{env['PYTHONPATH']}"}
     tune("out", "21x256x64x4x2", env=inside)
     assert [row["tokens"] for row in rows("out/vllm_moe_tuned.csv")] == ["21"]
     assert changed(run("run", "out", "--", *SERVE, "--enable-lora", env=inside).stdout, env) == {}
+    assert changed(sourced(env, "--hidden=512").stdout, env) == {}
 
 
 def test_a_file_that_two_layers_would_read_is_withheld(said):

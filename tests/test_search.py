@@ -182,9 +182,9 @@ def test_a_gain_counts_only_beyond_three_percent_and_beyond_the_noise():
     def times(*samples):
         return Measured(samples, 0.0)
 
-    assert speedup(times(9.5, 9.5, 9.6), times(10, 10, 10.1)).is_worthwhile
-    assert not speedup(times(9.8, 9.8, 9.8), times(10, 10, 10)).is_worthwhile
-    assert not speedup(times(7, 9, 12), times(8, 10, 13)).is_worthwhile
+    assert speedup(times(9.5, 9.5, 9.6), times(10, 10, 10.1)).is_worthwhile()
+    assert not speedup(times(9.8, 9.8, 9.8), times(10, 10, 10)).is_worthwhile()
+    assert not speedup(times(7, 9, 12), times(8, 10, 13)).is_worthwhile()
 
 
 def test_kernel_names_are_parsed_into_fields_and_tiles():

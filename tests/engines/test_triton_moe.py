@@ -30,9 +30,17 @@ SPACES = {
     "sglang": ["BLOCK_SIZE_N1 = 128", "BLOCK_SIZE_K1 = 256", "BLOCK_SIZE_N2 = 256", "BLOCK_SIZE_K2 = 64"],
 }
 LOADED = """
+import os
+from contextlib import suppress
+from importlib import import_module
+from tuner.aiter.imported import module_name
+from tuner.core.machine import Machine, cpu_device
+from tuner.core.settings import Settings
+from tuner.measure.bench import Bench
 from tuner.ops.engine_moe.engines import engine
 from tuner.ops.registry import OPERATIONS
-import os
+from tuner.support.patching import replaced
+
 name, shape = {name!r}, OPERATIONS["{name}_moe"].table.shape_type
 folder, real = os.environ.get("VLLM_TUNED_CONFIG_FOLDER") or os.environ["SGLANG_MOE_CONFIG_DIR"], engine(name)
 
@@ -42,11 +50,25 @@ def chosen():
     with replaced(loader, "get_device_name" + "_as_file_name" * (name == "vllm"), lambda: "AMD_Instinct_MI300X"):
         return found | {{f"shipped {{m}}": real.chosen(shape(m, 4096, 1792, 8, 2)) for m in (1, 4096)}}
 
-from tuner.support.patching import replaced
 before = chosen()
 with real.reading(folder):
     after = chosen()
-print(json.dumps([{{call: after[call] for call in after if after[call] != before[call]}}, after["shipped 1"]]))
+
+def keeps_the_folder(action):
+    with real.reading(folder), suppress(TypeError):
+        try:
+            action()
+        finally:
+            kept.append(os.environ.get(real.files.variable) == folder)
+
+def launch(hidden):
+    layer = shape(3, hidden, 64, 4, 2)
+    real.run(layer, None, "", *Bench(Machine(cpu_device()), Settings()).case(layer).args)
+
+kept, manager = [], getattr(import_module(module_name(real.files.lora[0])), real.files.lora[1])
+for action in (lambda: launch(256), lambda: launch(128), manager):
+    keeps_the_folder(action)
+print(json.dumps([{{call: after[call] for call in after if after[call] != before[call]}}, after["shipped 1"], kept]))
 """
 
 
@@ -65,7 +87,7 @@ def test_every_format_passes_the_reference_and_spoilt_weights_do_not(env, name):
         from tuner.ops.registry import OPERATIONS
 
         op, machine, faults = OPERATIONS["{name}_moe"], Machine(cpu_device()), []
-        family, bench = op.engine(machine), Bench(machine, Settings())
+        family, bench = op.families[0](machine), Bench(machine, Settings())
         for shape in (*op.examples, replace(op.examples[1], ep=2, pad1={128 * (name == "vllm")})):
             launcher, case = family.bind(shape, family.default(shape)), bench.case(shape)
             bench.check(shape, launcher)
@@ -89,7 +111,8 @@ def test_its_loader_takes_our_file_at_the_tuned_size_and_all_else_stays(env, nam
     done = subprocess.run(
         [sys.executable, "-m", "tuner", "run", "out", "--", f"./{name}", "serve"], env=env, capture_output=True
     )
-    changed, shipped = json.loads(done.stdout.splitlines()[-1])
+    changed, shipped, kept = json.loads(done.stdout.splitlines()[-1])
+    assert kept == [True, False, False] and b"size 128" in done.stderr and b"with LoRA" in done.stderr
     assert list(changed) == ["ours 3"] and "waves_per_eu" in shipped[0]
     tiles = [(config["BLOCK_SIZE_N"], config["BLOCK_SIZE_K"], config["num_warps"]) for config in changed["ours 3"]]
     assert tiles == {"vllm": [(256, 128, 8)], "sglang": [(128, 256, 8), (256, 64, 8)]}[name]

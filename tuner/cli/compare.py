@@ -210,7 +210,7 @@ def _compare_runs(
     warmup: int,
 ) -> Benchmark:
     own, runs, tables = own_variables(directory, os.environ), count(), results_digest(directory)
-    with delivered(directory, tree, own, cache, launch.uses_lora()) as (delivery, _):
+    with delivered(directory, tree, own, cache) as (delivery, _):
         if not (delivery.variables or delivery.site):
             raise SetupError(f"{delivery_line(delivery)}. So there is nothing to compare")
         common.tell([delivery_line(delivery)])

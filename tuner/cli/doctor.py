@@ -12,7 +12,6 @@ from tuner.cli import common
 from tuner.cli.common import progress_bar
 from tuner.core.settings import Settings
 from tuner.ops.family import Family
-from tuner.ops.operation import Operation
 from tuner.ops.registry import operations
 from tuner.report.text import columns
 from tuner.runners.local import LocalRunner, RunnerConfig
@@ -49,7 +48,7 @@ def doctor(aiter: common.Aiter = None, as_json: common.Json = False) -> None:
         columns(first, rest),
         columns(
             ("operation", "table", "variable"),
-            ((op.name, op.table.file_name, _variable(op)) for op in operations()),
+            ((op.name, op.table.file_name, op.variable or "-") for op in operations()),
         ),
         columns(("family", "operation", "runs here"), ((name, f.table.op, _state(f)) for name, f in families.items())),
     ]
@@ -57,10 +56,6 @@ def doctor(aiter: common.Aiter = None, as_json: common.Json = False) -> None:
     common.tell(warnings, "warning")
     if machine.aiter_fault:
         raise SetupError(machine.aiter_fault)
-
-
-def _variable(op: Operation) -> str:
-    return op.engine.files.variable if op.engine else op.table.variable if op.table.is_aiters else "-"
 
 
 def _state(family: Family) -> str:

@@ -42,7 +42,7 @@ def run(
     """Start a server with the tables. A row that is stale or for another GPU is left out."""
     launch, program = adopt(command or [])
     own = own_variables(directory, os.environ)
-    with delivered(directory, AiterTree.at(aiter), own, cache, launch.uses_lora()) as (delivery, held):
+    with delivered(directory, AiterTree.at(aiter), own, cache) as (delivery, held):
         if strict and (delivery.left_out or (delivery.is_for_amd and not delivery.gpu)):
             raise SetupError(f"{delivery_line(delivery)}. Under --strict, the command is not started")
         print(f"aiter-tuner: {delivery_line(delivery)}", file=sys.stderr, flush=True)

@@ -12,6 +12,7 @@ from tuner.cli import common
 from tuner.core.merge import merge_over_shipped, shipped_paths
 from tuner.core.table import Table
 from tuner.deploy.own_files import refuse_overwriting
+from tuner.deploy.upstream import engine_at, export_to_engine, export_upstream
 from tuner.ops.identity import open_table, require_fit_to_hold
 from tuner.ops.registry import OPERATIONS, operations
 from tuner.report.changes import changes_json, changes_markdown, changes_text
@@ -22,7 +23,6 @@ from tuner.tables.check.tables import in_order, row_findings
 from tuner.tables.diff import Change, diff_tables
 from tuner.tables.directory import Tuned
 from tuner.tables.writing import write_table
-from tuner.tuning.upstream import engine_at, export_to_engine, export_upstream
 
 Out = Annotated[Path, Option("--out", "-o", metavar="FILE")]
 

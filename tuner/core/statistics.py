@@ -22,9 +22,8 @@ class Speedup:
     low: float
     high: float
 
-    @property
-    def is_worthwhile(self) -> bool:
-        return self.ratio >= MIN_GAIN and self.low > 1
+    def is_worthwhile(self, least_gain: float = MIN_GAIN) -> bool:
+        return self.ratio >= least_gain and self.low > 1
 
 
 def speedup(new: Measured, old: Measured) -> Speedup:

@@ -38,7 +38,12 @@ class TableFormat:
     text_columns: tuple[str, ...] = ()  # the key columns that aiter compares letter for letter
     insists_on_gfx: bool = False  # a loader that reads the gfx column raises without it
     kernel_pattern: str = ""  # found in the names of its kernels, and in no other table's
-    is_aiters: bool = True  # else only we read it, and make other files from its results
+    # Whose choice a row changes. An engine gets the rows in files of its own. Without a reader, there are no rows.
+    reader: str = "aiter"
+
+    @property
+    def is_aiters(self) -> bool:
+        return self.reader == "aiter"
 
     @property
     def op(self) -> str:

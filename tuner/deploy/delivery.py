@@ -16,17 +16,18 @@ from typing import IO
 from tuner.aiter import jit
 from tuner.aiter.imported import module_name
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
+from tuner.core.machine import Device
 from tuner.core.table import Table
 from tuner.core.versions import installed_versions
 from tuner.deploy import cache, engine_folders, guard, hook, sglang
 from tuner.deploy.builds import Gpu
-from tuner.deploy.fitting import Fit, fit, gpu_words
+from tuner.deploy.fitting import Fit, fit
 from tuner.deploy.overlay import is_a_runs, require_usable_path
 from tuner.deploy.server import ENGINES, Server
 from tuner.ops.operation import Operation
 from tuner.ops.registry import aiter_files, aiter_operations, engine_families
 from tuner.support.errors import InputError, SetupError
-from tuner.support.files import read_text, write_text
+from tuner.support.files import write_text
 from tuner.tables import built_modules, dispatch
 from tuner.tables.check.scan import collector_paused
 from tuner.tables.directory import HALF_WRITTEN, Tuned, portable_files
@@ -52,11 +53,7 @@ class Delivery:
 
 @contextmanager
 def delivered(
-    directory: Path,
-    tree: AiterTree | None,
-    variables: Mapping[str, str],
-    root: Path | None,
-    uses_lora: bool | None = None,
+    directory: Path, tree: AiterTree | None, variables: Mapping[str, str], root: Path | None
 ) -> Iterator[tuple[Delivery, list[IO[bytes]]]]:
     """Gives the overlay for a server with these variables, and the open files that keep it in the cache `root`."""
     if not directory.is_dir():
@@ -64,11 +61,11 @@ def delivered(
     require_usable_path(root := (root or jit.cache_directory()).resolve())
     directory = directory.resolve()  # the service may switch its link meanwhile
     gpu = jit.gpu()
-    folder = root / cache.OVERLAYS / jit.short_digest(_name(directory, tree, gpu, variables), uses_lora)
+    folder = root / cache.OVERLAYS / _name(directory, tree, gpu, variables)
     with ExitStack() as stack:
         try:
             with cache.locked(root), collector_paused():
-                delivery = _stored(folder) or _make(folder, directory, tree, gpu, variables, uses_lora)
+                delivery = _stored(folder) or _make(folder, directory, tree, gpu, variables)
                 used = [folder, *(Path(path) for name, path in delivery.variables.items() if name == jit.VARIABLE)]
                 held = [stack.enter_context(cache.take_up(each)) for each in used]
         except OSError as error:
@@ -115,20 +112,14 @@ def _sizes(paths: Iterable[Path]) -> dict[str, int]:
 
 
 def _make(
-    folder: Path,
-    directory: Path,
-    tree: AiterTree | None,
-    gpu: Gpu | None,
-    variables: Mapping[str, str],
-    uses_lora: bool | None,
+    folder: Path, directory: Path, tree: AiterTree | None, gpu: Gpu | None, variables: Mapping[str, str]
 ) -> Delivery:
     tuned = Tuned.require(directory)
     server = Server.starting(directory, tree, tuned.manifest.run, variables)
-    fitted = fit(directory, tuned, server, gpu, uses_lora)
-    overlay, made = fitted.overlay, dict[str, Path]()
-    for reader, texts in engine_folders.layer_files(fitted.tuned, {}).items():
-        made[reader.variable] = folder / reader.engine
-        engine_folders.write_folder(made[reader.variable], reader, texts, server)
+    fitted = fit(directory, tuned, server, gpu)
+    overlay, folders = fitted.overlay, engine_folders.folders_of(fitted.tuned)
+    engine_folders.write_folders(folder, folders, server)
+    made = {files.variable: folder / files.engine for files in folders}
     for op in (op for op in fitted.tuned.tables if op.table.is_aiters):
         made[op.table.variable] = folder / op.table.file_name
         write_text(made[op.table.variable], overlay.tables[op].render())
@@ -138,11 +129,13 @@ def _make(
     ours, unbuilt = overlay.builds.paths(gpu), {target.name for target in overlay.builds.at_start}
     if tree and (ours or unbuilt):
         made[jit.VARIABLE] = guard.served_modules(folder.parents[1], tree.root, gpu, ours, unbuilt, made.values())
+    if tree:
+        _write_for_the_hook(folder, fitted, tree)
     rows = [row for table in fitted.tuned.tables.values() for row in table.rows]
     delivery = Delivery(
         variables={name: str(path) for name, path in made.items()},
-        site=_write_hook(folder, fitted, tree) if tree else "",
-        gpu=gpu_words(gpu) if gpu else "",
+        site=str(folder / hook.SITE) if (folder / hook.SITE).is_dir() else "",
+        gpu=Device(*gpu).label if gpu else "",
         rows=len(rows),
         triton_files=len(fitted.triton),
         is_for_amd=bool(fitted.triton) or any(row.key.gfx.startswith("gfx") for row in rows),
@@ -154,18 +147,16 @@ def _make(
     return delivery
 
 
-def _write_hook(folder: Path, fitted: Fit, tree: AiterTree) -> str:
-    """Writes what no variable of aiter's can deliver, and returns the folder for PYTHONPATH if there is any."""
+def _write_for_the_hook(folder: Path, fitted: Fit, tree: AiterTree) -> None:
+    """Writes what no variable of aiter's can deliver."""
     if fitted.triton:
         _mirror(folder / hook.TRITON, tree.path(TRITON_CONFIGS), fitted.triton)
     overrides = {op: table for op, table in fitted.tuned.tables.items() if _needs_overrides(op, table, fitted, tree)}
     for op, table in overrides.items():
         program = folder / hook.OVERRIDES / f"{module_name(op.table.loader)}.py"
         write_text(program, op.aiter.render_module(table))
-    if not (fitted.triton or overrides):
-        return ""
-    write_text(folder / hook.SITE / "sitecustomize.py", read_text(Path(hook.__file__)))
-    return str(folder / hook.SITE)
+    if fitted.triton or overrides:
+        engine_folders.write_hook(folder)
 
 
 def _needs_overrides(op: Operation, table: Table, fitted: Fit, tree: AiterTree) -> bool:

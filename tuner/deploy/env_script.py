@@ -61,4 +61,4 @@ def sourced(script: Path, environment: Mapping[str, str]) -> dict[str, str]:
         raise SetupError(f"{script} cannot be sourced: {os.fsdecode(done.stderr).strip().removeprefix('env.sh: ')}")
     before, after = (set(listed.split("\0")) for listed in os.fsdecode(done.stdout).split("\0\0"))
     pairs = (pair.partition("=") for pair in after if pair not in before or pair.startswith(_OURS))
-    return {name: value for name, _, value in sorted(pairs) if name}
+    return {name: value for name, _, value in sorted(pairs) if name not in ("", "PYTHONPATH")}

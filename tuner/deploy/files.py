@@ -11,10 +11,11 @@ from tuner.aiter import jit
 from tuner.aiter.tree import LANDMARK
 from tuner.core.merge import shipped_patterns
 from tuner.core.table import read_table
-from tuner.deploy import engine_folders, guard, sglang, triton_files, vllm
+from tuner.deploy import engine_folders, guard, hook, sglang, triton_files, vllm
 from tuner.deploy.env_script import GUARD, env_script, is_env_script
 from tuner.deploy.overlay import NO_AITER, Overlay, make_overlay, require_usable_path
 from tuner.deploy.server import DIRECTORY, Server, deployed_name
+from tuner.ops.engine_files import engine_family
 from tuner.ops.finding import Finding
 from tuner.ops.operation import Operation
 from tuner.ops.registry import engine_families, op_of, operations
@@ -36,7 +37,8 @@ _REMEDY = "run aiter-tuner deploy"
 def needs_aiter(tuned: Tuned, server: Server) -> bool:
     """Tells whether all the rows are for AMD GPUs, with no aiter at hand to merge them with."""
     keys = [*(key for table in tuned.tables.values() for key in table.by_key), *tuned.manifest.entries]
-    return not server.tree and bool(keys) and all(k.gfx.startswith("gfx") and not op_of(k.shape).engine for k in keys)
+    are_aiters = (key.gfx.startswith("gfx") and not engine_family(op_of(key.shape)) for key in keys)
+    return not server.tree and bool(keys) and all(are_aiters)
 
 
 def write_deployment(directory: Path, tuned: Tuned, server: Server) -> Overlay:
@@ -92,30 +94,31 @@ def _write_overlay(directory: Path, tuned: Tuned, server: Server, overlay: Overl
         "tables": tables,
         "others": others,
         "folders": folders,
+        "site": f"{DIRECTORY}/{hook.SITE}" if folders else None,
         **_installation(server, overlay),
         **_builds(server, overlay),
     }
     write_text(directory / DIRECTORY / guard.RECORD, json.dumps(record, indent=1) + "\n")
     _write_guard(directory)
     names = {variable: about["file"] for variable, about in (tables | folders).items()} | others
+    names |= {"PYTHONPATH": f"{record['site']}:..."} if folders else {}
     write_text(directory / ENV_FILE, env_script(directory.resolve(), names))
 
 
 def _write_folders(directory: Path, tuned: Tuned, server: Server, overlay: Overlay) -> dict[str, dict[str, Any]]:
     """Returns what the guard compares for each. One that is no longer needed stays, since a shell may still name it."""
-    ours = engine_folders.layer_files(tuned, {**overlay.left_out, **engine_folders.against_lora(tuned, None)})
+    ours, home = engine_folders.folders_of(tuned, overlay.left_out), directory / DIRECTORY
+    earlier = (family.files for family in engine_families() if (home / family.files.engine).is_dir())
+    engine_folders.write_folders(home, dict.fromkeys(earlier, engine_folders.Folder({}, [])) | ours, server)
     folders = {}
-    for files in (family.files for family in engine_families()):
+    for files in ours:
         name, yours = f"{DIRECTORY}/{files.engine}", server.folders.get(files, "")
-        if files in ours or (directory / name).is_dir():
-            engine_folders.write_folder(directory / name, files, ours.get(files, {}), server)
-        if files in ours:
-            packages = {
-                files.engine: _package(files.root(), files.patterns),
-                "triton": _package(guard.package_root("triton"), ["triton/__init__.py"]),
-            }
-            theirs = {"yours": yours, "digest": yours and guard.package_digest(Path(yours), [files.pattern])}
-            folders[files.variable] = {"file": name, "pattern": files.pattern, **theirs, "packages": packages}
+        packages = {
+            files.engine: _package(files.root(), files.patterns),
+            "triton": _package(guard.package_root("triton"), ["triton/__init__.py"]),
+        }
+        theirs = {"yours": yours, "digest": yours and guard.package_digest(Path(yours), [files.pattern])}
+        folders[files.variable] = {"file": name, "pattern": files.pattern, **theirs, "packages": packages}
     return folders
 
 

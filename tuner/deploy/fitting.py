@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tuner.core.machine import Device
 from tuner.core.table import Key, Table
 from tuner.core.versions import installed_versions
-from tuner.deploy import engine_folders, hook
+from tuner.deploy import hook
 from tuner.deploy.builds import Gpu
 from tuner.deploy.overlay import Overlay, is_a_runs, make_overlay
 from tuner.deploy.server import Server
@@ -33,13 +34,12 @@ class Fit:
     left_out: dict[Key, str]  # rows and Triton configurations, with the cause
 
 
-def fit(directory: Path, tuned: Tuned, server: Server, gpu: Gpu | None, uses_lora: bool | None = False) -> Fit:
+def fit(directory: Path, tuned: Tuned, server: Server, gpu: Gpu | None) -> Fit:
     """Raises InputError for a damaged file. Where the GPU is unknown, aiter finds only its own GPU's rows anyway."""
     entries = {key: entry for key, entry in tuned.manifest.entries.items() if entry.status.ships}
     rows = {key for table in tuned.tables.values() for key in table.by_key}
-    causes = engine_folders.against_lora(tuned, uses_lora)
-    causes |= dict(_faulty(directory, tuned, server)) | dict(_stale(tuned, server))
-    causes |= {key: f"for {gpu_words(key[:2])}" for key in (*rows, *entries) if gpu and key[:2] != gpu}
+    causes = dict(_faulty(directory, tuned, server)) | dict(_stale(tuned, server))
+    causes |= {key: f"for {Device(*key[:2]).label}" for key in (*rows, *entries) if gpu and key[:2] != gpu}
     kept = _without(tuned if gpu else replace(tuned, modules=()), causes)
     for op in (op for op, table in kept.tables.items() if server.tree or table.rows):
         try:
@@ -56,10 +56,6 @@ def fit(directory: Path, tuned: Tuned, server: Server, gpu: Gpu | None, uses_lor
     if triton and server.tree and not server.tree.path(_TRITON_READER).is_file():
         triton, causes = {}, dict.fromkeys(configured, "this aiter takes Triton files only by install-triton") | causes
     return Fit(kept, overlay, triton, {key: cause for key, cause in causes.items() if key in rows | configured})
-
-
-def gpu_words(gpu: Gpu) -> str:
-    return f"{gpu[0]} with {gpu[1]} CU"
 
 
 def _faulty(directory: Path, tuned: Tuned, server: Server) -> Iterator[tuple[Key, str]]:

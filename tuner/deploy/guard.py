@@ -169,6 +169,8 @@ def main() -> None:
             files[VARIABLE] = modules
         elif (before := without_ours(os.environ).get(VARIABLE)) != os.environ.get(VARIABLE):  # an earlier env.sh's
             commands = _export(VARIABLE, Path(before)) if before else f"unset {VARIABLE};"
+        if record["site"]:
+            commands += _leading_the_path(directory / record["site"])
     except (OSError, ValueError) as error:
         sys.exit(
             f"env.sh: {error}, so nothing is set. In this shell, run: aiter-tuner deploy {shlex.quote(str(directory))}"
@@ -176,7 +178,14 @@ def main() -> None:
     sys.stdout.buffer.write(os.fsencode(commands + "".join(_export(name, path) for name, path in files.items())))
 
 
-def _export(name: str, path: Path) -> str:
+def _leading_the_path(site: Path) -> str:
+    if not (site / "sitecustomize.py").is_file():
+        raise ValueError(f"there is no {site}/sitecustomize.py")
+    path = os.environ.get("PYTHONPATH", "")
+    return _export("PYTHONPATH", ":".join(dict.fromkeys([str(site), *(path.split(":") if path else ())])))
+
+
+def _export(name: str, path: Path | str) -> str:
     return f"export {name}={shlex.quote(str(path))};"
 
 

@@ -23,6 +23,7 @@ from tuner.core.versions import installed_versions
 from tuner.deploy import engine_folders, vllm
 from tuner.deploy.builds import Builds, families_for, family_of, modules_of, settle
 from tuner.deploy.server import STOCK, Server
+from tuner.ops.engine_files import engine_family
 from tuner.ops.family import chosen_by
 from tuner.ops.faults import barring_fault
 from tuner.ops.operation import Operation
@@ -75,7 +76,7 @@ def overlay_before_builds(tuned: Tuned, server: Server) -> Overlay:
     """Returns an overlay that still has the rows which wait for a compiled module, to build it from."""
     overlay, entries = Overlay(), tuned.manifest.entries
     for op, table in tuned.tables.items():
-        if op.engine:
+        if engine_family(op):
             causes = {key: engine_folders.objection(tuned, row, server) for key, row in table.by_key.items()}
             overlay.left_out |= {key: Objection(cause) for key, cause in causes.items() if cause}
         elif not server.tree:

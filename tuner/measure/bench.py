@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import cycle, islice
 from random import Random
 from statistics import median
 from typing import Any
@@ -29,7 +30,8 @@ from tuner.quant.draw import Draw
 _SCREENED = 8  # a glance at a time can be some percent off, and the fastest may be wrong
 _MOST_COPIES = 32
 _COPIES_BYTES = 2**28
-_COPIES_FLOPS = 2 * 10**11
+_COPIES_SHARE = 1 / 8  # of the device's memory
+_COPIES_FLOPS, _ROUTINGS_FLOPS = 2 * 10**11, 10**12  # of a sample
 # The timer's noise counts less in a long sample. So `iters` samples are taken only where they are as short as these.
 _TRIAL_SAMPLE_US, _RACE_SAMPLE_US = 100.0, 300.0
 _LEAST_ROUNDS = 5  # of a race
@@ -74,7 +76,7 @@ class Bench:
         (samples,) = interleave([clock], min(FIRST_SAMPLES, iters))
         if self._device.kind == "cpu" or min(samples) > lost_us:
             return samples
-        wanted = min(int(iters * _TRIAL_SAMPLE_US / (calls * min(samples))), iters)
+        wanted = _samples_wanted(iters, _TRIAL_SAMPLE_US, calls * min(samples))
         return samples + interleave([clock], wanted - len(samples))[0]
 
     def audit(self, shape: Shape, launcher: Launcher) -> None:
@@ -102,7 +104,7 @@ class Bench:
         clocks = clocks_for([*ops, *alone.values()], self._device)
         self._warm_up(clocks)
         samples = self._rounds(clocks[: len(ops)], len(copies))
-        without = dict(zip(alone, interleave(clocks[len(ops) :], FIRST_SAMPLES), strict=True))  # which decides nothing
+        without = dict(zip(alone, interleave(clocks[len(ops) :], FIRST_SAMPLES), strict=True))  # for a row's `us`
         return [
             Measured(
                 samples[index],
@@ -151,19 +153,8 @@ class Bench:
         return torch.cuda.memory_allocated() > self._device.memory / 4
 
     def _copies(self, shape: Shape) -> list[tuple[Tensor, ...]]:
-        """Returns the arguments over and over, each time with weights at another address, so every call finds them
-        cold.
-        """
-        case, weights = self.case(shape), _weight_names(shape)
-        if self._device.kind == "cpu":
-            return [case.args]
-        size = sum(case.operands[name].nbytes for name in weights)
-        count = min(_MOST_COPIES, _COPIES_BYTES // size, _COPIES_FLOPS // shape.work().flops)
-        copies = (
-            tuple(tensor.clone() if name in weights else tensor for name, tensor in case.operands.items())
-            for _ in range(count - 1)
-        )
-        return [case.args, *copies]
+        case = self.case(shape)
+        return [case.args] if self._device.kind == "cpu" else timed_arguments(shape, case, self._device.memory)
 
     def _rounds(self, clocks: Sequence[Clock], calls: int) -> list[tuple[float, ...]]:
         """Returns a race's samples, of so many calls each."""
@@ -171,11 +162,30 @@ class Bench:
             return interleave(clocks, FIRST_SAMPLES)
         most = 2 * self._settings.iters + 1
         samples = interleave(clocks, min(_LEAST_ROUNDS, most))
-        wanted = min(int(most * _RACE_SAMPLE_US / (calls * min(map(median, samples)))), most)
+        wanted = _samples_wanted(most, _RACE_SAMPLE_US, calls * min(map(median, samples)))
         return [first + more for first, more in zip(samples, interleave(clocks, wanted - len(samples[0])), strict=True)]
 
     def _warm_up(self, clocks: Sequence[Clock]) -> list[tuple[float, ...]]:
         return interleave(clocks, 0 if self._device.kind == "cpu" else self._settings.warmup)
+
+
+def _samples_wanted(most: int, short_us: float, sample_us: float) -> int:
+    return min(int(most * short_us / sample_us), most)
+
+
+def timed_arguments(shape: Shape, case: Case[Any], memory: int) -> list[tuple[Tensor, ...]]:
+    """Returns the arguments of a sample's calls. Each has weights at another address, and so finds them cold.
+
+    Weights that are too large to copy so often are many times larger than any cache.
+    """
+    weights, flops = _weight_names(shape), shape.work().flops
+    size = sum(case.operands[name].nbytes for name in weights)
+    routings = [{}, *case.further_routings][: max(_ROUTINGS_FLOPS // flops, 1)]
+    count = max(min(_MOST_COPIES, _COPIES_BYTES // size, _COPIES_FLOPS // flops), len(routings))
+    clones = min(count, int(_COPIES_SHARE * memory) // size) - 1
+    copies = [{}, *({name: case.operands[name].clone() for name in weights} for _ in range(clones))]
+    calls = islice(zip(cycle(copies), cycle(routings)), count)
+    return [tuple((case.operands | copy | routing).values()) for copy, routing in calls]
 
 
 def _check(case: Case[Any], launcher: Launcher, fill: int, where: str) -> Accuracy:

@@ -17,7 +17,7 @@ from tuner.core.machine import Device, Machine
 from tuner.core.merge import merge_over_shipped, shipped_paths
 from tuner.core.table import Table
 from tuner.kernels import device as devices
-from tuner.ops.registry import aiter_operations, engine_families
+from tuner.ops.registry import aiter_operations, engine_identities
 from tuner.support.errors import InputError
 from tuner.support.files import write_text
 
@@ -30,9 +30,8 @@ def open_machine(served: Mapping[str, str] | None = None) -> Machine:
     device, tree = devices.detect_device(), AiterTree.installed()
     if tree:
         keep_private(tree, device, served)
-    machine, found = devices.describe_machine(), (family.files for family in engine_families())
-    engines = {files.engine: identity for files in found if (identity := files.identity(files.own_folder(os.environ)))}
-    machine = replace(machine, rocm_build=jit.rocm_build() if device.is_amd else "", engines=engines)
+    rocm_build = jit.rocm_build() if device.is_amd else ""
+    machine = replace(devices.describe_machine(), rocm_build=rocm_build, engines=engine_identities(os.environ))
     if not (tree and device.is_amd) or machine.aiter_fault:
         return machine
     if fault := _mistaken_identity(device):

@@ -20,7 +20,7 @@ from tuner.measure.device_worker import DeviceWorker, load_triton
 from tuner.measure.interface import Description
 from tuner.measure.proof import SLOWER, Claim, Place, Proof, ProverCalls, StepQuery, StepTimes
 from tuner.measure.step_timer import StepTimer
-from tuner.ops.family import EngineFamily, Family, Launcher, TableFamily, Unsupported, available, chosen_by, default_for
+from tuner.ops.family import Family, Launcher, TableFamily, Unsupported, available, chosen_by, default_for
 from tuner.ops.operation import Launched
 from tuner.ops.registry import forget_tables, op_of
 from tuner.runtime.choices import Served
@@ -94,11 +94,11 @@ class _Deployed(DeviceWorker):
     def prove(self, claim: Claim) -> Proof:
         shape, choice = claim.key.shape, claim.choice
         expected = chosen_by(self._usable, choice) if isinstance(choice, Row) else choice
-        family, before = self.families.get(expected.family) if expected else None, {}
+        family, before = self.families.get(expected.family) if expected else None, dict[str, str]()
         if choice is None:
             launched = self._without_a_row(shape)
-        elif isinstance(family, EngineFamily) and expected:
-            (launcher, fault), before = family.loaded(shape, expected), family.before(shape)
+        elif family and expected and (loaded := family.loaded(shape, expected)):
+            launcher, fault, before = loaded
             launched = Launched(launcher, fault or str(expected), obeys_row=not fault)
         elif claim.is_configuration and expected:
             launched = Launched(self.bind(shape, expected), str(expected), obeys_row=True)
@@ -168,6 +168,6 @@ class _Deployed(DeviceWorker):
             return self.bench.race(shape, [ours], parts=False)[0], None, False
         for _ in range(_RACES):
             mine, theirs = self.bench.race(shape, [ours, rival], parts=False)
-            if not (is_slower := speedup(theirs, mine).is_worthwhile):
+            if not (is_slower := speedup(theirs, mine).is_worthwhile(op_of(shape).least_gain)):
                 break
         return mine, theirs.us, is_slower

@@ -1,8 +1,9 @@
 """A set of inputs, and the judgement of what a kernel made of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import torch
@@ -25,9 +26,13 @@ class Case(ABC, Generic[Reference]):
     """These are the tensors that `Operation.operands` lists, by name and in that order, with their references."""
 
     def __init__(
-        self, operands: dict[str, Tensor], out_shape: tuple[int, int], out_dtype: torch.dtype = torch.bfloat16
+        self,
+        operands: dict[str, Tensor],
+        out_shape: tuple[int, int],
+        out_dtype: torch.dtype = torch.bfloat16,
+        reroute: Callable[[], Sequence[dict[str, Tensor]]] = tuple,
     ) -> None:
-        self.operands = operands
+        self.operands, self._reroute = operands, reroute
         self._out_shape, self._out_dtype = out_shape, out_dtype
         self._references: dict[Arithmetic, Reference] = {}
 
@@ -35,6 +40,11 @@ class Case(ABC, Generic[Reference]):
     def args(self) -> tuple[Tensor, ...]:
         """Returns the operands as a launcher takes them."""
         return tuple(self.operands.values())
+
+    @cached_property
+    def further_routings(self) -> Sequence[dict[str, Tensor]]:
+        """Returns other values, by name, of the operands on which its time depends. They are timed and not checked."""
+        return self._reroute()
 
     @abstractmethod
     def reference(self, arithmetic: Arithmetic) -> Reference: ...

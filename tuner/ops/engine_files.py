@@ -1,6 +1,7 @@
 """The JSON files from which an engine configures a kernel of its own. It takes the entry for the nearest batch size."""
 
 import json
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
@@ -9,7 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from tuner.aiter.jit import digest, short_digest
+from tuner.core.candidate import Candidate
 from tuner.core.versions import installed_versions
+from tuner.ops.family import Family, ShapeType
+from tuner.ops.operation import Operation
 
 Config = dict[str, Any]
 YOURS = "aiter-tuner-yours.txt"  # marks a folder as ours, and names the one that the variable named before
@@ -23,13 +27,15 @@ class EngineFiles:
     variable: str  # that names a folder of further files
     home: str  # the folder of the engine's that the variable's is laid out like
     pattern: str  # of the files that it reads in either
-    sources: tuple[str, ...]  # the loader, and then the kernel
+    sources: tuple[str, ...]  # the loader, and then the files that launch the kernel as we time it
+    lora: tuple[str, str]  # a file, and a class in it that only a server with LoRA makes an object of
     hides_shipped: bool  # whether the engine reads no other folder than the variable's
+    variables_module: str = ""  # that may hold on to the variable's value
 
     @property
     def patterns(self) -> list[str]:
         """Returns patterns of all in its installation that a result depends on."""
-        return [*self.sources, f"{self.home}/{self.pattern}"]
+        return [*self.sources, self.lora[0], f"{self.home}/{self.pattern}"]
 
     def root(self) -> Path | None:
         """Returns the directory that holds the installed engine, which is not imported."""
@@ -85,7 +91,9 @@ VLLM = EngineFiles(
     f"{_VLLM}/configs",
     "*.json",
     (f"{_VLLM}/fused_moe.py", f"{_VLLM}/experts/triton_moe.py"),
+    ("vllm/lora/worker_manager.py", "WorkerLoRAManager"),
     hides_shipped=False,
+    variables_module="vllm.envs",
 )
 SGLANG = EngineFiles(
     "sglang",
@@ -98,8 +106,51 @@ SGLANG = EngineFiles(
         f"{_SGLANG}/fused_moe.py",
         "sglang/kernels/ops/moe/fused_moe_triton_kernels.py",
     ),
+    ("sglang/srt/lora/lora_manager.py", "LoRAManager"),
     hides_shipped=True,
 )
+
+
+class EngineFamily(Family[ShapeType]):
+    """This is a kernel that comes with an engine. A row reaches it through the engine's own files."""
+
+    files: EngineFiles
+
+    def unavailable(self) -> str | None:
+        if self.files.engine not in self.machine.engines:
+            return f"needs {self.files.label} in the Python that aiter-tuner runs in"
+        return super().unavailable()
+
+    @property
+    def fits_table(self) -> bool:
+        return True
+
+    def conditions(self) -> dict[str, str]:
+        return {self.files.engine: self.machine.engines[self.files.engine]}
+
+    def default(self, shape: ShapeType) -> Candidate:
+        """Stands for whatever the engine's loader chooses: by the user's file, by its own, or by its rules."""
+        return Candidate(self.name)
+
+    @classmethod
+    @abstractmethod
+    def layer_files(cls, before: Mapping[str, str], tuned: Mapping[int, Candidate]) -> dict[str, str]:
+        """Returns the files that change these batch sizes of a layer and no others: text by name."""
+
+    @classmethod
+    @abstractmethod
+    def asked_as(cls, shape: ShapeType) -> tuple[object, ...]:
+        """Returns what the loader is told of the layer, as `deploy/hook.py` compares it."""
+
+    @classmethod
+    @abstractmethod
+    def file_key(cls, shape: ShapeType) -> object:
+        """Returns something that is equal for all layers that may read the same files."""
+
+
+def engine_family(op: Operation) -> type[EngineFamily] | None:
+    """Returns the operation's family, if that is an engine's own kernel. aiter has no part in such an operation."""
+    return next((family for family in op.families if issubclass(family, EngineFamily)), None)
 
 
 def steps_of(chosen: Callable[[int], Config]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import product
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 from typing_extensions import TypeVar
 
@@ -17,7 +17,6 @@ from tuner.core.outcomes import Outcome
 from tuner.core.shape import Shape
 from tuner.core.table import Key, Row, TableFormat
 from tuner.core.versions import too_old_triton
-from tuner.ops.engine_files import EngineFiles
 from tuner.support.csv_files import Cells
 
 ShapeType = TypeVar("ShapeType", bound=Shape, default=Any)
@@ -42,6 +41,14 @@ class Launcher:
 
     def __call__(self, x: Any, *rest: Any) -> Any:
         return self.run(self.quantise(x) if self.quantise else x, *rest)
+
+
+class Loaded(NamedTuple):
+    """This is what a loader has made of files with one result."""
+
+    launcher: Launcher
+    fault: str  # what it does instead of taking that result and leaving all else alone
+    before: dict[str, str]  # what it chooses without the files, by their names
 
 
 class Family(ABC, Generic[ShapeType]):
@@ -73,6 +80,11 @@ class Family(ABC, Generic[ShapeType]):
         """Tells whether it runs here only when asked for."""
         return False
 
+    @property
+    def fits_table(self) -> bool:
+        """Tells whether a row may name its kernels. On AMD aiter has to launch them, and elsewhere our runtime."""
+        return bool(self.table.reader) and (self.in_aiter or not self.machine.device.is_amd)
+
     def refusal(self, shape: ShapeType) -> str | None:
         """Says why shapes of these types cannot be tuned here, in words that are the same for all sizes."""
         return None
@@ -103,6 +115,10 @@ class Family(ABC, Generic[ShapeType]):
 
     def default(self, shape: ShapeType) -> Candidate | None:
         """Returns what runs when no table has a row. Without parameters, it is a heuristic that no row can name."""
+        return None
+
+    def loaded(self, shape: ShapeType, candidate: Candidate) -> Loaded | None:
+        """Where a row is turned into files of another kind, has their loader read such files. It runs in a worker."""
         return None
 
     def to_cells(self, candidate: Candidate) -> dict[str, str]:
@@ -219,42 +235,6 @@ class FileFamily(AiterFamily[ShapeType]):
     @abstractmethod
     def config_name(cls, shape: ShapeType, tree: AiterTree, gfx: str) -> str:
         """Returns the name of the file of the shape's layer."""
-
-
-class EngineFamily(Family[ShapeType]):
-    """This is a kernel that comes with an engine. A row reaches it through the engine's own files."""
-
-    files: EngineFiles
-
-    def unavailable(self) -> str | None:
-        if self.files.engine not in self.machine.engines:
-            return f"needs {self.files.label} in the Python that aiter-tuner runs in"
-        return super().unavailable()
-
-    def conditions(self) -> dict[str, str]:
-        return {self.files.engine: self.machine.engines[self.files.engine]}
-
-    def default(self, shape: ShapeType) -> Candidate:
-        """Stands for whatever the engine's loader chooses: by the user's file, by its own, or by its rules."""
-        return Candidate(self.name)
-
-    @abstractmethod
-    def before(self, shape: ShapeType) -> dict[str, str]:
-        """Returns what the loader chooses now, by the name of the file: see `steps_of`. It runs in a worker."""
-
-    @abstractmethod
-    def loaded(self, shape: ShapeType, candidate: Candidate) -> tuple[Launcher, str]:
-        """Returns what the loader makes of files with this result, and what is wrong with that. It runs in a worker."""
-
-    @classmethod
-    @abstractmethod
-    def layer_files(cls, before: Mapping[str, str], tuned: Mapping[int, Candidate]) -> dict[str, str]:
-        """Returns the files that change these batch sizes of a layer and no others: text by name."""
-
-    @classmethod
-    @abstractmethod
-    def file_key(cls, shape: ShapeType) -> object:
-        """Returns something that is equal for all layers that may read the same files."""
 
 
 def table_families(families: Iterable[Family]) -> list[TableFamily]:

@@ -9,8 +9,9 @@ from tuner.aiter.tree import AiterTree
 from tuner.core.layers import CallOptions, Layer
 from tuner.core.settings import Settings
 from tuner.core.shape import Shape
+from tuner.core.statistics import MIN_GAIN
 from tuner.core.table import Row, Table, TableFormat, Trial
-from tuner.ops.family import EngineFamily, Family, Launcher, Unsupported
+from tuner.ops.family import Family, Launcher, Unsupported
 from tuner.ops.finding import Finding
 from tuner.support.csv_files import Cells, CsvFile
 
@@ -158,23 +159,26 @@ class Operation:
     sources: ShapeSources = field(default_factory=ShapeSources)
     rules: RowRules = field(default_factory=RowRules)
     aiter: AiterOp = field(default_factory=AiterOp)
+    least_gain: float = MIN_GAIN  # by which a kernel has to beat the one that serves a shape
+    default_is_a_row: bool = False  # its table's reader has a choice for every shape, which keeps its place as rows do
+    folder_variable: str = ""  # that names the files into which its rows are turned
 
     @property
     def name(self) -> str:
         return self.table.op
 
     @property
-    def engine(self) -> type[EngineFamily] | None:
-        """Returns its family, if that is an engine's own kernel. aiter has no part in such an operation."""
-        return next((family for family in self.families if issubclass(family, EngineFamily)), None)
+    def variable(self) -> str:
+        """Returns the variable through which a server gets its results, if there is one."""
+        return self.table.variable if self.table.is_aiters else self.folder_variable
 
 
-def own_table(shape_type: type[Shape]) -> TableFormat:
+def own_table(shape_type: type[Shape], reader: str = "") -> TableFormat:
     """Returns the format for an operation that has no table in aiter."""
     name, kernel = shape_type.OP, ("configuration",)
     columns = ("gfx", "cu_num", *shape_type.COLUMNS, *kernel, "us")
     variable = f"AITER_TUNER_{name.upper()}"  # set only for a proof
-    return TableFormat(shape_type, f"{name}_tuned", variable, "", columns, kernel, kernel, is_aiters=False)
+    return TableFormat(shape_type, f"{name}_tuned", variable, "", columns, kernel, kernel, reader=reader)
 
 
 def imported_on_call(module: str, name: str) -> Callable[..., Any]:

@@ -1,14 +1,15 @@
 """The operations that we handle, and what has to ask all of them."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tuner.aiter.imported import forget_rows, forget_table_paths
 from tuner.core.machine import Machine
 from tuner.core.merge import CONFIGS
 from tuner.core.shape import OP_COLUMN, Shape
 from tuner.core.table import Key, parse_key
+from tuner.ops.engine_files import EngineFamily, engine_family
 from tuner.ops.engine_moe.family import SGLANG_MOE, VLLM_MOE
-from tuner.ops.family import EngineFamily, Family
+from tuner.ops.family import Family
 from tuner.ops.gemm.a4w4.operation import A4W4_GEMM
 from tuner.ops.gemm.batched.operation import BATCHED_GEMM
 from tuner.ops.gemm.operations import (
@@ -50,7 +51,13 @@ def aiter_operations() -> list[Operation]:
 
 
 def engine_families() -> list[type[EngineFamily]]:
-    return [op.engine for op in operations() if op.engine]
+    return list(filter(None, map(engine_family, operations())))
+
+
+def engine_identities(variables: Mapping[str, str]) -> dict[str, str]:
+    """Returns `EngineFiles.identity` of each engine that is installed."""
+    found = (family.files for family in engine_families())
+    return {files.engine: identity for files in found if (identity := files.identity(files.own_folder(variables)))}
 
 
 def op_of(shape: Shape) -> Operation:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from tuner.core.candidate import Candidate
 from tuner.core.statistics import CANNOT_TELL
-from tuner.deploy.engine_folders import UNASKED
 from tuner.deploy.files import ENV_FILE
 from tuner.measure.proof import Proof
 from tuner.ops.registry import engine_families
@@ -58,8 +57,6 @@ def summary_text(summary: "Summary") -> str:
         )
         if not summary.results or any(result.ships for result in summary.results):
             lines.append(how_to_use(summary.directory))
-        if any(r.ships and r.entry and r.entry.before and not r.entry.asked for r in summary.results):
-            lines.append(f"Only run, with the engine's own command, gives the engine its files: for env.sh, {UNASKED}.")
     elif any(result.ships for result in summary.results):
         lines.append(f"No aiter is installed, so there is no env.sh. Where the server's is: {_run(summary.directory)}")
     if summary.comparison:

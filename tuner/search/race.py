@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from tuner.core import outcomes
 from tuner.core.candidate import Candidate
 from tuner.core.outcomes import Failed, Fault, Measured, Outcome
-from tuner.core.statistics import speedup
+from tuner.core.statistics import MIN_GAIN, speedup
 from tuner.ops import as_written
 from tuner.runners import Runner
 from tuner.search.settings import SEARCH
@@ -24,6 +24,7 @@ class Incumbents:
     baseline: Candidate | None = None  # by the tables that a server reads without ours
     needs_row: bool = False  # without a row of its own, the shape would get a neighbour's and not the default
 
+    least_gain: float = MIN_GAIN  # that counts as clear
     stock: Candidate | None = None  # by the tables that the user's variable hides
     row_is_users: bool = False  # they wrote it into our table
     as_written: Mapping[Candidate, Candidate] = field(default_factory=dict)  # for each row, aiter's public op under it
@@ -158,7 +159,9 @@ def _decide(
         best = min(sound, key=lambda candidate: times[candidate].us, default=None)
         if incumbent is None or incumbent not in times:
             return best
-        return best if best and speedup(times[best], times[incumbent]).is_worthwhile else incumbent
+        return (
+            best if best and speedup(times[best], times[incumbent]).is_worthwhile(incumbents.least_gain) else incumbent
+        )
 
     served = challenge(incumbents.row, [c for c in times if fits_table(c)])
     if not (served and incumbents.needs_row):  # writing no row is a choice too

@@ -26,10 +26,12 @@ class SearchSettings:
     least_share: float = 0.05  # of its step, for a shape of a list or a log, which do not say how often it runs
     least_gain: float = 1.01  # a smaller step is within the timer's noise, and no sign that more is to come
     luck: float = 0.02  # the gain that no model foresees, before the counts of trials and of fruitless ones divide it
+    first_trials: int = 5  # that any search takes, for the model to find its way and for the winners of neighbours
     doubt: float = 1.3  # fitted: how much further off the model's predictions are than it thinks
 
     # Where the time goes under --time-budget.
     screening_share: float = 0.2  # at the most, since most winners are of other families
+    glance: int = 8  # trials, which find most of a shape's gain
     first_look: int = 4  # trials for every shape, since its worth is unknown before
 
     # What is expected before any trial.
@@ -42,6 +44,7 @@ class SearchSettings:
     warp_outputs: tuple[int, int] = (512, 2048)  # with fewer a warp idles, and with more it runs short of registers
     roomy_buffers: int = 2**16  # elements in all the stages of a block's pipeline
     launch_elements: int = 2**24  # of weights, which take about as long to read as one more launch takes
+    favourites: int = 3  # of the prior, each with other tiles, which a shape that may stop early tries first
     guessed_trials: int = 4  # of the whole run. A model that starts sooner settles on its first luck.
     sharpness: float = 20  # of their draw, which favours the promising and still differs by seed
 
@@ -70,11 +73,7 @@ class SearchSettings:
     vote_fall: float = 2.86
     field_reach: float = 1.4  # and likewise for the number of fields in which two kernels differ
     field_fall: float = 4.0
-    division_fall: tuple[float, ...] = (
-        1.0,
-        0.83,
-        0.07,
-    )  # of its logarithm, for a doubling in each of `division`
+    division_fall: tuple[float, ...] = (1.0, 0.83, 0.07)  # of its logarithm, for a doubling in each of `division`
 
     # The final race.
     finalists: int = 3  # the best trial is partly luck, and the true best is nearly always among these

@@ -15,7 +15,6 @@ START_S = 5.0  # from the command to the first trial
 PROOF_START_S = 1.5  # of the fresh process, which has imported torch by then
 REPLAYED_TRIAL_S, REPLAYED_RACE_S = 0.01, 0.02
 _TRIAL_S = 0.014  # of checking and timing a kernel that takes no time
-_FIRST_TRIALS = 5  # for the model to find its way, and for the winners of neighbours
 _INTERPRETER_LIMIT = 2**23  # elements
 _GPU_FLOPS, _GPU_BYTES_PER_S, _DRAWN_PER_S = 3e14, 2e12, 5e10
 _LAUNCH_S = 4e-6
@@ -62,7 +61,7 @@ def share_compiled(shapes: int) -> float:
 
 def sampled_trials(worthwhile: float, families: int) -> int:
     """Returns how many trials the stopping rule usually allows, of which about half come after the last gain."""
-    return round(_FIRST_TRIALS + math.sqrt(2 * SEARCH.luck * families / worthwhile))
+    return round(SEARCH.first_trials + math.sqrt(2 * SEARCH.luck * families / worthwhile))
 
 
 def trial_seconds(shape: Shape, device: Device, devices: int, compile_s: float) -> float:

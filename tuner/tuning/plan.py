@@ -193,7 +193,7 @@ def _paced(plan: Plan, job: Job, runner: Runner, shapes: int) -> Plan:
 
 def _incumbents(key: Key, scope: Scope, tuned: Tuned, serving: Table, had: Row | None, stock: Row | None) -> Incumbents:
     """`serving` is the server's table with the directory's rows, and `had` the server's own row for the key."""
-    shape, tree = key.shape, scope.machine.aiter
+    shape, op, tree = key.shape, op_of(key.shape), scope.machine.aiter
     has_aiter = scope.machine.device.is_amd and tree is not None
     written: dict[Candidate, Candidate] = {}
 
@@ -207,18 +207,19 @@ def _incumbents(key: Key, scope: Scope, tuned: Tuned, serving: Table, had: Row |
             written[parsed] = as_written.candidate_of(row)
         return parsed
 
-    own, route = tuned.table(op_of(shape)).by_key.get(key), tuned.routes.get(key)
+    own, route = tuned.table(op).by_key.get(key), tuned.routes.get(key)
     runtime_kernel, default = route.runtime_kernel if route else None, default_for(scope.usable, shape)
     row = serving.lookup(key.gfx, key.cu_num, shape, tree)
     return Incumbents(
         default,
-        chosen(row or had) or (default if op_of(shape).engine else None),  # only a clear gain changes an engine's file
+        chosen(row or had) or (default if op.default_is_a_row else None),
         runtime_kernel if runtime_kernel and scope.families.get(runtime_kernel.family) in scope.usable else None,
         tuple(
             filter(None, (family.configured(shape) for family in file_families(scope.searched) if family.does(shape)))
         ),
         baseline=chosen(had) if had else default,
         needs_row=any(scope.key(padded) in serving.by_key for padded in shape.lookup_order(tree)[1:]),
+        least_gain=op.least_gain,
         stock=chosen(stock),
         row_is_users=bool(own and not tuned.is_ours(own, scope.usable)),
         as_written=written,

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from tuner.core.outcomes import Failed, Fault
 from tuner.core.statistics import LEAST_SAVING
 from tuner.core.table import Key
-from tuner.deploy.engine_folders import engine_rows
 from tuner.deploy.overlay import Overlay, make_overlay
 from tuner.deploy.triton_files import layer_files
 from tuner.measure.proof import Calls, Proof, StepQuery, StepTimes, claims_of
@@ -112,7 +111,8 @@ class StepCheck:
         triton = self._files(withdrawn).triton
         models = [TunedModel(one, self._server, self._tuned.manifest.entries, self._device, triton) for one in served]
         # A server can get the tables without the Triton files or the engine's, whose gain must not hide a loss.
-        tables_alone = [replace(model, triton=None) for model in models if triton or engine_rows(self._tuned)]
+        has_files = triton or any(table.rows for op, table in self._tuned.tables.items() if not op.table.is_aiters)
+        tables_alone = [replace(model, triton=None) for model in models if has_files]
         steps = [(model, batch) for model in (*tables_alone, *models) for batch in model.every_batch()]
         done = 0
         while done < len(steps):

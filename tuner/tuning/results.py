@@ -74,11 +74,9 @@ def judge(
         if isinstance(family, TableFamily) and (needs := family.needed_variables(plan.shape)):
             settings = " ".join(f"{name}={value}" for name, value in needs.items())
             notes.append(f"aiter looks this row up only where the server sets {settings}, which this shell does not")
-    elif served and op.engine:
-        notes.append("nothing clearly beats what the engine chooses, so there is no row")
-    elif served and op.table.is_aiters:
-        notes.append("nothing that aiter's table can name beats its default, so there is no row")
-    elif op.table.is_aiters:
+    elif served and op.table.reader:
+        notes.append(f"nothing that a row can name clearly beats {op.table.reader}'s default, so there is no row")
+    elif op.table.reader:
         notes.append("no kernel that aiter can launch is right here, so there is no row; serve it with tuner.runtime")
 
     masks = [] if row or stays else plan.exposed
@@ -95,7 +93,7 @@ def judge(
     entry = Entry(
         conditions=scope.conditions(plan.shape),
         status=Status.DONE if complete else Status.UNFINISHED,
-        via_triton=plan.request.via_triton or not (op.table.is_aiters or op.engine),
+        via_triton=plan.request.via_triton or not op.table.reader,
         trials=len(outcomes),
         winner=str(verdict.winner),
         us=round(best.us, 4),

@@ -24,7 +24,6 @@ from tuner.tuning.stakes import is_decode
 _MEMORY_SHARE = 0.2  # of the device's, for a wave. A worker keeps cases up to a quarter.
 _WAVE_SHARE = 0.5  # of the time left, for a wave that leaves shapes waiting
 _LEAST_WAVE_S = 20.0
-_GLANCE = 8  # trials, which find most of a shape's gain
 _MARGIN = 1.5  # by which the waves to come may outlast their estimate
 
 
@@ -56,14 +55,14 @@ class Schedule:
 
     def _urgency(self, study: ShapeStudy) -> tuple[bool, float]:
         plan = self._plans[study]
-        return not is_decode(plan.request), -plan.stake / self._seconds([study], _GLANCE)
+        return not is_decode(plan.request), -plan.stake / self._seconds([study], SEARCH.glance)
 
     def _next_wave(self, waiting: Sequence[ShapeStudy]) -> list[ShapeStudy]:
         """Returns the first that fit the memory and the time together. A run with no verdict yet gets at least one."""
         seconds, trials = self._spare_seconds(), math.inf
         decoding = [study for study in waiting if is_decode(self._plans[study].request)]
         if decoding and self._seconds(decoding) > seconds:  # a few trials of many gain more than many trials of a few
-            waiting, trials = decoding, _GLANCE
+            waiting, trials = decoding, SEARCH.glance
         elif self._seconds(waiting) > seconds:
             seconds = max(_WAVE_SHARE * seconds, min(seconds, _LEAST_WAVE_S))
         room = _MEMORY_SHARE * self._device.memory if self._device.kind != "cpu" else 0

@@ -8,7 +8,7 @@ from tuner.core.machine import Machine
 from tuner.core.shape import Shape
 from tuner.core.table import Key
 from tuner.ops import as_written
-from tuner.ops.family import EngineFamily, Family, available
+from tuner.ops.family import Family, available
 from tuner.ops.registry import op_of
 from tuner.search.spaces import load_spaces
 from tuner.support.errors import InputError
@@ -58,8 +58,8 @@ class Scope:
     def _unreachable(self, shape: Shape) -> str | None:
         """Says why no row can be given to the engine or to this aiter's public op, and be seen to be taken."""
         op, tree = op_of(shape), self.machine.aiter
-        if op.engine and (lack := op.engine(self.machine).unavailable()):
-            return f"tuning {op.label} {lack}"
+        if (able := [f for f in self.families.values() if f.does(shape)]) and not available(able):
+            return f"{op.label} cannot be tuned here: {able[0].unavailable()}"
         lookup, is_tabled = op.sources.lookup, any(f.in_aiter and f.does(shape) for f in self.searched)
         if tree and lookup and is_tabled and not tree.capabilities.has_lookup(op.table.loader, lookup.name):
             return f"it is unknown how this aiter looks up the rows of {op.table.file_name}, so none can be proven"
@@ -69,15 +69,11 @@ class Scope:
         return {f: list(f.candidates(shape, self.spaces[f.name])) for f in self.searched if f.does(shape)}
 
     def fits_table(self, candidate: Candidate) -> bool:
-        """Tells whether a row may name it. On AMD, aiter or an engine has to launch it, and elsewhere our runtime."""
+        """Tells whether a row may name it."""
         if candidate.family == as_written.BORROWED:
             return True
         family = self.families.get(candidate.family)
-        if not (family and candidate.params):
-            return False
-        if not family.table.is_aiters:
-            return isinstance(family, EngineFamily)
-        return family.in_aiter or not self.machine.device.is_amd
+        return bool(family and candidate.params and family.fits_table)
 
     def conditions(self, shape: Shape) -> dict[str, str]:
         spaces = {family.name: self.spaces[family.name] for family in self.searched if family.does(shape)}

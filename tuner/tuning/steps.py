@@ -47,8 +47,8 @@ class TunedModel:
                 left_out[layer.name] = layer.reason
             elif not self.keys(layer.shape):
                 left_out[layer.name] = _NOT_TUNED
-            elif self.triton is None and op_of(layer.shape).engine:
-                left_out[layer.name] = "it reads the engine's own files"
+            elif self.triton is None and not op_of(layer.shape).table.is_aiters:
+                left_out[layer.name] = "it reads no table of aiter's"
             elif not layer.via_triton:
                 tuned.append(Calls(layer.name, layer.count, layer.shape))
             elif configurations := self._configurations(layer.shape, layer.triton_family):

@@ -8,6 +8,7 @@ from typing import Any
 
 from tuner.aiter.tree import AiterTree
 from tuner.core.shape import Shape
+from tuner.ops.engine_files import engine_family
 from tuner.ops.family import FileFamily
 from tuner.ops.registry import operations
 from tuner.workload.models.engines import LARGEST_DECODE
@@ -114,7 +115,7 @@ def _table_call(raw: Record, tree: AiterTree) -> SeenCall:
 
 def _experts_call(raw: Record, objection: str = "") -> SeenCall:
     """Returns a call of an engine's own MoE. Our results for that are kept in a table, like any others."""
-    op = next(op for op in operations() if op.engine and op.engine.files.engine == raw["experts"])
+    op = next(op for op in operations() if (family := engine_family(op)) and family.files.engine == raw["experts"])
     try:
         if not (objection := raw["objection"] or objection):
             return SeenCall(raw["layer"], raw["count"], "table", "", op.sources.from_launches(raw).stored_cells())

@@ -15,7 +15,7 @@ from tuner.aiter import jit
 from tuner.aiter.tree import LANDMARK, TRITON_CONFIGS, AiterTree
 from tuner.core.machine import Device
 from tuner.deploy.server import Server
-from tuner.ops.registry import aiter_operations
+from tuner.ops.registry import operations
 from tuner.support.errors import InputError, SetupError
 from tuner.support.files import write_text
 from tuner.workload import answer_cache
@@ -66,9 +66,10 @@ class Staged:
 
 def without_ours(question: Question, directory: Path) -> Question:
     """Returns the question for the server as it is without this directory, even if its env.sh has been sourced."""
-    users = Server.found(directory, None, None).users
-    theirs = {name: tables.value for name, tables in users.items() if tables.is_set}
-    return replace(question, variables={op.table.variable: theirs.get(op.table.variable) for op in aiter_operations()})
+    server = Server.found(directory, None, None)
+    theirs = {name: tables.value for name, tables in server.users.items() if tables.is_set}
+    theirs |= {files.variable: folder for files, folder in server.folders.items() if folder}
+    return replace(question, variables={op.variable: theirs.get(op.variable) for op in operations() if op.variable})
 
 
 def staged_name(variable: str) -> str:

@@ -83,17 +83,6 @@ class Launch:
             "With --live, any command or script that starts vLLM or SGLang will do"
         )
 
-    def uses_lora(self) -> bool | None:
-        """Returns None where the words do not say: for a script, or for flags that stand in a file."""
-        flags = [word.partition("=")[0] for word in self.words if word.startswith("--")]
-        if any("lora" in flag and not flag.startswith("--no") for flag in flags):
-            return True
-        try:
-            self.engine_call()
-        except InputError:
-            return None
-        return None if "--config" in flags else False
-
     def _python_of(self, script: Path) -> str:
         """pip names it in the first line, or in the second where its path is long."""
         with script.open("rb") as file:

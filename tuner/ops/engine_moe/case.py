@@ -10,7 +10,7 @@ from tuner.core.settings import Settings
 from tuner.ops.case import Accuracy, Case, relative_error
 from tuner.ops.engine_moe.shape import BF16, INT4, ExpertsShape, operands_of
 from tuner.ops.family import Arithmetic
-from tuner.ops.moe.case import routing
+from tuner.ops.moe.case import further_routings, routing
 from tuner.ops.moe.shape import MoeShape
 from tuner.ops.operation import Operand
 from tuner.ops.tensors import device_fp8
@@ -26,9 +26,8 @@ _FP8_STD = 32.0
 class ExpertsCase(Case[Tensor]):
     def __init__(self, shape: ExpertsShape, draw: Draw, settings: Settings) -> None:
         self._shape, everyone = shape, shape.experts * shape.ep
-        weights, ids = routing(
-            draw, MoeShape(shape.tokens, shape.hidden, shape.intermediate, everyone, shape.top), settings
-        )
+        routed = draw, MoeShape(shape.tokens, shape.hidden, shape.intermediate, everyone, shape.top), settings
+        weights, ids = routing(*routed)
         places = torch.arange(everyone, device=draw.device) - ids[0, 0] // shape.experts * shape.experts
         self._places = torch.where((places >= 0) & (places < shape.experts), places, -1).int()  # of a rank with work
         given = {
@@ -44,7 +43,7 @@ class ExpertsCase(Case[Tensor]):
             else draw.shared((shape.with_batch(0), operand), partial(_drawn, shape, operand, draw, 32 + stream))
             for stream, operand in enumerate(operands_of(shape))
         }
-        super().__init__(operands, (shape.tokens, shape.hidden))
+        super().__init__(operands, (shape.tokens, shape.hidden), reroute=partial(further_routings, *routed))
 
     def reference(self, arithmetic: Arithmetic) -> Tensor:
         x, shape = self.operands["x"].float(), self._shape

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tuner.aiter.imported import module_name
 from tuner.ops.engine_files import SGLANG, VLLM, Config, EngineFiles
-from tuner.ops.engine_moe.shape import FP8_CHANNEL, INT4, ExpertsShape, operands_of
+from tuner.ops.engine_moe.shape import FP8_CHANNEL, ExpertsShape, operands_of
 from tuner.support.patching import replaced, variables_set
 
 Configs = tuple[Config, ...]  # one for each of a layer's files
@@ -21,15 +22,15 @@ Configs = tuple[Config, ...]  # one for each of a layer's files
 
 class Engine(ABC):
     files: EngineFiles
-    package: str  # that has `override_config`
 
     def __init__(self) -> None:
         import_module("tuner.kernels")  # has to come before anything else imports Triton
         own = self.files.own_folder(os.environ)  # our earlier files are not what we have to beat
         os.environ.pop(self.files.variable, None)
         os.environ.update({self.files.variable: own} if own else {})
-        self._package, self._moe = import_module(self.package), import_module(f"{self.package}.fused_moe")
-        self._loader = import_module(self._moe.try_get_optimal_moe_config.__module__)
+        self._loader = import_module(module_name(self.files.sources[0]))
+        self._package = import_module(str(self._loader.__package__))
+        self._moe = import_module(".fused_moe", self._loader.__package__)
 
     @abstractmethod
     def names(self, shape: ExpertsShape) -> list[str]:
@@ -77,21 +78,15 @@ class Engine(ABC):
         with _WithoutNatives():  # type: ignore[no-untyped-call]
             self.run(shape, configs, fp8, *(torch.empty_like(tensor, device="meta") for tensor in tensors))
 
-    def _looked_up(self, shape: ExpertsShape) -> tuple[Any, ...]:
-        """Returns the arguments with which both loaders begin."""
-        packed = 2 if shape.quant == INT4 else 1
-        w1 = shape.experts, 2 * shape.intermediate, shape.hidden // packed
-        return w1, (shape.experts, shape.hidden, shape.intermediate // packed), shape.top, shape.dtype, shape.tokens
-
 
 class Vllm(Engine):
-    files, package = VLLM, "vllm.model_executor.layers.fused_moe"
+    files = VLLM
 
     def names(self, shape: ExpertsShape) -> list[str]:
         return [self._loader.get_config_file_name(shape.experts, shape.intermediate, shape.dtype, shape.block_shape)]
 
     def chosen(self, shape: ExpertsShape) -> Configs:
-        return (self._loader.try_get_optimal_moe_config(*self._looked_up(shape), block_shape=shape.block_shape),)
+        return (self._loader.try_get_optimal_moe_config(*shape.loader_arguments(), block_shape=shape.block_shape),)
 
     def refusal(self, shape: ExpertsShape) -> str | None:
         layer = shape.experts, shape.intermediate, shape.dtype
@@ -117,7 +112,7 @@ class Vllm(Engine):
 
 
 class Sglang(Engine):
-    files, package = SGLANG, "sglang.srt.layers.moe.moe_runner.triton_utils"
+    files = SGLANG
 
     def __init__(self) -> None:
         super().__init__()
@@ -125,14 +120,14 @@ class Sglang(Engine):
         import_module("sglang.srt.runtime_context").publish(arguments, role="test")
 
     def names(self, shape: ExpertsShape) -> list[str]:
-        experts, _, width = self._looked_up(shape)[1]
+        experts, _, width = shape.loader_arguments()[1]
         layer = experts, width, shape.dtype, shape.block_shape, shape.quant == FP8_CHANNEL
         folder = f"configs/triton_{self._loader.triton.__version__.replace('.', '_')}"
         return [f"{folder}/{self._loader.get_config_file_name(*layer, down_moe=down)}" for down in (False, True)]
 
     def chosen(self, shape: ExpertsShape) -> Configs:
         up, (down, _) = self._loader.try_get_optimal_moe_config(
-            *self._looked_up(shape),
+            *shape.loader_arguments(),
             block_shape=shape.block_shape,
             per_channel_quant=shape.quant == FP8_CHANNEL,
             return_down_config=True,

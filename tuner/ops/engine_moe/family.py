@@ -14,10 +14,10 @@ from tuner.core.candidate import Candidate
 from tuner.core.machine import Device, Machine, parse_device
 from tuner.core.table import Key
 from tuner.ops import triton_limits as limits
-from tuner.ops.engine_files import SGLANG, VLLM, Config, file_with, read_steps, steps_of
+from tuner.ops.engine_files import SGLANG, VLLM, Config, EngineFamily, file_with, read_steps, steps_of
 from tuner.ops.engine_moe import shape as shapes
 from tuner.ops.engine_moe.shape import ExpertsShape, SglangShape, VllmShape, operands_of
-from tuner.ops.family import EngineFamily, Launcher, Space, Unsupported, grid
+from tuner.ops.family import Launcher, Loaded, Space, Unsupported, grid
 from tuner.ops.operation import NO_LOG, Operation, ShapeSources, imported_on_call, own_table
 from tuner.quant.sizes import fp8_of
 from tuner.support.errors import InputError
@@ -37,6 +37,8 @@ _SHARED = {
 }
 _TILES = (16, 32, 64, 128, 256, 512)
 _FULL_RATE_ROWS = 64  # of a tile, below which NVIDIA's fastest instructions are not used
+# The engines' own choices are within a few percent of the best, and a call is long enough to time so finely.
+_LEAST_GAIN = 1.01
 _FILE_NAME = re.compile(
     r"E=(?P<experts>\d+),N=(?P<n>\d+),device_name=(?P<device>[^,]+?)(,dtype=(?P<dtype>fp8_w8a8|int8_w8a16|int4_w4a16))?"
     r"(,block_shape=\[\d+, ?(?P<group>\d+)\])?(?P<channel>,per_channel_quant=True)?\.json"
@@ -108,7 +110,8 @@ class TritonMoe(EngineFamily[ExpertsShape]):
     def compile_ahead(self, shape: ExpertsShape, candidate: Candidate, blank_args: Sequence[Any]) -> None:
         self._engine.compile(shape, self.configs(candidate), self._fp8, blank_args)
 
-    def before(self, shape: ExpertsShape) -> dict[str, str]:
+    def _chosen_before(self, shape: ExpertsShape) -> dict[str, str]:
+        """Returns what the loader chooses now, by the name of the file: see `steps_of`."""
         if (layer := shape.with_batch(1)) not in self._before:
             chosen = cache(lambda batch: self._engine.chosen(layer.with_batch(batch)))
 
@@ -119,8 +122,8 @@ class TritonMoe(EngineFamily[ExpertsShape]):
             self._before[layer] = {name: steps_of(partial(of_file, index)) for index, name in names}
         return self._before[layer]
 
-    def loaded(self, shape: ExpertsShape, candidate: Candidate) -> tuple[Launcher, str]:
-        engine, before = self._engine, self.before(shape)
+    def loaded(self, shape: ExpertsShape, candidate: Candidate) -> Loaded:
+        engine, before = self._engine, self._chosen_before(shape)
         starts = [shape.batch, *(start for steps in before.values() for start in read_steps(steps))]
         edges = {start + step for start in starts for step in (-1, 0, 1)}
         others = [shape.with_batch(batch) for batch in sorted(edges - {0, shape.batch})]
@@ -133,7 +136,7 @@ class TritonMoe(EngineFamily[ExpertsShape]):
         instead = "" if has == had else "a file that changes other batch sizes too"
         if configs != self.configs(candidate):
             instead = f"{self.files.label}'s own choice"
-        return self._launcher(shape, configs), instead
+        return Loaded(self._launcher(shape, configs), instead, before)
 
     @classmethod
     def layer_files(cls, before: Mapping[str, str], tuned: Mapping[int, Candidate]) -> dict[str, str]:
@@ -141,6 +144,11 @@ class TritonMoe(EngineFamily[ExpertsShape]):
             name: file_with(steps, {batch: cls.configs(candidate)[index] for batch, candidate in tuned.items()})
             for index, (name, steps) in enumerate(before.items())
         }
+
+    @classmethod
+    def asked_as(cls, shape: ExpertsShape) -> tuple[object, ...]:
+        _, (experts, hidden, width), top, dtype, _ = shape.loader_arguments()
+        return experts, width, dtype, hidden, top
 
     @classmethod
     def file_key(cls, shape: ExpertsShape) -> object:
@@ -179,7 +187,7 @@ def _device_called(name: str) -> Device:
 
 class VllmMoe(TritonMoe):
     name, files, shape_type = "vllm_triton_moe", VLLM, VllmShape
-    table = own_table(shape_type)
+    table = own_table(shape_type, files.label)
     suffixes, fixed = ("",), {"SPLIT_K": 1}
     allowed: Space = {**_SHARED, "BLOCK_SIZE_N": _TILES, "BLOCK_SIZE_K": _TILES}
     parameters = tuple(allowed)
@@ -192,7 +200,7 @@ class VllmMoe(TritonMoe):
 
 class SglangMoe(TritonMoe):
     name, files, shape_type = "sglang_triton_moe", SGLANG, SglangShape
-    table = own_table(shape_type)
+    table = own_table(shape_type, files.label)
     suffixes = ("1", "2")
     allowed: Space = {**_SHARED, **{f"BLOCK_SIZE_{axis}{stage}": _TILES for stage in "12" for axis in "NK"}}
     parameters = tuple(allowed)
@@ -211,6 +219,9 @@ def _operation(family: type[TritonMoe]) -> Operation:
         imported_on_call("tuner.ops.engine_moe.case", "ExpertsCase"),
         NO_LOG,
         sources=ShapeSources(from_launches=family.shape_type.from_launches),
+        least_gain=_LEAST_GAIN,
+        default_is_a_row=True,
+        folder_variable=family.files.variable,
     )
 
 

@@ -91,6 +91,12 @@ class ExpertsShape(Shape):
         """Returns the group as the engines spell it."""
         return [self.group * self.is_fp8, self.group] if self.group else None
 
+    def loader_arguments(self) -> tuple[Any, ...]:
+        """Returns the arguments with which both engines' loaders begin."""
+        packed = 2 if self.quant == INT4 else 1
+        w1 = self.experts, 2 * self.intermediate, self.hidden // packed
+        return w1, (self.experts, self.hidden, self.intermediate // packed), self.top, self.dtype, self.tokens
+
     def fault(self) -> str | None:
         if self.group not in _GROUPS_OF[self.quant]:
             return f"with {self.quant}, group has to be {' or '.join(map(str, _GROUPS_OF[self.quant]))}"

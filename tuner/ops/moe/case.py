@@ -5,6 +5,7 @@ The seeded ones are such that a kernel which drops any part of the call is far o
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ from tuner.quant.draw import Draw
 # expert's part look past that noise.
 _MAX_TOKEN_ERR = 0.3
 _MAX_GAIN_ERR = 0.03
+_ROUTINGS, _SEEDS_APART = 4, 1009
 
 
 def draw_tensors(shape: MoeShape, draw: Draw, settings: Settings) -> MoeTensors:
@@ -96,11 +98,19 @@ def routing(draw: Draw, shape: MoeShape, settings: Settings) -> tuple[Tensor, Te
     return weights, ids.int()
 
 
+def further_routings(draw: Draw, shape: MoeShape, settings: Settings) -> list[dict[str, Tensor]]:
+    """A tile that just holds the busiest expert's tokens wins on one routing, and loses on the next."""
+    draws = (replace(draw, seed=draw.seed + _SEEDS_APART * number) for number in range(1, _ROUTINGS))
+    return [dict(zip(("topk_weights", "topk_ids"), routing(each, shape, settings), strict=True)) for each in draws]
+
+
 class MoeCase(Case[Mixture]):
     def __init__(self, shape: MoeShape, draw: Draw, settings: Settings) -> None:
         self.shape, self.tensors = shape, draw_tensors(shape, draw, settings)
         operands = {name: tensor for name, tensor in self.tensors._asdict().items() if tensor is not None}
-        super().__init__(operands, (shape.token, shape.model_dim))
+        super().__init__(
+            operands, (shape.token, shape.model_dim), reroute=partial(further_routings, draw, shape, settings)
+        )
 
     def reference(self, arithmetic: Arithmetic) -> Mixture:
         return mixture(self.shape, self.tensors, arithmetic)

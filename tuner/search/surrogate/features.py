@@ -91,6 +91,11 @@ class Features:
     def indices(self, candidates: Iterable[Candidate]) -> Indices:
         return np.fromiter(map(self._index.__getitem__, candidates), np.intp)
 
+    def share_tiles(self, indices: Indices, others: list[int]) -> NDArray[np.bool_]:
+        """Tells for each whether one of the others has the same tiles in every stage."""
+        ours, theirs = (np.hstack([stage[each] for stage in self._tiles]) for each in (indices, others))
+        return np.asarray((ours[:, None] == theirs).all(2).any(1))
+
     def traffic(self, shape: Shape, indices: Indices) -> Floats:
         """Returns the logarithm of the operand elements that the busiest compute unit reads: a first guess at
         the time.

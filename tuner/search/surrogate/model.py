@@ -58,7 +58,7 @@ class TimeModel:
         self._compile_costs = CompileCosts(features, compilers)
         self._seen: dict[int, tuple[Floats, Floats, Floats]] = {}
         self._seen_at = [-1] * len(self._groups)
-        self._begun: set[int] = set()
+        self._favourites: dict[int, list[int]] = {}  # that each group has begun with
 
         described = [prior.describe(kernels, stage) for stage, kernels in enumerate(features.kernels)] if prior else []
         self._guesses, some = [], []
@@ -77,10 +77,12 @@ class TimeModel:
         number = self._numbers[group]
         pool = self._pool(number)
         count = sum(len(other.observations) for other in self._groups)
-        guess = self._guesses[number]
-        if guess.has_prior and number not in self._begun:
-            self._begun.add(number)
-            return self.features.candidates[int(pool[np.argmin(guess.surprise(pool))])]
+        guess, counts_trials = self._guesses[number], study.worthwhile is None
+        favourites = self._favourites.setdefault(number, [])
+        if guess.has_prior and len(favourites) < (1 if counts_trials else SEARCH.favourites):
+            is_repeat = self.features.share_tiles(pool, favourites)
+            favourites.append(int(pool[np.lexsort((guess.surprise(pool), is_repeat))[0]]))
+            return self.features.candidates[favourites[-1]]
         if count < SEARCH.guessed_trials or (count < len(self._groups) and not group.asked):
             return self.features.candidates[guess.draw(pool, self._rng)]
         if count >= SEARCH.refit_growth * self._fitted_at:
@@ -89,7 +91,6 @@ class TimeModel:
         if group.asked % SEARCH.borrow_every == 4 and (borrowed := self._borrowed(number, pool)):
             return borrowed
         flying = self.features.indices(candidate for other in self._groups for candidate in other.pending)
-        counts_trials = study.worthwhile is None
         if counts_trials and group.asked < min(SEARCH.scouts, study.budget / 2) and count < SEARCH.all_scouts:
             pool = self._unexplored(pool, flying)
         mean, deviation = self.predict(group, pool)

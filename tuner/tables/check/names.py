@@ -40,8 +40,8 @@ class Names:
             fault = f"{op.name} has no family of that name"
         elif family.in_aiter:
             return  # what these take differs from kernel to kernel, and the row is judged instead
-        elif op.engine and not candidate.params:
-            return  # the engine's own choice
+        elif op.default_is_a_row and not candidate.params:
+            return  # the reader's own choice
         elif family.parameters and self._is_replayed:  # a recording need not vary every parameter
             fault = _parameter_fault(family, candidate, may_lack=True)
         elif family.parameters:

@@ -41,9 +41,10 @@ def export_to_engine(directory: Path, files: EngineFiles, tree: Path) -> tuple[l
     """Writes the files that `run` would give the installed engine. Returns them, and the rows that are left out."""
     tuned, home = Tuned.require(directory), files.home_in(tree)
     assert home
-    tuned = replace(tuned, tables={op: t for op, t in tuned.tables.items() if op.engine and op.engine.files == files})
+    tuned = replace(tuned, tables={op: t for op, t in tuned.tables.items() if op.variable == files.variable})
     left_out = make_overlay(tuned, Server.found(directory, None, tuned.manifest.run)).left_out
-    texts = engine_folders.layer_files(tuned, left_out).get(files, {})
+    folder = engine_folders.folders_of(tuned, left_out).get(files)
+    texts = folder.texts if folder else {}
     for name, text in texts.items():
         for path in files.unlike_installed(home, Path(name).name):
             if not holds(path, text):
