@@ -51,11 +51,15 @@ def without_their_files(root: Path, copy: Path) -> None:
     invalidate_caches()
 
 
+def use_cache_of(out: Path) -> None:
+    os.environ["TRITON_CACHE_DIR"] = f"{out}-cache"
+
+
 def tune(shapes: list[VllmShape], out: Path, flags: list[str]) -> float:
-    variables = {**os.environ, "TRITON_CACHE_DIR": str(out.with_name(f"{out.name}-cache"))}
+    use_cache_of(out)
     started = time.monotonic()
     command = [sys.executable, "-m", "tuner", "tune", *map(str, shapes), "--out", str(out), *flags]
-    subprocess.run(command, env=variables, check=False)
+    subprocess.run(command, check=False)
     return time.monotonic() - started
 
 
@@ -110,7 +114,6 @@ def main() -> None:
     without_their_files(root, copy := args.directory / "hidden")
     sys.path.insert(0, str(copy))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(copy), os.environ.get("PYTHONPATH"))))
-    os.environ["TRITON_CACHE_DIR"] = str(args.directory / "cache")
 
     wanted = {name: list(map(LAYERS[name].with_batch, args.sizes)) for name in args.layer or list(LAYERS)[:-1]}
     seconds = {name: tune(shapes, args.directory / name, sys.argv[end + 1 :]) for name, shapes in wanted.items()}
@@ -118,6 +121,7 @@ def main() -> None:
     family, bench = VllmMoe(machine), Bench(machine, Settings(seed=7))
     for name, shapes in wanted.items():
         print(f"\n{name}, {shapes[0].layer} on {machine.device}: tuned in {seconds[name]:.1f} s")
+        use_cache_of(args.directory / name)
         folders = {"the default": str(args.directory)}
         if (root / VLLM.home / engine("vllm").names(shapes[0])[0]).is_file():
             folders["vLLM's file"] = str(root / VLLM.home)
@@ -125,6 +129,7 @@ def main() -> None:
             print(f"{delivery.rows} sizes are in our file; left out: {delivery.left_out or 'none'}")
             race(bench, family, shapes, {**folders, "ours": delivery.variables.get(VLLM.variable, str(args.directory))})
         if args.sweep:
+            use_cache_of(args.directory / f"{name}-sweep")
             swept = sweep_seconds(bench, family, shapes, args.sweep)
             print(f"A sweep would take {swept:,.0f} s by a sample of {args.sweep}: {swept / seconds[name]:.0f}x ours.")
 

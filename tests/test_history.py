@@ -86,3 +86,13 @@ def test_the_first_trial_pairs_each_stages_favourite_though_that_pair_has_never_
     shape, pairs = MoeShape(16, 7168, 256, 64, 8), [pair(*both) for both in product(range(50), repeat=2)]
     study = ShapeStudy(shape, pairs, 8, SurrogateSampler(0, 256, priors={shape.OP: prior}))
     assert study.ask()[0] == pair(7, 9)
+
+
+def test_a_shape_that_may_stop_early_begins_with_three_favourites_of_different_tiles():
+    won = [kernel(16)] * 8 + [kernel(16, "b")] * 7 + [kernel(32)] * 3 + [kernel(64)]
+    prior = Prior([(Key("gfx950", 256, A4W4(64, 512, 512)), each) for each in won], "gfx950", 256)
+    offered = [kernel(tile, name) for tile in (16, 32, 64, 128, 256) for name in "ab"]
+    study = ShapeStudy(
+        A4W4(64, 512, 512), offered, 9, SurrogateSampler(0, 256, priors={"a4w4": prior}), worthwhile=1e-4
+    )
+    assert [study.ask()[0] for _ in range(3)] == [kernel(16), kernel(32), kernel(64)]

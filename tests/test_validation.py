@@ -11,9 +11,10 @@ from standins.toy import Toy, toy
 from tuner.core.machine import Device, Machine, cpu_device
 from tuner.core.settings import Routing, Settings
 from tuner.measure import timing
-from tuner.measure.bench import Bench, Wrong
+from tuner.measure.bench import Bench, Wrong, timed_arguments
 from tuner.measure.guards import MemoryViolation
 from tuner.ops.case import relative_error
+from tuner.ops.engine_moe.shape import VllmShape
 from tuner.ops.gemm.a4w4.table import A4w4Shape
 from tuner.ops.moe.case import MoeCase, routing
 from tuner.ops.moe.reference import mixture
@@ -113,3 +114,16 @@ def test_a_long_or_lost_trial_takes_fewer_samples(us, calls, best_us, taken):
 
 def test_an_output_too_large_to_square_is_wrong_by_a_finite_error():
     assert 1 < relative_error(torch.full((4, 4), 1e30), torch.ones(4, 4)) < math.inf
+
+
+@pytest.mark.parametrize("shape", [MoeShape(8, 256, 256, 8, 2), VllmShape(8, 256, 64, 8, 2, ep=2)], ids=str)
+def test_a_moe_is_timed_on_four_routings_and_on_copies_of_its_weights_where_they_fit(shape):
+    case = Bench(MACHINE, Settings()).case(shape)
+    roomy, tight = (
+        [dict(zip(case.operands, args, strict=True)) for args in timed_arguments(shape, case, memory)]
+        for memory in (2**40, 1)
+    )
+    for calls, copies in ((roomy, len(roomy)), (tight, 1)):
+        assert len({str(call["topk_ids"].tolist()) for call in calls}) == 4
+        assert len({call["w1"].data_ptr() for call in calls}) == copies
+        assert {(call["topk_ids"].shape, call["topk_ids"].dtype) for call in calls} == {((8, 2), torch.int32)}

@@ -118,6 +118,38 @@ def test_its_loader_takes_our_file_at_the_tuned_size_and_all_else_stays(env, nam
     assert tiles == {"vllm": [(256, 128, 8)], "sglang": [(128, 256, 8), (256, 64, 8)]}[name]
 
 
+@pytest.mark.parametrize("name", SPACES)
+def test_a_process_without_a_gpu_compiles_the_very_kernels_that_a_launch_asks_for(env, name):
+    source = f"""
+        import os, sys
+        from tuner.core.machine import MI355X, Machine, cpu_device
+        from tuner.core.settings import Settings
+        from tuner.measure.bench import Bench
+        from tuner.measure.device_worker import held_back
+        from tuner.ops.registry import OPERATIONS
+        from tuner.runners.compiler import Compiler
+        from tuner.search.spaces import load_spaces
+
+        op, machine = OPERATIONS["{name}_moe"], Machine(MI355X)
+        shape, family, compiler = op.examples[0], op.families[0](machine), Compiler(op.families)
+        candidate = family.candidates(shape, load_spaces({{family.name: family}})[family.name])[0]
+        launcher, args = family.bind(shape, candidate), Bench(Machine(cpu_device()), Settings()).case(shape).args
+
+        def cached():
+            return len([name for _, _, names in os.walk("cache") for name in names if name.endswith(".hsaco")])
+
+        compiler.compile(machine, shape, candidate)
+        launches, counts = held_back(family.watched_kernels, launcher, args), [cached()]
+        compiler._compiled.clear()  # this process has just played the GPU's worker
+        compiler.compile(machine, shape, candidate, launches)
+        counts.append(cached())
+        getattr(sys.modules[launches[0].module], launches[0].name).device_caches.clear()
+        launcher(*args)
+        print(json.dumps([*counts, cached()]))
+    """
+    assert python(source, {**env, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": "cache"}) == [0, 2, 2]
+
+
 @needs_aiter
 def test_vllm_is_seen_to_run_qwens_experts_on_its_own_kernel():
     seen = observe(*VLLM, model(QWEN), "-tp", 8, "--max-num-seqs", 4, "--max-num-batched-tokens", 16, tree=NEWEST)

@@ -18,6 +18,7 @@ def install():
     after_import("torchvision.extension", _declare_torchvisions_ops)
     after_import("vllm._custom_ops", _give_vllm_its_helpers)
     after_import("vllm.model_executor.layers.fused_moe.fused_moe", _without_a_gpu)
+    after_import("sglang.srt.layers.moe.utils", _give_sglang_its_extension)
     after_import("sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe", _give_sglang_its_helpers)
     after_import("triton.runtime.interpreter", _teach_the_interpreter_bf16)
 
@@ -114,7 +115,7 @@ def _quantised(x, scale=None, group=None, **options):
 
     out, group = torch.empty_like(x, dtype=torch.float8_e4m3fn), group or x.shape[1]
     scales = x.new_empty((len(x), x.shape[1] // group), dtype=torch.float32) if scale is None else scale
-    quantise(x, out, scales, group, is_static=scale is not None)
+    _helpers().quantise(x, out, scales, group, is_static=scale is not None)
     return out, scales
 
 
@@ -125,23 +126,36 @@ def _without_a_gpu(moe):
         utils.per_token_group_quant_fp8 = lambda x, group, **options: _quantised(x, group=group)
 
 
+def _give_sglang_its_extension(_):
+    if (helpers := _helpers()).__name__ != __name__:
+        sys.modules["sgl_kernel"] = extension = ModuleType("sgl_kernel")
+        extension.moe_sum_reduce = lambda parts, out, factor: helpers.moe_sum(parts, out)
+
+
 def _give_sglang_its_helpers(moe):
-    """SGLang has a path in torch for all else."""
+    """Without a GPU, SGLang has a path in torch for all else."""
     import torch
+
+    helpers = _helpers()
 
     def sort(ids, block, experts):
         size = -(-(ids.numel() + (experts + 1) * (block - 1)) // block) * block
-        results = [torch.empty(each, dtype=torch.int32) for each in (size, size // block, 1)]
-        align(torch.where(ids < 0, experts, ids), experts + 1, block, *results)
-        results[1][results[1] == experts] = -1
+        results = [torch.empty(each, dtype=torch.int32, device=ids.device) for each in (size, size // block, 1)]
+        helpers.align(ids % (experts + 1), experts + 1, block, *results)
+        results[1].masked_fill_(results[1] == experts, -1)
         return results
 
     moe.moe_align_block_size, moe._has_vllm_ops = sort, False
-    moe.moe_sum_reduce_triton = lambda parts, out, factor: moe_sum(parts * factor, out)
-    sys.modules[moe.try_get_optimal_moe_config.__module__].get_device_name = lambda: "CPU"
+    moe.moe_sum_reduce_triton = lambda parts, out, factor: helpers.moe_sum(parts, out)
     kernels = sys.modules[moe.invoke_fused_moe_kernel.__module__]
     kernels.scaled_fp8_quant = _quantised
     kernels.per_token_group_quant_fp8 = lambda x, group: _quantised(x, group=group)
+    if moe._is_cuda:
+        kernels.sglang_per_token_group_quant_fp8 = kernels.per_token_group_quant_fp8
+        moe.silu_and_mul = lambda x, out, **_: helpers.silu_and_mul(out, x)
+        moe._use_moe_sum_reduce_torch_compile = lambda tokens: False
+    else:
+        sys.modules[moe.try_get_optimal_moe_config.__module__].get_device_name = lambda: "CPU"
 
 
 def _teach_the_interpreter_bf16(interpreter):

@@ -4,11 +4,13 @@ import re
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from threading import Thread
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,7 +22,7 @@ from tuner.core.table import Key, Row, Table
 from tuner.measure import timing
 from tuner.measure.bench import Bench, Wrong
 from tuner.measure.guards import MemoryViolation
-from tuner.measure.interface import Description, DeviceCalls, RestartNeeded, TimerCheck
+from tuner.measure.interface import Description, DeviceCalls, RestartNeeded, TimerCheck, Uncompiled
 from tuner.measure.private_aiter import kept_file, open_machine
 from tuner.measure.sharing import Watch
 from tuner.ops import as_written
@@ -28,6 +30,7 @@ from tuner.ops.family import Family, Launcher, Space, TableFamily, Unsupported, 
 from tuner.ops.registry import families_on, op_of
 from tuner.support.errors import BuildFailed
 from tuner.support.files import write_text
+from tuner.support.patching import replaced
 
 Result = TypeVar("Result")
 _EXHAUSTED = ("OutOfMemoryError", "OutOfResources", "MemoryError")
@@ -41,20 +44,30 @@ _PASSING_ON = "tuner.support.patching"
 
 def load_triton() -> Thread:
     """Begins a second's work of the first launch on a GPU, which needs no context. That launch reports any error."""
-    tasks: list[Callable[[], object]] = []
-    with suppress(ImportError):
-        if torch.cuda.is_available():
-            import triton
-
-            tasks += [lambda: triton.runtime.cache.triton_key(), lambda: triton.runtime.driver.active.utils]
+    runtime: Any = import_module("triton.runtime") if torch.cuda.is_available() and find_spec("triton") else None
 
     def load() -> None:
-        for task in tasks:
-            with suppress(Exception):
-                task()
+        with suppress(Exception):
+            runtime.cache.triton_key()
+        with suppress(Exception):
+            _ = runtime.driver.active.utils
 
     (thread := Thread(target=load, daemon=True)).start()
     return thread
+
+
+def held_back(names: Collection[str], launcher: Callable[..., object], args: Sequence[object]) -> list[Uncompiled]:
+    """Calls the launcher, and returns the launches of these kernels that would have to compile. They are skipped."""
+    found = []
+
+    def note(fn: Any, compile: Mapping[str, str], **_: object) -> bool:
+        if fn.name in names:
+            found.append(Uncompiled(fn.module, fn.name, compile["specialization_data"]))
+        return fn.name in names
+
+    with replaced(import_module("triton.knobs").runtime, "jit_cache_hook", note):
+        launcher(*args)
+    return found
 
 
 class DeviceWorker(DeviceCalls):
@@ -91,6 +104,10 @@ class DeviceWorker(DeviceCalls):
 
     def prepare(self, shape: Shape, candidate: Candidate) -> Failed | None:
         return self.contained(lambda: self.bench.prepare(shape, self.bind(shape, candidate)))
+
+    def uncompiled(self, shape: Shape, candidate: Candidate) -> list[Uncompiled] | Failed:
+        names = self.families[candidate.family].watched_kernels
+        return self.contained(lambda: held_back(names, self.bind(shape, candidate), self.bench.case(shape).args))
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None) -> Outcome:
         return self.measured(lambda: self.bench.trial(shape, self.bind(shape, candidate), best_us), decides=False)

@@ -35,6 +35,14 @@ class TimerCheck(NamedTuple):
     host_us: float
 
 
+class Uncompiled(NamedTuple):
+    """This is a Triton kernel, with what a launch would have it compiled for."""
+
+    module: str
+    name: str
+    specialisation: str  # as Triton's `preload` takes it
+
+
 class DeviceCalls(Protocol):
     def describe(self) -> Description: ...
 
@@ -45,6 +53,9 @@ class DeviceCalls(Protocol):
 
     def prepare(self, shape: Shape, candidate: Candidate) -> Failed | None:
         """Makes the data and references of a trial that is to come."""
+
+    def uncompiled(self, shape: Shape, candidate: Candidate) -> list[Uncompiled] | Failed:
+        """Calls the candidate without those of its family's `watched_kernels` that are new to this process."""
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None) -> Outcome: ...
 

@@ -61,6 +61,8 @@ class Family(ABC, Generic[ShapeType]):
     optional: tuple[str, ...] = ()  # the parameters that a space or a candidate may leave out
     compiles: bool = False  # whether launching in a process without a GPU fills Triton's cache
     compile_s: float = 1.5  # roughly what compiling a candidate takes, for --dry-run
+    # Triton kernels whose arguments only a process with the GPU can tell. A GPU's worker says what to compile them for.
+    watched_kernels: tuple[str, ...] = ()
     may_spill: bool = True  # whether a candidate is still timed when it compiles to spills
     in_aiter: bool = False  # whether a row in aiter's table makes aiter launch it
 

@@ -18,6 +18,7 @@ from tuner.core.machine import Device, Machine
 from tuner.core.outcomes import Failed, Fault
 from tuner.core.shape import Shape
 from tuner.kernels.assembly import figures
+from tuner.measure.interface import Uncompiled
 from tuner.measure.private_aiter import keep_private
 from tuner.ops.family import Family
 from tuner.ops.registry import families_on, op_of
@@ -73,7 +74,9 @@ class Compiler:
         with suppress(AttributeError):  # Triton 3.4, with which FlyDSL kernels are still compiled, keeps it elsewhere
             triton.runtime.cache.triton_key()  # a second of hashing, best spent while the GPU is being opened
 
-    def compile(self, machine: Machine, shape: Shape, candidate: Candidate) -> float | Failed:
+    def compile(
+        self, machine: Machine, shape: Shape, candidate: Candidate, launches: Sequence[Uncompiled] = ()
+    ) -> float | Failed:
         """Returns seconds taken, or why the kernels do not fit. An error is left for the trial to meet and report."""
         if not self._families:
             if machine.aiter:
@@ -82,6 +85,8 @@ class Compiler:
         family, started = self._families[candidate.family], time.perf_counter()
         with suppress(Exception):
             family.compile_ahead(shape, candidate, blank_args(shape))
+            for module, name, specialisation in launches:
+                self._compiled.append(getattr(import_module(module), name).preload(specialisation))
         _build_launchers(self._compiled, machine.device)
         # The default is what the others are compared with, so it is timed even if it spills.
         misfit = _misfit(self._compiled, machine.device, family.may_spill or candidate == family.default(shape))

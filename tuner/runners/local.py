@@ -20,7 +20,7 @@ from tuner.core.settings import Settings
 from tuner.core.shape import Shape, served_extremes
 from tuner.core.table import Row
 from tuner.measure import interface
-from tuner.measure.interface import Description, DeviceCalls, TimerCheck
+from tuner.measure.interface import Description, DeviceCalls, TimerCheck, Uncompiled
 from tuner.measure.proof import Claim, Place, Proof, StepQuery, StepTimes
 from tuner.ops import registry
 from tuner.ops.family import Family, Space
@@ -46,7 +46,9 @@ _Device = Worker[DeviceCalls]
 
 
 class _CompilerCalls(Protocol):
-    def compile(self, machine: Machine, shape: Shape, candidate: Candidate) -> float | Failed: ...
+    def compile(
+        self, machine: Machine, shape: Shape, candidate: Candidate, launches: Sequence[Uncompiled]
+    ) -> float | Failed: ...
 
 
 @dataclass(frozen=True)
@@ -138,15 +140,25 @@ class LocalRunner:
         if not self._compiles_ahead(candidate):
             return 0.0
         with self._compilers.taken() as compiler:
-            return compiler.call(self._timeout, _CompilerCalls.compile, self.machine, shape, candidate)
+
+            def call(launches: Sequence[Uncompiled]) -> float | Failed:
+                return compiler.call(self._timeout, _CompilerCalls.compile, self.machine, shape, candidate, launches)
+
+            seconds = call(())
+            if isinstance(seconds, Failed) or not self.families[candidate.family].watched_kernels:
+                return seconds
+            launches = self._on_a_gpu(self._timeout, DeviceCalls.uncompiled, shape, candidate)
+            return 0.0 if isinstance(launches, Failed) else call(launches)  # the trial meets any fault again
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None = None) -> Outcome:
-        with ThreadPoolExecutor(1) as thread:
-            compiling = thread.submit(self._compile, shape, candidate)
-            if shape not in self._prepared and self._compiles_ahead(candidate):
-                self._prepared.add(shape)
-                self._on_a_gpu(self._timeout, DeviceCalls.prepare, shape, candidate)  # the trial meets any fault again
-            compile_s = compiling.result()
+        if shape in self._prepared or not self._compiles_ahead(candidate):
+            compile_s = self._compile(shape, candidate)
+        else:
+            self._prepared.add(shape)
+            with ThreadPoolExecutor(1) as thread:
+                compiling = thread.submit(self._compile, shape, candidate)
+                self._on_a_gpu(self._timeout, DeviceCalls.prepare, shape, candidate)
+                compile_s = compiling.result()
         if isinstance(compile_s, Failed):
             return replace(compile_s, detail=f"while compiling: {compile_s.detail}")
         outcome = self._on_a_gpu(self._timeout, DeviceCalls.run, shape, candidate, best_us)

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tuner.aiter.imported import module_name
 from tuner.ops.engine_files import SGLANG, VLLM, Config, EngineFiles
 from tuner.ops.engine_moe.shape import FP8_CHANNEL, ExpertsShape, operands_of
-from tuner.support.patching import replaced, variables_set
+from tuner.support.patching import variables_set
 
 Configs = tuple[Config, ...]  # one for each of a layer's files
 
@@ -73,11 +72,6 @@ class Engine(ABC):
         finally:
             self._loader.get_moe_configs.cache_clear()
 
-    def compile(self, shape: ExpertsShape, configs: Configs, fp8: str, tensors: Sequence[Tensor]) -> None:
-        """Reaches the Triton launches in a process without a GPU."""
-        with _WithoutNatives():  # type: ignore[no-untyped-call]
-            self.run(shape, configs, fp8, *(torch.empty_like(tensor, device="meta") for tensor in tensors))
-
 
 class Vllm(Engine):
     files = VLLM
@@ -97,18 +91,6 @@ class Vllm(Engine):
     def _call(self, shape: ExpertsShape, x: Tensor, arguments: dict[str, Any]) -> Tensor:
         out: Tensor = self._moe.fused_experts_impl(x, global_num_experts=shape.experts * shape.ep, **arguments)
         return out
-
-    def compile(self, shape: ExpertsShape, configs: Configs, fp8: str, tensors: Sequence[Tensor]) -> None:
-        launch = self._moe.invoke_fused_moe_triton_kernel
-
-        def as_on_a_gpu(x: Tensor, weights: Tensor, *args: Any, **options: Any) -> None:
-            launch(x, weights.as_subclass(_OnGpu), *args, **options)
-
-        with (
-            replaced(self._moe, "invoke_fused_moe_triton_kernel", as_on_a_gpu),
-            replaced(self._moe.current_platform, "is_integrated_gpu", lambda index: False),
-        ):
-            super().compile(shape, configs, fp8, tensors)
 
 
 class Sglang(Engine):
@@ -145,16 +127,3 @@ class Sglang(Engine):
 @cache
 def engine(name: str) -> Engine:
     return {"vllm": Vllm, "sglang": Sglang}[name]()
-
-
-class _WithoutNatives(TorchDispatchMode):
-    """Passes over the engine's compiled helpers, which only fill tensors that they are given."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return op(*args, **(kwargs or {})) if op.namespace in ("aten", "prims") else None
-
-
-class _OnGpu(Tensor):
-    """vLLM compiles another kernel for weights that are not on a GPU."""
-
-    device = torch.device("cuda")

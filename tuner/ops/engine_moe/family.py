@@ -48,6 +48,7 @@ _FILE_NAME = re.compile(
 class TritonMoe(EngineFamily[ExpertsShape]):
     compiles = True
     compile_s = 2.5
+    watched_kernels = ("fused_moe_kernel", "fused_moe_kernel_gptq_awq")
     optional = tuple(_AMD_OPTIONS)
     shape_type: type[ExpertsShape]
     suffixes: tuple[str, ...]  # of the tile parameters of each of a layer's files
@@ -105,10 +106,10 @@ class TritonMoe(EngineFamily[ExpertsShape]):
         return Launcher(partial(self._engine.run, shape, configs, self._fp8), ((None, None),))
 
     def needs_compiling(self, candidate: Candidate) -> bool:
-        return bool(candidate.params)  # the loader names its file after a GPU, which a compiling process does not see
+        return bool(candidate.params)
 
     def compile_ahead(self, shape: ExpertsShape, candidate: Candidate, blank_args: Sequence[Any]) -> None:
-        self._engine.compile(shape, self.configs(candidate), self._fp8, blank_args)
+        _engine(self.files.engine)  # which takes seconds to import, best spent while the GPU's worker does the same
 
     def _chosen_before(self, shape: ExpertsShape) -> dict[str, str]:
         """Returns what the loader chooses now, by the name of the file: see `steps_of`."""
