@@ -39,28 +39,33 @@ def test_a_call_has_the_heads_of_its_weights_and_no_bias():
         BatchedFp8.called_shape({**call, "entry": {**call["entry"], "bias": {"size": [512]}}}, "gfx950")
 
 
-def test_they_are_tuned_and_aiter_reads_the_files_that_run_gives_it(real):
-    if not BatchedMxfp4.triton_op.is_in(AiterTree(real[0])):
-        pytest.skip("this aiter calls the MXFP4 files otherwise")
+def test_they_are_tuned_and_aiter_reads_the_files_that_run_gives_it_for_those_heads_alone(real):
+    has_mxfp4 = BatchedMxfp4.triton_op.is_in(AiterTree(real[0]))
+    shapes = ["mla_bmm:16x512x128x2", "mla_bmm:16x512x128x2:weights=mxfp4"][: 1 + has_mxfp4]
     tile = ("BLOCK_SIZE_M = 16", "BLOCK_SIZE_N = 256", "num_warps = 4", "num_stages = 1", "waves_per_eu = 1")
     fixed = ("[gfx950]", *tile, "matrix_instr_nonkdim = 16", 'cache_modifier = "none"')
     spaces = [word for name in ("fp8", "mxfp4") for word in ("--space", write(f"aiter_triton_bmm_{name}.toml", *fixed))]
     env = {**real[1], "STANDIN_TILE_CLOCK": "1"}
-    found = json.loads(
-        run("tune", "mla_bmm:16x512x128x2", "mla_bmm:16x512x128x2:weights=mxfp4", *spaces, "--json", env=env).stdout
-    )
+    found = json.loads(run("tune", *shapes, *spaces, "--json", env=env).stdout)
     assert found["verified"] and all(proof["ok"] for proof in found["verified"])
 
-    source = """
+    source = f"""
+        import tuner.kernels, torch, triton
         from importlib import import_module
         from tuner.ops.gemm.batched.operation import BATCHED_GEMM
-        modules = (f"aiter.ops.triton._triton_kernels.gemm.batched.{f.triton_op.module}" for f in BATCHED_GEMM.families)
-        asks = zip((import_module(name)._get_config for name in modules), (128, 64))
-        print(json.dumps([[ask(m, 512, k)[0] for m in (8, 16, 17, 9999)] for ask, k in asks]))
+        tiles = []
+        triton.runtime.interpreter.InterpretedFunction.run = lambda *_, **given: tiles.append(given["BLOCK_SIZE_N"])
+        for family, k in zip(BATCHED_GEMM.families[:{len(shapes)}], (128, 64)):
+            op, dtype = family.triton_op, torch.uint8 if k == 64 else torch.float8_e4m3fn
+            gemm = getattr(import_module(f"aiter.ops.triton.gemm.batched.{{op.module}}"), op.function)
+            for heads, m in ((2, 16), (2, 8), (2, 17), (2, 999), (4, 16)):
+                x, w = torch.zeros(heads, m, 128).bfloat16(), torch.zeros(heads, 512, k, dtype=dtype)
+                gemm(x, w, torch.zeros(heads, 512, 4, dtype=dtype) if k == 64 else torch.ones(1))
+        print(json.dumps(tiles))
     """
     before = python(source, env)
     script = write("server.py", "import json", *(line[8:] for line in source.splitlines()))
     after = json.loads(run("run", "out", "--", sys.executable, script, env=env).stdout.splitlines()[-1])
-    for old, new in zip(before, after, strict=True):
-        assert new[1]["BLOCK_SIZE_N"] == 256 != old[1]["BLOCK_SIZE_N"]
-        assert [new[0], *new[2:]] == [old[0], *old[2:]]
+    assert 256 not in before[::5] and after == [tile if index % 5 else 256 for index, tile in enumerate(before)]
+    said = run("install-triton", "out", env=env)
+    assert "0 files installed" in said.stdout and "any number of heads" in said.stderr

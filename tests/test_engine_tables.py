@@ -161,5 +161,5 @@ def test_a_triton_file_is_written_only_where_it_gains_and_moves_no_layer(engine,
     entries = {Key("gfx950", 256, shape): entry}
     tuned = Tuned({op_of(shape): Table(op_of(shape).table)}, {}, Manifest(entries=entries))
     server = Server(tree, engines={engine: None})
-    files, withheld = layer_files(tuned, server, make_overlay(tuned, server))
+    files, withheld, _ = layer_files(tuned, server, make_overlay(tuned, server))
     assert (bool(files), bool(withheld)) == (is_written, gains and not is_written)

@@ -110,7 +110,7 @@ def test_each_amd_gpu_gets_the_files_that_it_measured(tree):
             {}, 1, "", 1.0, 0.0, "", triton={family.name: str(tuned)}
         )
     results = Tuned({op_of(shape): Table(op_of(shape).table)}, {}, Manifest(entries=entries))
-    files, _ = layer_files(results, Server(tree), make_overlay(results, Server(tree)))
+    files, *_ = layer_files(results, Server(tree), make_overlay(results, Server(tree)))
     assert {name: json.loads(text)["M_LEQ_32"]["num_stages"] for name, text in files.items()} == {
         "gemm/gfx942-GEMM-A8W8_BLOCKSCALE-N=512-K=1024.json": 5,
         "gemm/gfx950-GEMM-A8W8_BLOCKSCALE-N=512-K=1024.json": 6,

@@ -12,6 +12,9 @@ import standins
 from serving import DENSE, NEWEST, PYTHON, SGLANG, VLLM, calls, model, needs_aiter, observe
 from standins import real_aiter
 from support import fresh, python, rows, run, write
+from tuner.deploy.engine_folders import Folder, write_folders
+from tuner.deploy.server import Server
+from tuner.ops.registry import OPERATIONS
 
 PACKAGES = str(next(PYTHON.parents[1].glob("lib/*/site-packages")))
 QWEN = {
@@ -23,6 +26,7 @@ QWEN = {
     "moe_intermediate_size": 1536,
     "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
 }
+TRITON_ONLY = ("--moe-runner-backend", "triton", "--attention-backend", "triton")
 FIXED = ["BLOCK_SIZE_M = 16", "GROUP_SIZE_M = 1", "num_warps = 8", "num_stages = 1"]
 # The made-up clock counts the products of tiles, so these large ones win.
 SPACES = {
@@ -183,6 +187,45 @@ def test_a_launch_command_goes_through_tuning_the_steps_and_the_second_asking_to
 
 @needs_aiter
 def test_sglang_is_seen_to_share_them_out():
-    flags = ("--tp", 4, "--ep", 2, "--moe-runner-backend", "triton", "--attention-backend", "triton")
+    flags = ("--tp", 4, "--ep", 2, *TRITON_ONLY)
     seen = observe(*SGLANG, model(QWEN), *flags, "--cuda-graph-bs-decode", 4, "--chunked-prefill-size", 16, tree=NEWEST)
     assert calls(seen, 4)["mlp.experts"] == (3, "table", "sglang_moe:4x4096x768x64x8:quant=fp8_block:group=128:ep=2")
+
+
+@needs_aiter
+@pytest.mark.parametrize("hidden", [4096, 2048])
+@pytest.mark.parametrize("name", SPACES)
+def test_the_real_server_keeps_the_folder_only_for_the_layer_that_was_tuned(name, hidden):
+    family, overlay = OPERATIONS[f"{name}_moe"].families[0], Path("overlay").absolute()
+    layer = family.asked_as(family.shape_type(1, hidden, 384, 128, 8, "fp8_block", 128))
+    write_folders(overlay, {family.files: Folder({"configs/triton_3_6_0/other.json": "{}"}, [layer])}, Server(None))
+    hook, said = overlay / "site/sitecustomize.py", write("said").absolute()
+    hook.write_text(hook.read_text().replace("file=sys.stderr", f"file=open({str(said)!r}, 'a'), flush=True"))
+    serve = {
+        "vllm": (
+            *VLLM,
+            model(QWEN),
+            "-tp",
+            4,
+            "--moe-backend",
+            "triton",
+            "--max-num-seqs",
+            2,
+            "--max-num-batched-tokens",
+            16,
+        ),
+        "sglang": (
+            *SGLANG,
+            model(QWEN),
+            "--tp",
+            4,
+            *TRITON_ONLY,
+            "--cuda-graph-bs-decode",
+            2,
+            "--chunked-prefill-size",
+            16,
+        ),
+    }
+    seen = observe(f"PYTHONPATH={overlay}/site", f"{family.files.variable}={overlay / name}", *serve[name], tree=NEWEST)
+    assert any("_moe:2x4096x384x128x8" in call[2] for call in calls(seen, 2).values()), calls(seen, 2)
+    assert said.read_text().count("does not get") == said.read_text().count("hidden size 4096") == (hidden != 4096)

@@ -91,7 +91,9 @@ def install_triton(
     ):
         tuned = Tuned.read(directory)
         server = Server.found(directory, tree, tuned.manifest.run)
-        files, withheld = triton_files.layer_files(tuned, server, make_overlay(tuned, server))
+        files, withheld, heads = triton_files.layer_files(tuned, server, make_overlay(tuned, server))
+        withheld += (f"{Path(name).name}: it would serve any number of heads, so only run gives it" for name in heads)
+        files = {name: text for name, text in files.items() if name not in heads}
         common.tell(withheld, "left out")
         paths = triton_files.install(files, tree) if files else []
     else:

@@ -150,7 +150,13 @@ def _make(
 def _write_for_the_hook(folder: Path, fitted: Fit, tree: AiterTree) -> None:
     """Writes what no variable of aiter's can deliver."""
     if fitted.triton:
-        _mirror(folder / hook.TRITON, tree.path(TRITON_CONFIGS), fitted.triton)
+        texts, endings = dict(fitted.triton), dict[str, list[str]]()
+        for name, heads in fitted.heads.items():  # under a name that only the hook asks for
+            start, _, sizes = name.removesuffix(".json").rpartition("-N=")
+            endings.setdefault(heads.module, []).append(ending := f"B={heads.number}-N={sizes}")
+            texts[f"{start}-{ending}.json"] = texts.pop(name)
+        _mirror(folder / hook.TRITON, tree.path(TRITON_CONFIGS), texts)
+        write_text(folder / hook.BATCHED, json.dumps(endings))
     overrides = {op: table for op, table in fitted.tuned.tables.items() if _needs_overrides(op, table, fitted, tree)}
     for op, table in overrides.items():
         program = folder / hook.OVERRIDES / f"{module_name(op.table.loader)}.py"

@@ -14,7 +14,8 @@ from tuner.deploy import hook
 from tuner.deploy.builds import Gpu
 from tuner.deploy.overlay import Overlay, is_a_runs, make_overlay
 from tuner.deploy.server import Server
-from tuner.deploy.triton_files import layer_files
+from tuner.deploy.triton_files import TritonFiles, layer_files
+from tuner.ops.family import Heads
 from tuner.ops.operation import Operation
 from tuner.ops.registry import op_of
 from tuner.support.errors import InputError
@@ -30,7 +31,8 @@ _STALE_WITH = ("aiter", "rocm", "triton", "flydsl")  # which hold or compile the
 class Fit:
     tuned: Tuned  # without what is left out
     overlay: Overlay
-    triton: dict[str, str]  # see layer_files
+    triton: dict[str, str]  # see TritonFiles
+    heads: dict[str, Heads]
     left_out: dict[Key, str]  # rows and Triton configurations, with the cause
 
 
@@ -51,11 +53,11 @@ def fit(directory: Path, tuned: Tuned, server: Server, gpu: Gpu | None) -> Fit:
     overlay = make_overlay(kept, server)
     causes |= {key: objection.cause for key, objection in overlay.left_out.items()}
     kept = _without(kept, overlay.left_out)
-    triton = layer_files(kept, server, overlay, gpu)[0] if server.tree else {}
+    triton, _, heads = layer_files(kept, server, overlay, gpu) if server.tree else TritonFiles({}, [], {})
     configured = {key for key, entry in entries.items() if entry.triton}
     if triton and server.tree and not server.tree.path(_TRITON_READER).is_file():
         triton, causes = {}, dict.fromkeys(configured, "this aiter takes Triton files only by install-triton") | causes
-    return Fit(kept, overlay, triton, {key: cause for key, cause in causes.items() if key in rows | configured})
+    return Fit(kept, overlay, triton, heads, {key: cause for key, cause in causes.items() if key in rows | configured})
 
 
 def _faulty(directory: Path, tuned: Tuned, server: Server) -> Iterator[tuple[Key, str]]:

@@ -17,10 +17,12 @@ from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
+from typing import Any
 
 SITE = "site"
 TRITON = "triton"  # stands for aiter's own folder of configurations
 OVERRIDES = "overrides"  # holds programs with an apply(), each named after the module of aiter's that it changes
+BATCHED = "batched.json"  # how the names of our files for batched GEMMs end, by the module that looks for them
 ENGINES = "engines.json"  # the arguments of a `_FolderWatch`, by the name of its folder
 TRITON_MODULE, _TRITON_PATH = "aiter.ops.triton.utils.core", "AITER_TRITON_CONFIGS_PATH"
 
@@ -33,13 +35,13 @@ class _AfterImport:
     ) -> None:
         self._wanted, self._action, self._on_error, self._is_searching = wanted, action, on_error, False
 
-    def find_spec(self, name: str, *rest: object) -> ModuleSpec | None:
+    def find_spec(self, name: str, *rest: Any) -> ModuleSpec | None:
         if name != self._wanted or self._is_searching:
             return None
         self._is_searching = True
         try:
             later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-            spec = next(filter(None, (finder.find_spec(name, *rest) for finder in later)), None)  # type: ignore[arg-type]
+            spec = next(filter(None, (finder.find_spec(name, *rest) for finder in later)), None)
         finally:
             self._is_searching = False
         if spec and spec.loader:
@@ -78,9 +80,9 @@ class _FolderWatch:
         load, self._forget = module.try_get_optimal_moe_config, module.get_moe_configs.cache_clear
 
         @wraps(load)
-        def watched(*args: object, **options: object) -> object:
+        def watched(*args: Any, **options: Any) -> object:
             try:
-                self._check(sys._getframe(1), *args, **options)  # type: ignore[arg-type]
+                self._check(sys._getframe(1), *args, **options)
             except Exception as error:
                 self._give_up(error)
             return load(*args, **options)
@@ -137,16 +139,31 @@ def _module_in(package: str, frame: FrameType | None) -> str:
     return frame.f_globals["__name__"] if frame else ""
 
 
-def _give_aiter(module: str, action: Callable[[str, ModuleType], None], path: str) -> None:
+def _give_aiter(module: str, action: Callable[[ModuleType], None], what: str) -> None:
     def warn(error: Exception) -> None:  # the server is no worse off without it
-        print(f"aiter-tuner: this aiter does not take {path}: {error!r}", file=sys.stderr)
+        print(f"aiter-tuner: this aiter does not take {what}: {error!r}", file=sys.stderr)
 
-    sys.meta_path.insert(0, _AfterImport(module, partial(action, path), warn))
+    sys.meta_path.insert(0, _AfterImport(module, action, warn))
 
 
 def _move_configurations(folder: str, module: ModuleType) -> None:
     getattr(module, _TRITON_PATH)  # an aiter without it would ignore ours in silence
     setattr(module, _TRITON_PATH, folder)
+
+
+def _look_up_by_heads(endings: Sequence[str], module: ModuleType) -> None:
+    """A batched GEMM calls its number of heads B, and does not pass it on to the function that asks for its file."""
+    look_up = module.get_gemm_config
+
+    def by_heads(*args: object, **options: object) -> object:
+        ending = "B={}-N={}-K={}".format(
+            sys._getframe(2).f_locals.get("B"),
+            *args[2:],
+            None,
+        )
+        return look_up(*args, **({"specialized_filename": ending} if ending in endings else {}) | options)
+
+    vars(module)["get_gemm_config"] = by_heads
 
 
 def _apply(program: str, _: ModuleType) -> None:
@@ -158,16 +175,24 @@ def _apply(program: str, _: ModuleType) -> None:
 
 def _install(overlay: str) -> None:
     if os.path.isdir(folder := os.path.join(overlay, TRITON)):
-        _give_aiter(TRITON_MODULE, _move_configurations, folder)
+        _give_aiter(TRITON_MODULE, partial(_move_configurations, folder), folder)
+    for module, endings in _read(overlay, BATCHED).items():
+        _give_aiter(module, partial(_look_up_by_heads, endings), "our files for its batched GEMMs")
     if os.path.isdir(folder := os.path.join(overlay, OVERRIDES)):
         for name in os.listdir(folder):
-            _give_aiter(name.removesuffix(".py"), _apply, os.path.join(folder, name))
-    if os.path.isfile(path := os.path.join(overlay, ENGINES)):
-        with open(path, "rb") as file:
-            for name, about in json.load(file).items():
-                named = os.environ.get(about["variable"])
-                if named and os.path.realpath(named) == os.path.realpath(os.path.join(overlay, name)):
-                    _FolderWatch(**about)
+            program = os.path.join(folder, name)
+            _give_aiter(name.removesuffix(".py"), partial(_apply, program), program)
+    for name, about in _read(overlay, ENGINES).items():
+        named = os.environ.get(about["variable"])
+        if named and os.path.realpath(named) == os.path.realpath(os.path.join(overlay, name)):
+            _FolderWatch(**about)
+
+
+def _read(overlay: str, name: str) -> dict[str, Any]:
+    if not os.path.isfile(path := os.path.join(overlay, name)):
+        return {}
+    with open(path, "rb") as file:
+        return dict(json.load(file))
 
 
 def _run_the_hidden_one(site: str) -> None:

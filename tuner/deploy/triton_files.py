@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.aiter.capabilities import Capabilities
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
@@ -17,7 +17,7 @@ from tuner.deploy import vllm
 from tuner.deploy.builds import Gpu, families_for
 from tuner.deploy.overlay import Overlay, may_move
 from tuner.deploy.server import Server
-from tuner.ops.family import FileFamily, file_families
+from tuner.ops.family import FileFamily, Heads, file_families
 from tuner.ops.registry import op_of, operations
 from tuner.support.errors import InputError
 from tuner.support.files import holds, read_text, write_text
@@ -30,15 +30,19 @@ _LEDGER = "aiter-tuner-installed.json"
 _Record = dict[str, Any]  # of one file: what it held before, and all that we have written to it
 
 
-def layer_files(
-    tuned: Tuned, server: Server, overlay: Overlay, gpu: Gpu | None = None
-) -> tuple[dict[str, str], list[str]]:
-    """Returns text by name, in this aiter's layout; and why some that would gain are withheld.
+class TritonFiles(NamedTuple):
+    texts: dict[str, str]  # by name, in this aiter's layout
+    withheld: list[str]  # why some that would gain are not among them
+    heads: dict[str, Heads]  # for the names of those that hold for one number of heads only
+
+
+def layer_files(tuned: Tuned, server: Server, overlay: Overlay, gpu: Gpu | None = None) -> TritonFiles:
+    """Returns the files of the results that gain.
 
     A name says which AMD GPU it is for, and holds what that one measured. GPUs that differ only in their CU count share
     their files, and there the larger one's result stays. With `gpu`, only that one's results count, even NVIDIA's.
     """
-    files: dict[str, str] = {}
+    files, heads = dict[str, str](), dict[str, Heads]()
     withheld, tree, entries = [], server.tree, tuned.manifest.entries
     assert tree
     chosen: dict[tuple[str, type[FileFamily]], dict[Shape, Candidate]] = {}
@@ -55,9 +59,10 @@ def layer_files(
                 withheld.append(f"{Path(name).name}: {cause}")
             else:
                 chosen.setdefault((gfx, type(family)), {})[key.shape] = Candidate.parse(entry.triton[family.name])
+                heads |= {name: own} if (own := family.heads(key.shape)) else {}
     for (gfx, kind), candidates in chosen.items():
         files |= kind.config_files(candidates, tree, gfx)
-    return files, list(dict.fromkeys(withheld))
+    return TritonFiles(files, list(dict.fromkeys(withheld)), {name: heads[name] for name in heads if name in files})
 
 
 def _files_of(gfx: str) -> str:
@@ -102,7 +107,7 @@ def _gains(entry: Entry, family: FileFamily, shape: Shape) -> bool:
 def write_layer_files(directory: Path, tuned: Tuned, server: Server, overlay: Overlay) -> None:
     """Without an aiter to give the layout, it only removes the files of tables that are gone."""
     tree = server.tree
-    texts = layer_files(tuned, server, overlay)[0] if tree else {}
+    texts = layer_files(tuned, server, overlay).texts if tree else {}
     files = {directory / DIRECTORY / name: text for name, text in texts.items()}
     ops = [op for op in operations() if tree or op not in tuned.tables]
     for pattern in {family.config_pattern for op in ops for family in op.families if issubclass(family, FileFamily)}:

@@ -43,6 +43,13 @@ class Launcher:
         return self.run(self.quantise(x) if self.quantise else x, *rest)
 
 
+class Heads(NamedTuple):
+    """This is the number of products in a batched GEMM. aiter would read one file for all numbers."""
+
+    number: int
+    module: str  # that asks for the file
+
+
 class Loaded(NamedTuple):
     """This is what a loader has made of files with one result."""
 
@@ -237,6 +244,11 @@ class FileFamily(AiterFamily[ShapeType]):
     @abstractmethod
     def config_name(cls, shape: ShapeType, tree: AiterTree, gfx: str) -> str:
         """Returns the name of the file of the shape's layer."""
+
+    @classmethod
+    def heads(cls, shape: ShapeType) -> Heads | None:
+        """Returns what that name leaves out, if anything."""
+        return None
 
 
 def table_families(families: Iterable[Family]) -> list[TableFamily]:

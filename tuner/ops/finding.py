@@ -18,6 +18,7 @@ class Finding:
     unbuilt_module: str = ""  # the module of aiter's that was built without the row's kernel, if that is the cause
     is_guarded: bool = False  # whether the deployment of a row that a run has tuned keeps it from happening
     lacks_kernel: bool = False  # whether the cause is that this aiter has no such kernel
+    is_duplicate: bool = False  # whether the cause is an earlier row of the file under the same key
     is_judged: bool = True  # False for what `unjudged` makes
 
     @classmethod

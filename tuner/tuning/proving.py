@@ -207,7 +207,7 @@ class StepCheck:
     def _deployed(self, tuned: Tuned, overlay: Overlay) -> _Deployed:
         gpu = (self._device.gfx, self._device.cu_num)
         return _Deployed(
-            overlay.files(), layer_files(tuned, self._server, overlay, gpu)[0] if self._server.tree else {}
+            overlay.files(), layer_files(tuned, self._server, overlay, gpu).texts if self._server.tree else {}
         )
 
 

@@ -42,7 +42,7 @@ def reach_with(
     question, before = asked
     tables = {op.table.variable: table.render() for op, table in overlay.tables.items() if op.table.is_aiters}
     modules = overlay.builds.paths((before.observation.gfx, before.observation.cu_num))
-    after = ask(question, Staged(tables, layer_files(tuned, server, overlay)[0], before.tree, modules), tell)
+    after = ask(question, Staged(tables, layer_files(tuned, server, overlay).texts, before.tree, modules), tell)
     ours = {key for table in tuned.tables.values() for key in table.by_key if key not in overlay.left_out}
     return _compared(before.observation, after, overlay.tables, ours)
 

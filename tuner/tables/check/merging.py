@@ -22,7 +22,7 @@ def with_merge_findings(
 ) -> list[Finding]:
     """Adds to the findings of single files those that show only beside other files. `given` were named one by one."""
     tables = {path: each.table for path, each in checked.items() if each.table}
-    duplicates = {f.origin for f in findings if f.is_error and f.cause.startswith("duplicate of")}
+    duplicates = {f.origin for f in findings if f.is_error and f.is_duplicate}
     added = {f.origin: f for f in _merged_findings(tables, tree) if f.origin not in duplicates}
     beside: dict[Path, dict[Path, Table]] = {}
     for path, table in tables.items():

@@ -81,7 +81,9 @@ def collision_findings(op: Operation, table: Table, tree: AiterTree | None) -> I
         if (first := table.by_key[row.key]) is not row:
             effect = None if tree and _is_merged_quietly(row, tree) else op.rules.duplicate_effect(first, row)
             cause = f"duplicate of {first.origin}, so {effect}" if effect else f"duplicate of {first.origin}"
-            yield Finding(row.origin, cause, "keep the faster one", is_error=bool(effect), is_fixable=True)
+            yield Finding(
+                row.origin, cause, "keep the faster one", is_error=bool(effect), is_fixable=True, is_duplicate=True
+            )
         elif ignores_gfx and (first := by_loader.setdefault(row.key._replace(gfx=""), row)) is not row:
             yield Finding(row.origin, f"this aiter ignores gfx, so the row is a duplicate of {first.origin}", MERGE)
 

@@ -6,26 +6,31 @@ from importlib import import_module
 from itertools import product
 from typing import Any
 
+from tuner.aiter.imported import module_name
 from tuner.aiter.tree import TRITON_CONFIGS, AiterTree
 from tuner.core.candidate import Candidate
 from tuner.core.shape import Shape
 from tuner.ops import triton_limits as limits
-from tuner.ops.family import Launcher, Space
+from tuner.ops.family import Heads, Launcher, Space
 from tuner.ops.gemm.aiter_triton_family import ALLOWED, BORROWED_GFX, KEYS, AiterTriton, Config, import_function
 from tuner.ops.gemm.batched.shape import FP8, MXFP4, BatchedShape, batched_operands
 from tuner.ops.gemm.unpacked_triton import AMD_OPTIONS, UnpackedOp, UnpackedTriton
 from tuner.ops.operation import NO_LOG, AiterOp, Operation, imported_on_call, own_table
 from tuner.quant.sizes import SCALE_BLOCK, fp8_of
 
-_FOLDER = "aiter/ops/triton/gemm/batched"
+_FOLDER, _KERNELS = "aiter/ops/triton/gemm/batched", "aiter/ops/triton/_triton_kernels/gemm/batched"
 _FP8_GEMM = "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
 
 
 class BatchedOp(UnpackedOp):
+    @property
+    def kernel_file(self) -> str:
+        return f"{_KERNELS}/{self.module}.py"
+
     def is_in(self, tree: AiterTree) -> bool:
         """Before v0.1.15, the MXFP4 files have another name."""
         files = f"{self.folder}/{self.module}.py", f"{TRITON_CONFIGS}/{self._default_file(tree, BORROWED_GFX)}"
-        return all(tree.path(file).is_file() for file in files)
+        return all(tree.path(file).is_file() for file in (*files, self.kernel_file))
 
 
 class BatchedTriton(AiterTriton[BatchedShape]):
@@ -67,6 +72,10 @@ class BatchedTriton(AiterTriton[BatchedShape]):
         """A file's name lacks the number of heads, so one that was tuned for several numbers is withheld."""
         layers = Counter((n, k) for n, k, _ in {shape.sizes[1:] for shape in tuned})
         return super().config_files({s: c for s, c in tuned.items() if layers[s.n, s.k] == 1}, tree, gfx)
+
+    @classmethod
+    def heads(cls, shape: BatchedShape) -> Heads:
+        return Heads(shape.heads, module_name(cls.triton_op.kernel_file))
 
     @classmethod
     def called_shape(cls, call: Mapping[str, Any], gfx: str) -> Shape:
