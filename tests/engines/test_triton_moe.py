@@ -129,7 +129,7 @@ def test_a_process_without_a_gpu_compiles_the_very_kernels_that_a_launch_asks_fo
         from tuner.core.machine import MI355X, Machine, cpu_device
         from tuner.core.settings import Settings
         from tuner.measure.bench import Bench
-        from tuner.measure.device_worker import held_back
+        from tuner.measure.device_worker import skip_uncompiled
         from tuner.ops.registry import OPERATIONS
         from tuner.runners.compiler import Compiler
         from tuner.search.spaces import load_spaces
@@ -143,7 +143,7 @@ def test_a_process_without_a_gpu_compiles_the_very_kernels_that_a_launch_asks_fo
             return len([name for _, _, names in os.walk("cache") for name in names if name.endswith(".hsaco")])
 
         compiler.compile(machine, shape, candidate)
-        launches, counts = held_back(family.watched_kernels, launcher, args), [cached()]
+        launches, counts = skip_uncompiled(family.watched_kernels, launcher, args), [cached()]
         compiler._compiled.clear()  # this process has just played the GPU's worker
         compiler.compile(machine, shape, candidate, launches)
         counts.append(cached())

@@ -156,11 +156,8 @@ def _look_up_by_heads(endings: Sequence[str], module: ModuleType) -> None:
     look_up = module.get_gemm_config
 
     def by_heads(*args: object, **options: object) -> object:
-        ending = "B={}-N={}-K={}".format(
-            sys._getframe(2).f_locals.get("B"),
-            *args[2:],
-            None,
-        )
+        heads = sys._getframe(2).f_locals.get("B")
+        ending = f"B={heads}-N={args[2]}-K={args[3]}" if len(args) == 4 else ""
         return look_up(*args, **({"specialized_filename": ending} if ending in endings else {}) | options)
 
     vars(module)["get_gemm_config"] = by_heads

@@ -56,8 +56,10 @@ def load_triton() -> Thread:
     return thread
 
 
-def held_back(names: Collection[str], launcher: Callable[..., object], args: Sequence[object]) -> list[Uncompiled]:
-    """Calls the launcher, and returns the launches of these kernels that would have to compile. They are skipped."""
+def skip_uncompiled(
+    names: Collection[str], launcher: Callable[..., object], args: Sequence[object]
+) -> list[Uncompiled]:
+    """Calls the launcher without the launches of these kernels that would have to compile, and returns those."""
     found = []
 
     def note(fn: Any, compile: Mapping[str, str], **_: object) -> bool:
@@ -107,7 +109,7 @@ class DeviceWorker(DeviceCalls):
 
     def uncompiled(self, shape: Shape, candidate: Candidate) -> list[Uncompiled] | Failed:
         names = self.families[candidate.family].watched_kernels
-        return self.contained(lambda: held_back(names, self.bind(shape, candidate), self.bench.case(shape).args))
+        return self.contained(lambda: skip_uncompiled(names, self.bind(shape, candidate), self.bench.case(shape).args))
 
     def run(self, shape: Shape, candidate: Candidate, best_us: float | None) -> Outcome:
         return self.measured(lambda: self.bench.trial(shape, self.bind(shape, candidate), best_us), decides=False)

@@ -159,9 +159,8 @@ def _decide(
         best = min(sound, key=lambda candidate: times[candidate].us, default=None)
         if incumbent is None or incumbent not in times:
             return best
-        return (
-            best if best and speedup(times[best], times[incumbent]).is_worthwhile(incumbents.least_gain) else incumbent
-        )
+        is_beaten = best and speedup(times[best], times[incumbent]).is_worthwhile(incumbents.least_gain)
+        return best if is_beaten else incumbent
 
     served = challenge(incumbents.row, [c for c in times if fits_table(c)])
     if not (served and incumbents.needs_row):  # writing no row is a choice too
