@@ -2,10 +2,11 @@ PYTHON ?= python3
 OUT ?= out
 JOB ?= configs/jobs/default.toml
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 # The tests start hundreds of Python processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: tune regen test test-engines lint bench bench-cluster bench-gpu setup
+.PHONY: tune regen test test-cluster test-engines lint bench bench-cluster bench-gpu setup
 
 tune: setup  # make tune SHAPES="server.log 16x2112x7168" ARGS="--trials 32"
 	$(BIN)/aiter-tuner tune $(SHAPES) --out "$(OUT)" $(ARGS)
@@ -14,7 +15,10 @@ regen: setup  # make regen JOB=configs/jobs/mi355x.toml ARGS=--check
 	$(BIN)/aiter-tuner regen "$(JOB)" $(ARGS)
 
 test: .venv/dev.stamp
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not cluster" $(ARGS)
+
+test-cluster: .venv/dev.stamp
+	$(PYTEST) -m cluster $(ARGS)
 
 test-engines: .venv/dev.stamp .venv-engines/stamp
 	ENGINES_PYTHON="$(CURDIR)/.venv-engines/bin/python" $(BIN)/python -m pytest -n 2 tests/engines $(ARGS)

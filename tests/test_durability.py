@@ -12,6 +12,7 @@ from support import GEMM_TABLE, cli, command, contents, recording, rows, run, wa
 from tuner.tuning.output import held
 
 
+@pytest.mark.cluster
 def test_a_short_soak_loses_nothing(tmp_path):
     found = soak(tmp_path, shapes=2, trials=20, kills=3)
     assert (found.kills, found.statuses.total()) == (3, 40)

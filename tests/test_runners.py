@@ -40,7 +40,11 @@ STATUSES = {
     "hang": "timed_out",
 }
 LOGGED = {"raises": "RuntimeError: This GEMM is not", "trips_our_code": "in round_trip", "segfault": "in string_at"}
-RUNNERS = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ("local", "ray", "replay")]
+RUNNERS = [
+    pytest.param("local", marks=pytest.mark.xdist_group("local")),
+    pytest.param("ray", marks=[pytest.mark.xdist_group("ray"), pytest.mark.cluster]),
+    pytest.param("replay", marks=pytest.mark.xdist_group("replay")),
+]
 
 
 def paper_config(tmp_path, **options):
@@ -172,6 +176,7 @@ def test_the_last_gpu_is_waited_for_and_then_the_run_stops(tmp_path, caplog, mon
         runner.run(SHAPE, toy("good", 1))
 
 
+@pytest.mark.cluster
 @pytest.mark.xdist_group("ray nodes")
 def test_a_lost_nodes_trials_are_requeued_and_another_kind_of_node_is_left_out(tmp_path, monkeypatch, caplog):
     import ray
@@ -229,6 +234,7 @@ def is_gone(process):
     return True
 
 
+@pytest.mark.cluster
 def test_a_private_ray_keeps_to_loopback_and_the_users_gpus_and_dies_with_its_owner(tmp_path):
     script = """
 import logging, time
@@ -268,6 +274,7 @@ with start.open_runner(Job(Path(), ray="local")):
     assert opened == [f"paper GPU {gpu} is open, with {{'ROCR_VISIBLE_DEVICES': '4,6'}}" for gpu in (0, 1)]
 
 
+@pytest.mark.cluster
 def test_tune_on_ray_writes_verified_tables():
     done = run("tune", SHAPE, "--ray", "local", env=standins.environment("toy"))
     assert "yes" in done.stdout and len(rows(f"out/{GEMM_TABLE}")) == 1
