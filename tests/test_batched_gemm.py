@@ -53,19 +53,22 @@ def test_they_are_tuned_and_aiter_reads_the_files_that_run_gives_it_for_those_he
         import tuner.kernels, torch, triton
         from importlib import import_module
         from tuner.ops.gemm.batched.operation import BATCHED_GEMM
-        tiles = []
-        triton.runtime.interpreter.InterpretedFunction.run = lambda *_, **given: tiles.append(given["BLOCK_SIZE_N"])
+        launches = []
+        triton.runtime.interpreter.InterpretedFunction.run = lambda *_, grid, **config: launches.append(config)
         for family, k in zip(BATCHED_GEMM.families[:{len(shapes)}], (128, 64)):
             op, dtype = family.triton_op, torch.uint8 if k == 64 else torch.float8_e4m3fn
             gemm = getattr(import_module(f"aiter.ops.triton.gemm.batched.{{op.module}}"), op.function)
-            for heads, m in ((2, 16), (2, 8), (2, 17), (2, 999), (4, 16)):
+            for heads, m in ((2, 16), (2, 8), (2, 17), (2, 9999), (4, 16)):
                 x, w = torch.zeros(heads, m, 128).bfloat16(), torch.zeros(heads, 512, k, dtype=dtype)
                 gemm(x, w, torch.zeros(heads, 512, 4, dtype=dtype) if k == 64 else torch.ones(1))
-        print(json.dumps(tiles))
+        print(json.dumps(launches, default=str))
     """
     before = python(source, env)
     script = write("server.py", "import json", *(line[8:] for line in source.splitlines()))
     after = json.loads(run("run", "out", "--", sys.executable, script, env=env).stdout.splitlines()[-1])
-    assert 256 not in before[::5] and after == [tile if index % 5 else 256 for index, tile in enumerate(before)]
+    assert len(before) == len(after) == 5 * len(shapes)
+    for old, new in ((before[first : first + 5], after[first : first + 5]) for first in range(0, len(before), 5)):
+        assert new[0]["BLOCK_SIZE_N"] == 256 != old[0]["BLOCK_SIZE_N"]
+        assert new[1:] == old[1:]
     said = run("install-triton", "out", env=env)
     assert "0 files installed" in said.stdout and "any number of heads" in said.stderr
